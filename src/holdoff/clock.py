@@ -1,0 +1,53 @@
+"""The time and the waits of every driver and gate. `holdoff.testing` swaps `current` for a virtual clock.
+
+Waits go through the clock. Time-outs race with real work, so they use the event loop's own timers.
+"""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    import threading
+
+_LONGEST_SLEEP = 4e6  # the platform's timers overflow on huge waits
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Clock:
+    """Real time. asyncio is imported on first use, since a program that is all sync should not pay for it."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def utc(self) -> float:
+        return time.time()
+
+    def sleep(self, seconds: float) -> None:
+        while seconds > 0:
+            time.sleep(min(seconds, _LONGEST_SLEEP))
+            seconds -= _LONGEST_SLEEP
+
+    def wait(self, event: "threading.Event", seconds: float) -> bool:
+        """Sleep, unless the event is set first. True if it was, or if the wait must be taken up again."""
+        return event.wait(min(seconds, _LONGEST_SLEEP)) or seconds > _LONGEST_SLEEP
+
+    async def sleep_async(self, seconds: float) -> None:
+        import asyncio
+
+        await asyncio.sleep(seconds)
+
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer:
+        """On the running event loop."""
+        import asyncio
+
+        return asyncio.get_running_loop().call_later(seconds, callback)
+
+    def note_wait(self, seconds: float) -> None:
+        """A driver has decided to wait this long before a retry. A virtual clock records it."""
+
+
+current = Clock()

@@ -1,0 +1,1 @@
+"""The step and its data. Nothing here reads a clock, waits, logs or does I/O."""

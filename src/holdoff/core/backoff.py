@@ -1,0 +1,105 @@
+"""Exponential backoff and jitter. They are in the core because a kind that no delay rule sees gets them."""
+
+from typing import ClassVar
+
+import attrs
+
+from holdoff.core import values
+from holdoff.core.rule import Rule, Turn
+from holdoff.core.state import Memory
+
+JITTERS = ("none", "equal", "full", "decorrelated", "grpc")
+JITTER_DOC = "How waits are spread: none, equal (half to whole), full, decorrelated, or grpc (0.8 to 1.2 times)."
+RESET_DOC = "An attempt that made progress and ran this long starts the waits again from the first."
+
+
+def jitter_name(value: str) -> str:
+    return values.choice(value, JITTERS)
+
+
+def growth(value: float | str) -> float:
+    if (result := values.number(value)) < 1:
+        raise ValueError(f"{values.shown(value)} would shorten each wait; it must be at least 1")
+    return result
+
+
+@attrs.frozen
+class Delay(Rule):
+    """A rule whose nth failure since its reset waits for the nth of a series."""
+
+    paces: ClassVar[bool] = True
+
+    jitter: str = attrs.field(init=False)
+    reset_after: float | None = attrs.field(init=False)
+
+    def _series(self, earlier: int) -> float:
+        """The wait, before jitter, after `earlier` other failures."""
+        raise NotImplementedError
+
+    def _range(self) -> tuple[float, float]:
+        """The shortest and the longest wait of the series."""
+        raise NotImplementedError
+
+    def after_progress(self, memory: int | None, ran_for: float) -> Memory:
+        return 0 if ran_for >= (self._range()[1] if self.reset_after is None else self.reset_after) else memory
+
+    def vote(self, memory: int | None, turn: Turn) -> tuple[Memory, float]:
+        earlier = memory or 0
+        wait, jitter = self._series(earlier), self.jitter
+        if jitter == "equal":
+            wait *= 0.5 + 0.5 * turn.draw
+        elif jitter == "full":
+            wait *= turn.draw
+        elif jitter == "grpc":
+            wait *= 0.8 + 0.4 * turn.draw
+        elif jitter == "decorrelated":
+            shortest, longest = self._range()
+            reach = min(longest, 3 * max(shortest or wait, turn.last_delay if earlier else 0))
+            wait = min(reach, shortest + (reach - shortest) * turn.draw)
+        return earlier + 1, wait
+
+
+def _default_max(rule: "Backoff") -> float:
+    return max(30.0, rule.initial)
+
+
+@attrs.frozen(field_transformer=values.settings)
+class Backoff(Delay):
+    """The nth failure since the reset waits `min(initial * factor ** (n - 1), max)`, and then jitter applies."""
+
+    type_name: ClassVar[str] = "backoff"
+
+    initial: float = attrs.field(
+        default=0.1, converter=values.duration, metadata={"doc": "The first wait. 0 turns waiting off."}
+    )
+    max: float = attrs.field(
+        default=attrs.Factory(_default_max, takes_self=True),
+        converter=values.duration,
+        metadata={"doc": "The longest wait before jitter: 30s, or initial if that is longer."},
+    )
+    factor: float = attrs.field(default=2.0, converter=growth, metadata={"doc": "How much each wait grows."})
+    jitter: str = attrs.field(default="equal", converter=jitter_name, metadata={"doc": JITTER_DOC})
+    reset_after: float | None = attrs.field(
+        default=None, converter=values.optional_duration, metadata={"doc": f"{RESET_DOC} The default is max."}
+    )
+    restart_on_hint: bool = attrs.field(
+        default=False,
+        kw_only=True,
+        converter=values.flag,
+        metadata={"doc": "A server's hint replaces the wait and restarts the series, as in gRPC's own retries."},
+    )
+
+    def vote(self, memory: int | None, turn: Turn) -> tuple[Memory, float]:
+        if self.restart_on_hint and turn.hint is not None:
+            return 0, 0.0
+        return Delay.vote(self, memory, turn)
+
+    def _series(self, earlier: int) -> float:
+        try:
+            wait = self.initial and self.initial * self.factor**earlier
+        except OverflowError:
+            return self.max
+        return wait if wait < self.max else self.max
+
+    def _range(self) -> tuple[float, float]:
+        return min(self.initial, self.max), self.max

@@ -1,0 +1,162 @@
+"""A failure is plain data: what happened, where, what the server asked for, and what caused it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from holdoff.core import values
+
+MAX_CAUSES = 100  # in JSON that we read
+STORED_BYTES = 1300  # keeps a whole record under 2 KB
+_STORED_OUTER, _STORED_INNER = 4, 2
+_SURELY_SMALL = STORED_BYTES // 14  # JSON writes a character in up to 12 bytes
+
+
+@attrs.frozen(slots=False)  # frozen classes are built faster without slots
+class Failure:
+    """What went wrong, as a namespaced code such as `grpc:UNAVAILABLE`, with its chain of causes.
+
+    `retry_after` (seconds) and `no_retry` are the server's hint. `ran_for` is how long the attempt ran after
+    it made progress, for a caller who knows that better than the clock does.
+    """
+
+    code: str
+    message: str = ""
+    cause: "Failure | None" = attrs.field(default=None, kw_only=True)
+    where: str = attrs.field(default="", kw_only=True)
+    retry_after: float | None = attrs.field(default=None, kw_only=True)
+    no_retry: bool = attrs.field(default=False, kw_only=True)
+    ran_for: float | None = attrs.field(default=None, kw_only=True)
+    # What a reader adds for classification alone. It is not stored or compared.
+    _origin: "Origin | None" = attrs.field(default=None, kw_only=True, eq=False, repr=False, alias="_origin")
+
+    def __attrs_post_init__(self) -> None:
+        if not (self.code and isinstance(self.code, str)):
+            raise ValueError(f"code: {values.shown(self.code)} is not a code like 'grpc:UNAVAILABLE'")
+        if not (isinstance(self.message, str) and isinstance(self.where, str)):
+            raise ValueError("message and where must be text")
+        if not (self.cause is None or isinstance(self.cause, Failure)):
+            raise ValueError(f"cause: {values.shown(self.cause)} is not a Failure; holdoff.read makes one")
+        if self.retry_after is not None:
+            vars(self)["retry_after"] = values.named("retry_after", values.duration)(self.retry_after)
+        if self.ran_for is not None:
+            vars(self)["ran_for"] = values.named("ran_for", values.duration)(self.ran_for)
+
+    def chain(self) -> Iterator["Failure"]:
+        """This failure, then each cause in turn."""
+        link: Failure | None = self
+        while link is not None:
+            yield link
+            link = link.cause
+
+    def __str__(self) -> str:
+        """The whole chain on one line, with control characters escaped."""
+        text = ", caused by ".join(
+            link.code + (f" in {link.where}" if link.where else "") + (f" ({link.message})" if link.message else "")
+            for link in self.chain()
+        )
+        return printable(text)
+
+
+@attrs.frozen
+class Origin:
+    """What a failure was read from."""
+
+    classes: tuple[str, ...] = ()  # dotted names of an exception's class and its bases, nearest first
+    leaves: tuple[Failure, ...] = ()  # of an exception group
+    error: object = None  # for predicates
+
+
+class FailureError(Exception):
+    """A failure that is not already an exception. Raise one to give a policy a code of your own."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+def printable(text: str) -> str:
+    """Text that cannot break a line or drive a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def first_hint(failure: Failure) -> Failure:
+    """The link whose hint counts. If none has one, the last link."""
+    while failure.retry_after is None and not failure.no_retry and failure.cause is not None:
+        failure = failure.cause
+    return failure
+
+
+def for_storage(failure: Failure) -> Failure:
+    """The failure cut to a bounded size, holding on to no exception. Both ends of a long chain are kept."""
+    origin = failure._origin
+    if (
+        failure.cause is None
+        and len(failure.code) + len(failure.message) + len(failure.where) <= _SURELY_SMALL
+        and (origin is None or (origin.error is None and not origin.leaves))
+    ):
+        return failure
+    links = list(failure.chain())
+    del links[_STORED_OUTER:-_STORED_INNER]
+    room = STORED_BYTES
+    while True:
+        cut = None
+        for link in reversed(links):
+            cut = Failure(
+                _cut(link.code, max(room, 48)),
+                _cut(link.message, room),
+                cause=cut,
+                where=_cut(link.where, room),
+                retry_after=link.retry_after,
+                no_retry=link.no_retry,
+                ran_for=link.ran_for,
+            )
+        assert cut is not None
+        if room < 8 or len(json.dumps(to_dict(cut))) <= STORED_BYTES:
+            return cut
+        room = room * 3 // 4
+
+
+def _cut(text: str, size: int) -> str:
+    """`text`, shortened until JSON writes it in `size` bytes."""
+    kept = text[:size]
+    while (written := len(json.dumps(kept)) - 2) > size:
+        kept = kept[: len(kept) * size // written]
+    return text if len(kept) == len(text) else kept[:-3] + "..."
+
+
+def to_dict(failure: Failure) -> dict[str, Any]:
+    data: dict[str, Any] = {"code": failure.code}
+    if failure.message:
+        data["message"] = failure.message
+    if failure.where:
+        data["where"] = failure.where
+    if failure.retry_after is not None:
+        data["retry_after"] = failure.retry_after
+    if failure.no_retry:
+        data["no_retry"] = True
+    if failure.ran_for is not None:
+        data["ran_for"] = failure.ran_for
+    if failure.cause is not None:
+        data["cause"] = to_dict(failure.cause)
+    return data
+
+
+def from_dict(data: object, depth: int = 0) -> Failure:
+    """The inverse of `to_dict`. Other keys are ignored, and a null is an absent key."""
+    if not isinstance(data, dict) or data.get("code") is None:
+        raise ValueError('a failure needs a "code", such as "grpc:UNAVAILABLE"')
+    if depth > MAX_CAUSES:
+        raise ValueError(f"more than {MAX_CAUSES} nested causes")
+    given = {key: value for key, value in data.items() if value is not None}
+    return Failure(
+        given["code"],
+        given.get("message", ""),
+        cause=from_dict(given["cause"], depth + 1) if "cause" in given else None,
+        where=given.get("where", ""),
+        retry_after=given.get("retry_after"),
+        no_retry=values.named("no_retry", values.flag)(given.get("no_retry", False)),
+        ran_for=given.get("ran_for"),
+    )

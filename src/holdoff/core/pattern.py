@@ -1,0 +1,115 @@
+"""One entry of a `classify` table, and how closely it fits one link of a failure."""
+
+import builtins
+import enum
+import re
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from holdoff.core import codes, values
+
+Predicate = Callable[[Any], object]
+PatternLike = str | type[BaseException] | enum.Enum | Predicate
+
+_EXACT, _STATUS_CLASS, _NAMESPACE, _CLASS, _ANY_CLASS = 5, 4, 3, 2, 1
+# Names that the standard library has made aliases, so that no class bears them.
+_ALIASES = {
+    "asyncio.timeouterror": "builtins.TimeoutError",
+    "concurrent.futures.timeouterror": "builtins.TimeoutError",
+    "socket.timeout": "builtins.TimeoutError",
+    "socket.error": "builtins.OSError",
+    "ioerror": "builtins.OSError",
+}
+
+
+@attrs.frozen
+class Pattern:
+    """`namespace:name ~ text`. The pattern `*` has the namespace `*`. Letter case never matters."""
+
+    namespace: str
+    name: str = attrs.field(eq=values.fold)
+    text: str = attrs.field(default="", eq=str.casefold)
+    # A class given in Python is that class alone, not every class that has its name.
+    exact_class: str = ""
+
+    def __str__(self) -> str:
+        code = "*" if self.namespace == "*" else f"{self.namespace}:{self.name}"
+        return f"{code} ~ {self.text}" if self.text else code
+
+    def fit(self, namespace: str, name: str, classes: tuple[str, ...]) -> tuple[int, ...] | None:
+        """How specific the match is, higher being better, or None. Whether the text occurs is not checked."""
+        if self.namespace == "python" and self.name != "*":
+            for distance, dotted in enumerate(classes):
+                if self._names_class(dotted):
+                    return len(self.text), _CLASS, -distance, bool(self.exact_class), len(self.name)
+            return None
+        if self.namespace != namespace:
+            return None
+        if self.name == "*":
+            return len(self.text), _ANY_CLASS if namespace == "python" else _NAMESPACE
+        if values.fold(self.name) == values.fold(name):
+            return len(self.text), _EXACT
+        if namespace == "http" and self.name == name[:1] + "xx":
+            return len(self.text), _STATUS_CLASS
+        return None
+
+    def _names_class(self, dotted: str) -> bool:
+        if self.exact_class:
+            return dotted == self.exact_class
+        package, _, bare = self.name.lower().rpartition(".")
+        module, _, class_name = dotted.lower().rpartition(".")
+        # `requests.Timeout` is how people know `requests.exceptions.Timeout`.
+        return bare == class_name and (not package or f"{module}.".startswith(f"{package}."))
+
+
+def parse(given: PatternLike) -> Pattern | Predicate:
+    if isinstance(given, Pattern):
+        return given
+    if isinstance(given, enum.Enum):
+        namespace = {"HTTPStatus": "http", "codes": "http", "Signals": "signal"}.get(type(given).__name__, "grpc")
+        return Pattern(*codes.parse(f"{namespace}:{given.value if namespace == 'http' else given.name}"))
+    if isinstance(given, type):
+        if not issubclass(given, BaseException):
+            raise ValueError(f"{given.__name__} is not an exception class")
+        return Pattern("python", class_code(given), exact_class=class_names(given)[0])
+    if isinstance(given, str):
+        return _parse_text(given)
+    if callable(given):
+        return given
+    hint = f"; did you mean 'http:{given}'?" if given in range(100, 600) else ""
+    raise ValueError(f"{values.shown(given)} is not a pattern like 'UNAVAILABLE' or 'http:5xx'{hint}")
+
+
+def _parse_text(given: str) -> Pattern:
+    code, tilde, text = (part.strip() for part in given.partition("~"))
+    if tilde and not text:
+        raise ValueError(f"{values.shown(given)} has no text after '~'")
+    if code == "*":
+        return Pattern("*", "*", text)
+    namespace, name = codes.parse(code)
+    codes.refuse_misspelt(namespace, name)
+    if "," in name:
+        raise ValueError(f"{values.shown(given)} is several patterns; write them as a list")
+    if name != "*" and ("*" in name or (namespace == "python" and not re.fullmatch(r"\w+(\.\w+)*", name))):
+        raise ValueError(f"{values.shown(given)} can never match; write a whole name, or '{namespace}:*'")
+    if namespace == "python":
+        name = _ALIASES.get(name.lower(), name)
+    return Pattern(namespace, name, text)
+
+
+def class_code(cls: type) -> str:
+    return cls.__name__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__name__}"
+
+
+def class_names(cls: type) -> tuple[str, ...]:
+    return tuple(f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__[:-1])
+
+
+def classes_named(name: str) -> tuple[str, ...]:
+    """The classes of a `python:` failure that came as text. Only a built-in's bases can be known."""
+    for cls in vars(builtins).values():
+        if isinstance(cls, type) and issubclass(cls, BaseException) and cls.__name__.lower() == name.lower():
+            return class_names(cls)
+    return name, "builtins.Exception", "builtins.BaseException"

@@ -1,0 +1,83 @@
+"""The protocol that every rule type follows, inside this package or out."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import attrs
+
+from holdoff.core import values
+from holdoff.core.failure import Failure
+from holdoff.core.state import Memory
+
+
+@attrs.define
+class Turn:
+    """The failure that the rules are voting on. Rules only read it."""
+
+    failure: Failure
+    kind: str
+    now: float
+    tallies: Mapping[str, int]  # lifetime failures by kind, this one included
+    hint: float | None  # how long the server asked us to wait
+    last_delay: float  # the wait before this attempt, or 0
+    draw: float  # from 0 to 1, drawn once for this failure
+
+
+@attrs.frozen
+class Exceeded:
+    """A vote to give up. Whole numbers are shown as counts, and floats as seconds."""
+
+    count: float
+    limit: float
+
+
+Vote = Exceeded | float | None
+
+
+def optional_kinds(value: str | Iterable[str] | None) -> frozenset[str] | None:
+    return None if value is None else values.kinds(value)
+
+
+def _default_name(rule: "Rule") -> str:
+    return rule.type_name or type(rule).__name__.lower()
+
+
+@attrs.frozen(kw_only=True, field_transformer=values.settings)
+class Rule:
+    """A pure, frozen part of a policy that sees one key's history.
+
+    Subclass it with `@attrs.frozen`: the fields are the rule's settings, and the first is its shorthand.
+    A rule's memory is None at first, and afterwards a count or a flat tuple of numbers and strings.
+    """
+
+    type_name: ClassVar[str] = ""  # as TOML spells it
+    bounds: ClassVar[bool] = False  # it ends every run of the kinds that it sees, whatever progress is made
+    paces: ClassVar[bool] = False  # it votes delays, so the kinds that it sees need no default backoff
+
+    name: str = attrs.field(default=attrs.Factory(_default_name, takes_self=True), converter=values.name)
+    only: frozenset[str] | None = attrs.field(
+        default=None, converter=optional_kinds, metadata={"doc": "The only kinds that the rule sees."}
+    )
+    exempt: frozenset[str] = attrs.field(
+        default=frozenset(), converter=values.kinds, metadata={"doc": "Kinds that the rule does not see."}
+    )
+
+    def sees(self, kind: str) -> bool:
+        return kind not in self.exempt and (self.only is None or kind in self.only)
+
+    def after_progress(self, memory: Any, ran_for: float) -> Memory:
+        """The memory once an attempt has made progress. Called before `vote`, whatever the failure's kind."""
+        return memory  # type: ignore[no-any-return]
+
+    def vote(self, memory: Any, turn: Turn) -> tuple[Memory, Vote]:
+        """For a failure that the rule sees: its new memory, and `Exceeded`, seconds to wait, or None."""
+        return memory, None
+
+    def cutoff(self) -> float | None:
+        """Seconds after the first event from which no retry may start, if the rule sets such a time."""
+        return None
+
+    def _memory_key(self) -> str:
+        # With the type in the key, a rule that an edit turns into another type does not misread its past.
+        type_name = _default_name(self)
+        return type_name if values.fold(self.name) == type_name else f"{values.fold(self.name)}:{type_name}"

@@ -1,0 +1,17 @@
+"""Optional dependencies."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def required(extra: str) -> Iterator[None]:
+    """Around the imports of an extra, so that its absence gives the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"this part of holdoff needs the module {error.name!r}. Install it with:"
+            f' pip install "holdoff[{extra}]" (in a clone: pip install ".[{extra}]")',
+            name=error.name,
+        ) from error
