@@ -1,0 +1,1 @@
+"""Drivers own the clock and the waiting. All of them take their decisions from the one step."""

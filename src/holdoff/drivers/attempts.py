@@ -1,0 +1,92 @@
+"""`attempts`: a policy around a block of code."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
+
+from holdoff.core.decision import GIVE_UP
+from holdoff.core.policy import PolicySource
+from holdoff.drivers.run import Hook, Options, Run, refuse_awaitable, settle, source_of
+from holdoff.gates.limiter import refuse_async_limiter
+
+
+class Attempt:
+    """One run of the work."""
+
+    def __init__(self, number: int, timeout: float | None, on_progress: Callable[[], None]) -> None:
+        self.number = number  # from 1
+        self.timeout = timeout  # the smaller of `attempt_timeout` and the time to the deadline: pass it on
+        self._on_progress = on_progress
+
+    def progress(self) -> None:
+        """Say that this attempt has done real work."""
+        self._on_progress()
+
+
+class Block(Attempt):
+    """An attempt that is the body of a `with` statement."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run.number, run.timeout, lambda: run.progress() if self._stage == "inside" else None)
+        self._run, self._stage = run, "new"
+        self._hook: object = None  # an async `on_give_up`, for the loop to await
+
+    def __enter__(self) -> "Block":
+        if self._stage != "new":
+            raise RuntimeError("each attempt takes one `with attempt:` block")
+        self._stage = "inside"
+        if self._run.watchdog is not None:
+            self._run.watchdog.watch()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        run, self._stage = self._run, "over"
+        if error is None:
+            run.returned(None)
+            return False
+        run.raised(error)
+        if run.state.decision.action is GIVE_UP:
+            self._hook = run.announce()
+            if not isinstance(self._hook, Awaitable):
+                run.result()  # raises here, so that the code after the block does not run
+        return True
+
+    def _check_used(self) -> None:
+        if self._stage != "over":
+            raise RuntimeError("put the work inside `with attempt:`, or its errors cannot be seen")
+
+
+class Attempts:
+    """Iterate it with `for` or `async for`. Each loop over it has its own counts."""
+
+    def __init__(self, new_run: Callable[[], Run]) -> None:
+        self._new_run = new_run
+
+    def __iter__(self) -> Iterator[Block]:
+        run = self._new_run()
+        refuse_async_limiter(run.policy)
+        try:
+            while run.begin():
+                yield (block := Block(run))
+                block._check_used()
+                refuse_awaitable(block._hook)
+        finally:
+            run.close()
+        run.result()
+
+    async def __aiter__(self) -> AsyncIterator[Block]:
+        run = self._new_run()
+        try:
+            while await run.begin_async():
+                yield (block := Block(run))
+                block._check_used()
+                await settle(block._hook)
+        finally:
+            run.close()
+        run.result()
+
+
+def attempts(
+    policy: PolicySource, *, on_retry: Hook | None = None, on_give_up: Hook | None = None, group: Hashable = None
+) -> Attempts:
+    """Retry a block: `for attempt in attempts(policy): with attempt: ...`, or the same with `async for`."""
+    source, options = source_of(policy), Options(on_retry, on_give_up)
+    return Attempts(lambda: Run(source, options, group))

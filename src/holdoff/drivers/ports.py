@@ -1,0 +1,76 @@
+"""What a `Reconciler` needs from a backend: somewhere to keep a record, and a way to run an attempt."""
+
+from datetime import datetime
+from typing import Protocol
+
+import attrs
+
+from holdoff.core import values
+from holdoff.core.failure import Failure
+from holdoff.core.state import State
+
+PHASES = ("pending", "running", "succeeded", "failed")
+
+
+@attrs.frozen
+class Stored:
+    """A key's record as one opaque string, or None for a new key, and the version that `save` must match."""
+
+    data: str | None
+    version: str
+
+    @property
+    def state(self) -> State:
+        """The record, read. Raises `StateError` if it is damaged."""
+        return State() if self.data is None else State.from_json(self.data)
+
+    def is_current(self, attempt: int) -> bool:
+        """For a launcher that fences: may this attempt still start?"""
+        state = self.state
+        return not state.decision.final and state.attempt == attempt
+
+
+def _phase(value: str) -> str:
+    return values.choice(value, PHASES)
+
+
+def _seconds(value: float | datetime | None) -> float | None:
+    return value.timestamp() if isinstance(value, datetime) else value
+
+
+@attrs.frozen(field_transformer=values.settings)
+class Observation:
+    """How an attempt stands: `pending`, `running` (which is progress), `succeeded` or `failed`.
+
+    `started_at` is when it began to make progress, so leave it out for one that never did.
+    """
+
+    phase: str = attrs.field(converter=_phase)
+    failure: Failure | None = None
+    started_at: float | None = attrs.field(default=None, converter=_seconds)
+    finished_at: float | None = attrs.field(default=None, converter=_seconds)
+
+    def __attrs_post_init__(self) -> None:
+        if self.phase == "failed" and not isinstance(self.failure, Failure):
+            raise ValueError("a failed observation needs a Failure that says what happened")
+
+
+class Store(Protocol):
+    async def load(self, key: str) -> Stored | None:
+        """None if the key is deleted."""
+
+    async def save(self, key: str, data: str, *, version: str) -> bool:
+        """Compare and swap: False if the version has moved on. Never creates a key."""
+
+
+class Launcher(Protocol):
+    """Every call is safe to repeat."""
+
+    async def launch(self, key: str, attempt: int) -> None:
+        """Start the attempt at most once. Finish a launch that was left half made."""
+
+    async def observe(self, key: str, attempt: int) -> Observation | None:
+        """None only if the attempt is confirmed absent: a cache miss is not enough."""
+
+    async def discard(self, key: str, *, through: int | None) -> bool:
+        """Remove the attempts up to `through`, or all for None. True once they are gone, not just terminating."""

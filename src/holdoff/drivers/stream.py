@@ -1,0 +1,185 @@
+"""`stream`: one unbroken iterator over a connection that keeps breaking."""
+
+import contextlib
+import inspect
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Hashable, Iterable
+from typing import Any, Generic, TypeVar
+
+import attrs
+
+from holdoff import clock
+from holdoff.core import values
+from holdoff.core.failure import Failure, FailureError
+from holdoff.core.policy import PolicySource
+from holdoff.drivers.run import Hook, Options, Run, settle, source_of
+from holdoff.gates.limiter import refuse_async_limiter
+
+T = TypeVar("T")
+
+REMEMBERED_POSITIONS = 100_000
+_ENDED = Failure("stream:ended", "the server closed the stream")
+
+
+@attrs.frozen
+class Resume:
+    """Where a stream had got to. The first three are None for the first connection."""
+
+    item: Any = None  # the last one delivered
+    position: Any = None  # the last one that was not empty
+    failure: Failure | None = None  # what ended the last connection
+    timeout: float | None = None  # as `Attempt.timeout`
+
+
+class _Reading:
+    """One pass over a stream: what has been delivered, and how each connection ends."""
+
+    def __init__(self, run: Run, position: Callable[[Any], Hashable] | None, healthy_after: float | None) -> None:
+        self.run, self._position_of, self._healthy_after = run, position, healthy_after
+        self._item = self._position = None
+        # Positions may be opaque, so a replay is known by having been seen. Numbers also by being old.
+        self._seen: OrderedDict[Hashable, None] = OrderedDict()
+        self._forgotten: float | None = None
+        self._connected_at = 0.0
+
+    def connect(self) -> Resume:
+        run, self._connected_at = self.run, clock.current.now()
+        patience = run.policy.progress_timeout
+        if run.watchdog and patience and self._healthy_after is not None and self._healthy_after <= patience:
+            run.watchdog.progress()  # a connection that lives until that time-out is healthy by then
+        return Resume(self._item, self._position, run.state.decision.failure, run.timeout)
+
+    def is_new(self, item: Any) -> bool:
+        position: Any = self._position_of(item) if self._position_of else None
+        if position not in (None, "", b""):
+            is_number = isinstance(position, int | float)
+            if position in self._seen or (is_number and self._forgotten is not None and position <= self._forgotten):
+                return False
+            self._seen[position], self._position = None, position
+            if len(self._seen) > REMEMBERED_POSITIONS:
+                oldest, _ = self._seen.popitem(last=False)
+                if isinstance(oldest, int | float):
+                    self._forgotten = oldest if self._forgotten is None else max(oldest, self._forgotten)
+        self._item = item
+        self.run.progress()
+        return True
+
+    def broke(self, error: BaseException) -> None:
+        uptime = clock.current.now() - self._connected_at
+        healthy = self._healthy_after is not None and uptime >= self._healthy_after
+        self.run.raised(error, uptime if healthy else None)
+
+    def ended(self) -> None:
+        named = self.run.policy.classify._match(_ENDED)[0].pattern
+        if getattr(named, "namespace", None) == "stream":  # `*` does not name it
+            self.broke(FailureError(_ENDED))
+        else:
+            self.run.returned(None)
+
+
+class Stream(Generic[T]):
+    """Iterate it with `for` or `async for`. Each loop over it connects afresh, with its own counts."""
+
+    def __init__(self, factory: Callable[[Resume], Any], new_reading: Callable[[], _Reading]) -> None:
+        self._factory, self._new_reading = factory, new_reading
+
+    def __iter__(self) -> Generator[T, None, None]:
+        reading = self._new_reading()
+        run = reading.run
+        refuse_async_limiter(run.policy)
+        while run.begin():
+            source = items = None
+            try:
+                while True:
+                    # Only the connection's errors are retried: not the consumer's, nor those of `position`.
+                    try:
+                        if items is None:
+                            source = self._factory(reading.connect())
+                            items = iter(source)
+                        item = next(items)
+                    except StopIteration:
+                        reading.ended()
+                        break
+                    except BaseException as error:
+                        reading.broke(error)
+                        break
+                    if reading.is_new(item):
+                        yield item
+            finally:
+                run.close()
+                for hang_up in _hang_ups(items, source, "close"):
+                    with contextlib.suppress(Exception):
+                        hang_up()
+        run.result()
+
+    async def __aiter__(self) -> AsyncGenerator[T, None]:
+        reading = self._new_reading()
+        run = reading.run
+        while await run.begin_async():
+            source = items = None
+            try:
+                while True:
+                    if run.watchdog is not None:
+                        run.watchdog.watch()
+                    try:
+                        if items is None:
+                            source = self._factory(reading.connect())
+                            if not isinstance(source, AsyncIterable) and inspect.isawaitable(source):
+                                source = await source
+                            items = aiter(source)
+                        item = await anext(items)
+                    except StopAsyncIteration:
+                        reading.ended()
+                        break
+                    except BaseException as error:
+                        reading.broke(error)
+                        break
+                    if run.watchdog is not None:
+                        run.watchdog.release()  # the consumer's code must never be cancelled
+                    if reading.is_new(item):
+                        yield item
+            finally:
+                run.close()
+                for hang_up in _hang_ups(items, source, "aclose"):
+                    with contextlib.suppress(Exception):
+                        await settle(hang_up())
+        run.result()
+
+
+def _hang_ups(items: object, source: object, close: str) -> list[Callable[[], object]]:
+    """Generators close, and gRPC calls cancel. A failure to hang up must not hide why the stream ended."""
+    things = [items] if items is source else [items, source]
+    return [method for thing in things if (method := getattr(thing, close, None) or getattr(thing, "cancel", None))]
+
+
+def stream(
+    factory: Callable[[Resume], Iterable[T] | AsyncIterable[T] | Awaitable[AsyncIterable[T]]],
+    policy: PolicySource,
+    *,
+    position: Callable[[T], Hashable] | None = None,
+    healthy_after: values.Duration | None = None,
+    on_retry: Hook | None = None,
+    on_give_up: Hook | None = None,
+    group: Hashable = None,
+) -> Stream[T]:
+    """Iterate what `factory(resume)` returns, and call it again whenever that breaks.
+
+    A new item is progress. With `position`, an item whose position has been seen is dropped. With
+    `healthy_after`, a quiet connection that stayed up that long has made progress. A clean end ends the
+    stream, unless the policy names `stream:ended`.
+    """
+    if not callable(factory):
+        raise TypeError("stream needs a function that opens the stream, such as lambda resume: stub.Watch(...)")
+    source, options = source_of(policy), Options(on_retry, on_give_up)
+    return stream_of(factory, lambda: Run(source, options, group), position, healthy_after)
+
+
+def stream_of(
+    factory: Callable[[Resume], Any],
+    new_run: Callable[[], Run],
+    position: Callable[[Any], Hashable] | None = None,
+    healthy_after: values.Duration | None = None,
+) -> Stream[Any]:
+    """`stream`, for an adapter that makes its own runs."""
+    healthy = values.named("healthy_after", values.optional_duration)(healthy_after)
+    return Stream(factory, lambda: _Reading(new_run(), position, healthy))

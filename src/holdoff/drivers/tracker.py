@@ -1,0 +1,110 @@
+"""`Tracker`: the policy's decisions for a controller that keeps its own queue."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+
+from holdoff import clock as clocks
+from holdoff import telemetry
+from holdoff.core import outcome, values
+from holdoff.core.decision import DONE, GIVE_UP, RETRY, Decision
+from holdoff.core.events import Event, Failed, Progress, Started, Succeeded
+from holdoff.core.failure import Failure
+from holdoff.core.policy import PolicySource, Random
+from holdoff.core.state import State
+from holdoff.drivers.run import FRESH, source_of
+from holdoff.readers.exceptions import read_for
+
+
+class Tracker:
+    """Keeps each key's state and decides. It never waits, and uses no gates. Safe across threads.
+
+    Success and `forget` drop a key; a give-up stands until `forget`. With `forget_idle`, so does going that long
+    without an event, counted from the key's retry time. That resets its limits, so it is off by default.
+    """
+
+    def __init__(
+        self,
+        policy: PolicySource,
+        clock: Callable[[], float] | None = None,
+        rng: Random = None,
+        *,
+        forget_idle: values.Duration | None = None,
+    ) -> None:
+        self._source, self._rng = source_of(policy), rng
+        self._now = clock or (lambda: clocks.current.now())
+        self._forget_idle: float | None = values.named("forget_idle", values.timeout)(forget_idle)
+        self._lock = threading.Lock()
+        self._states: dict[Hashable, State] = {}
+        self._touched: OrderedDict[Hashable, float] = OrderedDict()  # oldest first; only with `forget_idle`
+
+    def started(self, key: Hashable, attempt: int | None = None) -> Decision:
+        return self._apply(key, Started(attempt))
+
+    def progress(self, key: Hashable, attempt: int | None = None) -> Decision:
+        return self._apply(key, Progress(attempt))
+
+    def failed(self, key: Hashable, error_or_failure: BaseException | Failure, attempt: int | None = None) -> Decision:
+        policy = self._source.current
+        decision = self._apply(key, Failed(read_for(error_or_failure, policy.classify._predicates), attempt))
+        if decision.action is GIVE_UP and isinstance(error_or_failure, BaseException):
+            outcome.mark(error_or_failure, policy.name, decision)
+        return decision
+
+    def succeeded(self, key: Hashable, attempt: int | None = None) -> Decision:
+        return self._apply(key, Succeeded(attempt))
+
+    def forget(self, key: Hashable) -> None:
+        with self._lock:
+            self._drop(key)
+
+    def state(self, key: Hashable) -> State:
+        """What is remembered of a key. Asking changes nothing."""
+        return self._states.get(key, FRESH)
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._states
+
+    def _apply(self, key: Hashable, event: Event) -> Decision:
+        policy = self._source.current
+        with self._lock:
+            now = self._now()
+            if self._forget_idle is not None:
+                self._drop_idle(now, self._forget_idle)
+                self._touched[key] = now
+                self._touched.move_to_end(key)
+            before = self._states.get(key, FRESH)
+            self._states[key], decision = policy.step(before, event, now, self._rng)
+            if decision.action is DONE:
+                self._drop(key)
+        if decision is not before.decision:  # a repeat was reported the first time
+            if decision.action is RETRY:
+                telemetry.retried(policy.name, decision, key)
+            elif decision.action is GIVE_UP:
+                telemetry.gave_up(policy.name, decision, key)
+        return decision
+
+    def _drop(self, key: Hashable) -> None:
+        self._states.pop(key, None)
+        self._touched.pop(key, None)
+        if not self._states:
+            self._states.clear()  # an emptied dict keeps its largest table until it is cleared
+            self._touched.clear()
+
+    def _drop_idle(self, now: float, idle: float) -> None:
+        while self._touched:
+            key, touched = next(iter(self._touched.items()))
+            if now - touched < idle:
+                return
+            retry_at = self.state(key).decision.retry_at
+            if retry_at is not None and now - retry_at < idle:  # waiting out a backoff is not being idle
+                self._touched[key] = now
+                self._touched.move_to_end(key)
+            else:
+                self._drop(key)

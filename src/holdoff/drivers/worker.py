@@ -1,0 +1,199 @@
+"""A `RetryQueue` worker: it takes ready entries one at a time, and runs one attempt of each."""
+
+import asyncio
+from random import random
+from typing import TYPE_CHECKING, Any
+
+import attrs
+from opentelemetry import context as tracing
+
+from holdoff import clock, telemetry
+from holdoff.core import outcome
+from holdoff.core.decision import DONE, GIVE_UP, RETRY
+from holdoff.core.events import Progress
+from holdoff.core.failure import for_storage
+from holdoff.core.policy import Policy
+from holdoff.core.state import State
+from holdoff.drivers.attempts import Attempt
+from holdoff.drivers.entry import Entry
+from holdoff.drivers.passage import Passage, health
+from holdoff.drivers.run import FRESH, settle
+from holdoff.drivers.watchdog import Watchdog
+from holdoff.gates.budget import ASK_AGAIN_SECONDS
+from holdoff.readers.exceptions import read_for
+
+if TYPE_CHECKING:
+    from holdoff.drivers.queue import RetryQueue
+
+
+class Worker:
+    """Lives while entries are ready. Cancelling an item cancels its worker, and the queue starts another."""
+
+    def __init__(self, queue: "RetryQueue[Any, Any]") -> None:
+        self._queue, self._watchdog = queue, Watchdog()
+        self._policy: Policy = queue._source.current
+        self._state = FRESH  # of the entry in hand
+        self.running = False  # the handler has been called and has not returned
+        self.cancelled = False
+        self.task = queue._loop.create_task(self._work(), context=queue._context.copy())
+
+    def cancel(self) -> None:
+        if not self.cancelled:
+            self.cancelled = True
+            self.task.cancel()
+
+    def attempt(self, entry: Entry) -> Attempt:
+        number = self._state.attempt
+
+        def progress() -> None:
+            if entry.worker is self and self.running and self._state.attempt == number and not self._state.progress:
+                self._state, _ = self._policy.step(self._state, Progress(number), clock.current.now())
+                self._watchdog.progress()
+                if entry.passage is not None:
+                    entry.passage.progress()
+
+        return Attempt(number, self._policy._timeout(self._state, clock.current.now()), progress)
+
+    async def _work(self) -> None:
+        queue, task, own_context = self._queue, self.task, tracing.get_current()
+        try:
+            while queue._ready and not (self.cancelled or task.cancelling()):
+                entry = queue._ready.popleft()
+                if entry.wait is not None:
+                    continue  # it was cancelled while ready
+                entry.worker = self
+                token = tracing.attach(entry.context) if entry.context is not own_context else None
+                try:
+                    await self._attempt(entry)
+                except BaseException as error:  # a cancellation, or a fault in a predicate, rule or `recover`
+                    stopping = isinstance(
+                        error, asyncio.CancelledError | KeyboardInterrupt | SystemExit | GeneratorExit
+                    )
+                    if entry.worker is self:
+                        queue._end(entry, None, asyncio.CancelledError() if stopping else error)
+                        if not stopping:
+                            telemetry.hook_failed(self._policy.name, error)
+                    if stopping:
+                        raise
+                finally:
+                    if token is not None:
+                        tracing.detach(token)
+        finally:
+            self._watchdog.close()
+
+    async def _attempt(self, entry: Entry) -> None:
+        queue, policy = self._queue, self._queue._source.current
+        self._policy, self._state = policy, FRESH if entry.history is None else entry.recall()
+        if policy.gates and not self._expired():
+            if entry.passage is None:
+                passage = entry.passage = Passage(policy, entry.group)
+                if passage.slots is not None and not passage.claim_slot(queue._granter(entry)):
+                    return queue._park(entry)
+            passage = entry.passage
+            if (passage.breaker is not None or passage.budget is not None) and not await self._admit(entry, passage):
+                return None
+            if not passage.grab_token():
+                await passage.wait_for_token()
+        if policy._has_deadline and self._expired():
+            assert entry.error is not None
+            self._state = policy._expire(self._with_failure(entry.error), clock.current.now())
+            return await self._give_up(entry, entry.error)
+
+        timed = policy.attempt_timeout or policy.progress_timeout
+        if timed:
+            self._watchdog.start(policy.attempt_timeout, policy.progress_timeout)
+            self._watchdog.watch(self.task)
+        entry.error, self.running = None, True
+        try:
+            result = await queue._handler(entry.item)
+        except BaseException as raised:
+            error = self._watchdog.release(raised) or raised
+            if self.cancelled:
+                raise asyncio.CancelledError from None
+            if not isinstance(error, Exception):
+                raise
+        else:
+            if timed:
+                self._watchdog.release()
+            return queue._end(entry, result, None, True)
+        finally:
+            self.running = False
+        try:
+            return await self._failed(entry, error)
+        finally:
+            del error  # its traceback holds this frame
+
+    async def _admit(self, entry: Entry, passage: Passage) -> bool:
+        """A refusal is a wait, and costs the key no retry."""
+        breaker, budget, is_retry = passage.breaker, passage.budget, entry.history is not None
+        if breaker is not None and not passage.pass_breaker():
+            self._queue._hold(entry, "breaker", breaker._ask_again_in(), self._deadline())
+            return False
+        if budget is not None and is_retry and not await budget._allow_async(patient=True):
+            telemetry.refused(passage.policy, budget._label())
+            self._queue._hold(entry, "budget", ASK_AGAIN_SECONDS, self._deadline())
+            return False
+        if not is_retry:
+            passage.dispatch_first()
+        return True
+
+    async def _failed(self, entry: Entry, error: Exception) -> None:
+        queue, policy, state = self._queue, self._policy, self._state
+        failure = read_for(error, policy.classify._predicates)
+        self._state = state = policy._fail(state, failure, state.counted + 1, clock.current.now(), random())
+        decision = state.decision
+        if entry.passage is not None:
+            entry.passage.leave(health(decision))
+            entry.passage = None
+        if decision.action is DONE:
+            queue._end(entry, queue._recover(error) if queue._recover else None, None)
+        elif decision.action is GIVE_UP:
+            await self._give_up(entry, error)
+        else:
+            telemetry.retried(policy.name, decision, _subject(entry))
+            clock.current.note_wait(decision.delay or 0.0)
+            entry.remember(state)
+            if policy._has_deadline or queue._source is not policy:  # a reload may bring a deadline
+                entry.error = error
+            item = entry.item
+            queue._retry(entry, decision.retry_at or 0.0)
+            if queue._on_retry:
+                await self._call_hook(queue._on_retry, item, error, decision)
+            if entry.error is error:
+                BaseException.with_traceback(error, None)  # or it would keep the handler's frames
+
+    async def _give_up(self, entry: Entry, error: Exception) -> None:
+        queue, decision = self._queue, self._state.decision
+        outcome.mark(error, self._policy.name, decision)
+        telemetry.gave_up(self._policy.name, decision, _subject(entry))
+        item, hooks = entry.item, entry.hooks or ()
+        queue._end(entry, None, error)
+        for hook in hooks if queue._on_give_up in (None, *hooks) else (*hooks, queue._on_give_up):
+            await self._call_hook(hook, item, error)
+
+    async def _call_hook(self, hook: Any, *arguments: object) -> None:
+        try:
+            await settle(hook(*arguments))
+        except Exception as error:
+            telemetry.hook_failed(self._policy.name, error)
+
+    def _expired(self) -> bool:
+        """Whether this retry is too late. For a first attempt, the deadline's clock starts here."""
+        if not self._policy._has_deadline:
+            return False
+        if self._state.decision.action is not RETRY:
+            self._state = State(since=clock.current.now())
+            return False
+        return self._policy._expire(self._state, clock.current.now()) is not self._state
+
+    def _deadline(self) -> float | None:
+        return self._policy._cutoff(self._state) if self._state.decision.action is RETRY else None
+
+    def _with_failure(self, error: Exception) -> State:
+        failure = for_storage(read_for(error, False))
+        return attrs.evolve(self._state, decision=attrs.evolve(self._state.decision, failure=failure))
+
+
+def _subject(entry: Entry) -> object:
+    """A key may be logged. An item is an argument, and may hold a secret."""
+    return None if entry.key is entry.item else entry.key

@@ -1,0 +1,1 @@
+"""Gates: the shared, mutable parts of a policy, which see all keys."""

@@ -1,0 +1,80 @@
+"""What drivers need of a rate limiter, and aiolimiter's `AsyncLimiter` made to fit."""
+
+from typing import ClassVar
+
+import attrs
+
+from holdoff.core.gate import AsyncLimiter, Gate
+from holdoff.core.policy import Policy
+
+
+@attrs.define(eq=False)
+class Limiter(Gate):
+    """Hands out tokens at a rate. Works in `with` and `async with`."""
+
+    role: ClassVar[str] = "limiter"
+
+    async def acquire(self, n: float = 1) -> None:
+        """Wait for `n` tokens."""
+        raise NotImplementedError
+
+    def acquire_sync(self, n: float = 1) -> None:
+        """Block the thread until it has `n` tokens."""
+        raise NotImplementedError
+
+    def _grab(self) -> bool:
+        """Take a token if that needs no waiting and no I/O. Only ever a short cut."""
+        return False
+
+    async def _poll(self) -> float:
+        """Take a token and return 0 if one is free. Otherwise take none, and say how long until there is one."""
+        raise NotImplementedError
+
+    def _interval(self) -> float:
+        """Seconds from one token to the next."""
+        raise NotImplementedError
+
+    def __enter__(self) -> None:
+        self.acquire_sync()
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    async def __aenter__(self) -> None:
+        await self.acquire()
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        pass
+
+
+@attrs.define(eq=False)
+class _Aiolimiter(Limiter):
+    inner: AsyncLimiter
+
+    async def acquire(self, n: float = 1) -> None:
+        await self.inner.acquire(n)
+
+    def acquire_sync(self, n: float = 1) -> None:
+        raise TypeError(_NEEDS_A_LOOP)
+
+    async def _poll(self) -> float:
+        if not self.inner.has_capacity():
+            return self._interval()
+        await self.inner.acquire()
+        return 0.0
+
+    def _interval(self) -> float:
+        return self.inner.time_period / self.inner.max_rate
+
+
+_NEEDS_A_LOOP = 'an AsyncLimiter works only in async code; use a TokenBucket (backend = "holdoff") for sync code'
+
+
+def limiter_of(policy: Policy) -> Limiter | None:
+    limiter = policy.gates.get("limiter")
+    return limiter if limiter is None or isinstance(limiter, Limiter) else _Aiolimiter(limiter)
+
+
+def refuse_async_limiter(policy: Policy) -> None:
+    if isinstance(limiter_of(policy), _Aiolimiter):
+        raise TypeError(f"policy {policy.name}: {_NEEDS_A_LOOP}")

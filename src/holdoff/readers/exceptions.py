@@ -1,0 +1,123 @@
+"""An exception and its causes, as a chain of failures."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from holdoff.core import pattern
+from holdoff.core.failure import Failure, FailureError, Origin, first_hint
+from holdoff.core.outcome import why
+from holdoff.readers import grpc, http, process
+
+Reader = Callable[[Any], Failure | None]
+
+# By the dotted name of a base class. A reader that returns None leaves the error a plain Python one.
+_READERS: dict[str, Reader] = {
+    "grpc.RpcError": grpc.read_rpc_error,
+    "connectrpc.errors.ConnectError": grpc.read_connect_error,
+    "httpx.HTTPStatusError": http.read_error_with_response,
+    "requests.exceptions.HTTPError": http.read_error_with_response,
+    "aiohttp.client_exceptions.ClientResponseError": http.read_response,
+    "urllib.error.HTTPError": http.read_response,
+    "subprocess.CalledProcessError": process.read_called_process_error,
+}
+
+
+def read(error: BaseException | Failure) -> Failure:
+    """What an exception says happened, with its causes: `grpc:`, `http:`, `exit:`, `signal:` or `python:`."""
+    return read_for(error, predicates=True)
+
+
+def read_for(error: BaseException | Failure, predicates: object) -> Failure:
+    """As `read`. The failure refers to the exception only if there are predicates, which need it."""
+    if not isinstance(error, BaseException):
+        if not isinstance(error, Failure):
+            raise TypeError(f"expected an exception or a Failure, not {type(error).__name__}")
+        return error
+    return _read_chain(error, predicates, set())
+
+
+def _read_chain(error: BaseException, predicates: object, groups_above: set[int]) -> Failure:
+    chain = [error]
+    if cause := _cause_of(error):
+        seen = {id(error), *groups_above}
+        while cause and id(cause[0]) not in seen:
+            seen.add(id(cause[0]))
+            chain += cause
+            cause = _cause_of(cause[0])
+        chain.reverse()
+    failure = None
+    for link in chain:
+        failure = _read_link(link, failure, predicates, groups_above)
+        if gave_up := why(link):
+            failure = Failure(f"gave_up:{gave_up.policy}", f"by rule {gave_up.rule}", cause=failure)
+    assert failure is not None
+    return failure
+
+
+def _cause_of(error: BaseException) -> tuple[BaseException, ...]:
+    """Its cause, or none. A tuple, because an exception may be falsy."""
+    cause = error.__cause__
+    if cause is None:
+        for argument in error.args:  # where requests keeps it
+            if isinstance(argument, BaseException):
+                return (argument,)
+        return ()
+    # A time-out is raised from the cancellation that enforced it, which explains nothing.
+    return (cause,) if isinstance(cause, Exception) else ()
+
+
+def _read_link(error: BaseException, cause: Failure | None, predicates: object, groups_above: set[int]) -> Failure:
+    cls: type = type(error)
+    code, origin, reader = _about(cls)
+    if predicates:
+        origin = Origin(origin.classes, error=error)
+    if reader is None:
+        return Failure(code, _message(error), cause=cause, _origin=origin)
+    if isinstance(error, FailureError):
+        return attrs.evolve(error.failure, cause=cause) if cause and not error.failure.cause else error.failure
+    if isinstance(error, BaseExceptionGroup):
+        above = groups_above | {id(error)}
+        return _group(code, origin, [_read_chain(leaf, predicates, above) for leaf in _leaves(error)])
+    return attrs.evolve(reader(error) or Failure(code, _message(error)), cause=cause, _origin=origin)
+
+
+@functools.lru_cache(maxsize=1024)
+def _about(cls: type) -> tuple[str, Origin, Reader | None]:
+    classes = pattern.class_names(cls)
+    reader = next((_READERS[name] for name in classes if name in _READERS), None)
+    if issubclass(cls, FailureError | BaseExceptionGroup):
+        reader = read
+    return f"python:{pattern.class_code(cls)}", Origin(classes), reader
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def _leaves(group: BaseExceptionGroup[BaseException]) -> list[BaseException]:
+    leaves, unread = [], list(reversed(group.exceptions))
+    while unread:
+        error = unread.pop()
+        if isinstance(error, BaseExceptionGroup) and why(error) is None:
+            unread += reversed(error.exceptions)
+        else:
+            leaves.append(error)
+    return leaves
+
+
+def _group(code: str, origin: Origin, leaves: list[Failure]) -> Failure:
+    hints = [first_hint(leaf) for leaf in leaves]
+    return Failure(
+        code,
+        ", ".join(dict.fromkeys(leaf.code for leaf in leaves)),
+        cause=leaves[0],
+        retry_after=max((hint.retry_after for hint in hints if hint.retry_after is not None), default=None),
+        no_retry=any(hint.no_retry for hint in hints),
+        _origin=attrs.evolve(origin, leaves=tuple(leaves)),
+    )

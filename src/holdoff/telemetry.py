@@ -1,0 +1,152 @@
+"""Metrics, span events and log lines. Every driver reports here, and nothing has to be switched on.
+
+OpenTelemetry is imported on first use. Its API is a no-op until the application sets a provider, which it may
+do at any time.
+"""
+
+import functools
+import logging
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Protocol
+
+from holdoff.core import codes
+from holdoff.core.decision import Decision
+from holdoff.core.failure import Failure, printable
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import Observation
+
+logger = logging.getLogger("holdoff")
+
+_SECONDS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
+
+
+class Queue(Protocol):
+    def _census(self) -> tuple[str, dict[str, int]]:
+        """The policy's name and the items in each state. Called from the exporter's thread."""
+
+
+_queues: "weakref.WeakSet[Queue]" = weakref.WeakSet()
+
+
+class _Instruments:
+    def __init__(self) -> None:
+        from opentelemetry import metrics, trace
+
+        meter = metrics.get_meter("holdoff")
+        self.current_span = trace.get_current_span
+        self.retries = meter.create_counter("holdoff.retries", "{retry}", "Retries decided.")
+        self.give_ups = meter.create_counter("holdoff.give_ups", "{give_up}", "Work given up on.")
+        self.refusals = meter.create_counter("holdoff.gate.refusals", "{refusal}", "Attempts that a gate held back.")
+        self.changes = meter.create_counter("holdoff.breaker.changes", "{change}", "Times a breaker opened or closed.")
+        self.delay = meter.create_histogram(
+            "holdoff.retry.delay", "s", "The wait before a retry.", explicit_bucket_boundaries_advisory=_SECONDS
+        )
+        self.limiter_wait = meter.create_histogram(
+            "holdoff.limiter.wait", "s", "The wait for a token.", explicit_bucket_boundaries_advisory=_SECONDS
+        )
+        meter.create_observable_up_down_counter(
+            "holdoff.queue.items", [_count_items], "{item}", "Items in retry queues: ready, waiting or running."
+        )
+
+
+_instruments = functools.cache(_Instruments)
+
+
+def retried(policy: str, decision: Decision, subject: object = None) -> None:
+    instruments, attributes = _instruments(), _attributes(policy, decision)
+    instruments.retries.add(1, attributes)
+    instruments.delay.record(decision.delay or 0.0, attributes)
+    _tell("holdoff.retry", logging.INFO, decision, attributes, subject)
+
+
+def gave_up(policy: str, decision: Decision, subject: object = None) -> None:
+    attributes = _attributes(policy, decision)
+    _instruments().give_ups.add(1, attributes)
+    _tell("holdoff.give_up", logging.WARNING, decision, attributes, subject)
+
+
+def limiter_waited(policy: str, seconds: float) -> None:
+    _instruments().limiter_wait.record(seconds, {"holdoff.policy": policy})
+
+
+def refused(policy: str, gate: str) -> None:
+    _instruments().refusals.add(1, {"holdoff.policy": policy, "holdoff.gate": gate})
+
+
+def breaker_changed(gate: str, state: str) -> None:
+    attributes = {"holdoff.gate": gate, "holdoff.state": state}
+    _instruments().changes.add(1, attributes)
+    logger.log(logging.WARNING if state == "open" else logging.INFO, "%s is %s", gate, state, extra=attributes)
+
+
+def hook_failed(policy: str, error: BaseException) -> None:
+    logger.error("policy %s: a hook raised %s", policy, printable(repr(error)), extra={"holdoff.policy": policy})
+
+
+def watch(queue: Queue) -> None:
+    _instruments()
+    _queues.add(queue)
+
+
+def unwatch(queue: Queue) -> None:
+    _queues.discard(queue)
+
+
+def _tell(event: str, level: int, decision: Decision, attributes: dict[str, str], subject: object) -> None:
+    span = _instruments().current_span()
+    recording, logged = span.is_recording(), logger.isEnabledFor(level)
+    if not (recording or logged):
+        return
+    details = {"attempts": decision.attempts, "delay": decision.delay, "count": decision.count, "limit": decision.limit}
+    fields: dict[str, Any] = {**attributes, **{f"holdoff.{name}": v for name, v in details.items() if v is not None}}
+    about = ""
+    if subject is not None:
+        fields["holdoff.key"] = printable(str(subject)[:200])
+        about = f", {fields['holdoff.key']}"
+    if recording:
+        span.add_event(event, fields)  # and no status: only the caller knows whether the operation failed
+    if logged:
+        logger.log(level, "policy %s%s: %s", attributes["holdoff.policy"], about, str(decision), extra=fields)
+
+
+def _attributes(policy: str, decision: Decision) -> dict[str, str]:
+    failure = decision.failure
+    code = status = failure.code if failure else ""
+    if failure and failure.cause:
+        code, status = _telling_codes(failure)
+    return _attributes_of(policy, decision.kind, decision.rule, code, status)
+
+
+def _telling_codes(failure: Failure) -> tuple[str, str]:
+    """The code of the error itself, and that of the gRPC status under it."""
+    chain = [link.code for link in failure.chain() if not link.code.startswith("gave_up:")] or [failure.code]
+    return chain[0], next((code for code in chain if code.startswith("grpc:")), "")
+
+
+@functools.lru_cache(maxsize=1024)
+def _attributes_of(policy: str, kind: str | None, rule: str | None, code: str, status: str) -> dict[str, str]:
+    """Never a key or a message: each value here makes a time series."""
+    code, status = codes.canonical(code), codes.canonical(status)
+    namespace, _, name = code.partition(":")
+    attributes = {
+        "holdoff.policy": policy,
+        "holdoff.kind": kind,
+        "holdoff.rule": rule,
+        "error.type": printable(name if namespace in ("python", "grpc", "http") else code),
+        "rpc.status_code": printable(status[5:]) if status.startswith("grpc:") else None,
+    }
+    return {name: value for name, value in attributes.items() if value}
+
+
+def _count_items(options: object) -> Iterator["Observation"]:
+    from opentelemetry.metrics import Observation
+
+    totals: Counter[tuple[str, str]] = Counter()
+    for queue in _queues.copy():
+        policy, census = queue._census()
+        totals.update({(policy, state): count for state, count in census.items()})
+    for (policy, state), count in totals.items():
+        yield Observation(count, {"holdoff.policy": policy, "holdoff.state": state})
