@@ -1,0 +1,106 @@
+"""Retry and backoff policies for controllers.
+
+The public names are these, those of `holdoff.testing`, and those in each adapter's `__all__`. Every other
+module is private. A name's module is imported when it is first used, so a program pays only for what it needs.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from holdoff.config.entries import ConfigError as ConfigError
+    from holdoff.config.load import Config as Config
+    from holdoff.config.load import load as load
+    from holdoff.core.backoff import Backoff as Backoff
+    from holdoff.core.classify import Classify as Classify
+    from holdoff.core.decision import Decision as Decision
+    from holdoff.core.events import Aborted as Aborted
+    from holdoff.core.events import Failed as Failed
+    from holdoff.core.events import Progress as Progress
+    from holdoff.core.events import Started as Started
+    from holdoff.core.events import Succeeded as Succeeded
+    from holdoff.core.failure import Failure as Failure
+    from holdoff.core.failure import FailureError as FailureError
+    from holdoff.core.outcome import GiveUp as GiveUp
+    from holdoff.core.outcome import why as why
+    from holdoff.core.policy import Policy as Policy
+    from holdoff.core.rule import Exceeded as Exceeded
+    from holdoff.core.rule import Rule as Rule
+    from holdoff.core.rule import Turn as Turn
+    from holdoff.core.state import State as State
+    from holdoff.core.state import StateError as StateError
+    from holdoff.drivers.attempts import Attempt as Attempt
+    from holdoff.drivers.attempts import attempts as attempts
+    from holdoff.drivers.call import retry as retry
+    from holdoff.drivers.ports import Launcher as Launcher
+    from holdoff.drivers.ports import Observation as Observation
+    from holdoff.drivers.ports import Store as Store
+    from holdoff.drivers.ports import Stored as Stored
+    from holdoff.drivers.queue import RetryQueue as RetryQueue
+    from holdoff.drivers.reconciler import Reconciled as Reconciled
+    from holdoff.drivers.reconciler import Reconciler as Reconciler
+    from holdoff.drivers.stream import Resume as Resume
+    from holdoff.drivers.stream import stream as stream
+    from holdoff.drivers.tracker import Tracker as Tracker
+    from holdoff.gates.breaker import CircuitBreaker as CircuitBreaker
+    from holdoff.gates.bucket import TokenBucket as TokenBucket
+    from holdoff.gates.budget import GrpcBudget as GrpcBudget
+    from holdoff.gates.budget import RetryBudget as RetryBudget
+    from holdoff.gates.concurrency import ConcurrencyLimit as ConcurrencyLimit
+    from holdoff.readers.exceptions import read as read
+    from holdoff.readers.http import read_response as read_response
+    from holdoff.readers.process import read_exit as read_exit
+    from holdoff.rules.limits import ConsecutiveLimit as ConsecutiveLimit
+    from holdoff.rules.limits import Deadline as Deadline
+    from holdoff.rules.limits import TotalLimit as TotalLimit
+    from holdoff.rules.limits import WindowLimit as WindowLimit
+    from holdoff.rules.schedule import Schedule as Schedule
+
+_MODULES = {
+    "analysis.check": "check",
+    "analysis.explain": "explain",
+    "analysis.simulate": "Fleet Outage simulate",
+    "config.entries": "ConfigError",
+    "config.load": "Config load",
+    "core.backoff": "Backoff",
+    "core.classify": "Classify",
+    "core.decision": "Decision",
+    "core.events": "Aborted Failed Progress Started Succeeded",
+    "core.failure": "Failure FailureError",
+    "core.outcome": "GiveUp why",
+    "core.policy": "Policy",
+    "core.rule": "Exceeded Rule Turn",
+    "core.state": "State StateError",
+    "drivers.attempts": "Attempt attempts",
+    "drivers.call": "retry",
+    "drivers.ports": "Launcher Observation Store Stored",
+    "drivers.queue": "RetryQueue",
+    "drivers.reconciler": "Reconciled Reconciler",
+    "drivers.stream": "Resume stream",
+    "drivers.tracker": "Tracker",
+    "gates.breaker": "CircuitBreaker",
+    "gates.bucket": "TokenBucket",
+    "gates.budget": "GrpcBudget RetryBudget",
+    "gates.concurrency": "ConcurrencyLimit",
+    "gates.shared": "SharedGrpcBudget SharedRetryBudget SharedTokenBucket",
+    "readers.exceptions": "read",
+    "readers.http": "read_response",
+    "readers.process": "read_exit",
+    "rules.limits": "ConsecutiveLimit Deadline TotalLimit WindowLimit",
+    "rules.schedule": "Schedule",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'holdoff' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"holdoff.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

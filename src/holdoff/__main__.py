@@ -1,0 +1,5 @@
+import sys
+
+from holdoff.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Adapters join the drivers to other systems. Each module imports its own optional dependency."""

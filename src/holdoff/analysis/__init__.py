@@ -1,0 +1,1 @@
+"""What a policy will do, worked out with the real step."""

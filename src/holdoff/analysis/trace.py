@@ -1,0 +1,88 @@
+"""Traces: histories of events as JSON Lines."""
+
+import io
+import json
+import math
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from holdoff.core import codes, failure, values
+from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
+
+MAX_LINE = 2**20
+EVENTS: dict[str, Any] = {cls.__name__.lower(): cls for cls in (Started, Progress, Failed, Succeeded, Aborted)}
+
+
+def read_trace(file: io.BufferedReader, name: str) -> Iterator[tuple[float, Event]]:
+    """Each event with its time, in constant memory. A bad line raises `ValueError` with its number."""
+    encoding = json.detect_encoding(file.peek(4)[:4])
+    lines = io.TextIOWrapper(file, encoding, errors="surrogateescape" if "8" in encoding else "replace")
+    for number, line in enumerate(iter(lambda: lines.readline(MAX_LINE + 1), ""), 1):
+        try:
+            if len(line) > MAX_LINE:
+                raise ValueError(f"longer than {MAX_LINE} characters")
+            if line := line.strip().lstrip("\ufeff"):  # files joined by `cat` have a mark on later lines too
+                yield parse_event(_parse_json(line))
+        except (ValueError, RecursionError) as error:
+            problem = "nested too deeply" if isinstance(error, RecursionError) else error
+            raise ValueError(f"{name}, line {number}: {problem}") from None
+
+
+def parse_event(record: Any) -> tuple[float, Event]:
+    if not isinstance(record, dict):
+        raise ValueError('expected one object on each line, such as {"at": 0, "event": "started"}')
+    for key in ("at", "event"):
+        if record.get(key) is None:
+            raise ValueError(f'has no "{key}"')
+    at, cls = _time(record["at"]), EVENTS.get(values.fold(str(record["event"])))
+    if cls is None:
+        raise ValueError(values.unknown("event", record["event"], EVENTS))
+    if cls is not Failed:
+        return at, cls(record.get("attempt"))
+    link: Any = record
+    while isinstance(link, dict) and isinstance(link.get("code"), str):
+        link["code"] = ":".join(codes.parse(link["code"]))
+        link = link.get("cause")
+    return at, Failed(failure.from_dict(record), record.get("attempt"))
+
+
+def format_event(at: float, event: Event) -> str:
+    """One line of a trace."""
+    record: dict[str, Any] = {"at": at, "event": type(event).__name__.lower()}
+    if event.attempt is not None:
+        record["attempt"] = event.attempt
+    return json.dumps(record | (failure.to_dict(event.failure) if isinstance(event, Failed) else {}))
+
+
+def _parse_json(line: str) -> Any:
+    try:
+        line.encode()
+        return _decode(line)
+    except UnicodeEncodeError:
+        raise ValueError("not UTF-8 or UTF-16 text") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON: {error.msg} at column {error.colno}") from None
+
+
+_decode = json.JSONDecoder(object_pairs_hook=lambda pairs: {values.fold(key): value for key, value in pairs}).decode
+
+
+def _time(value: Any) -> float:
+    try:
+        seconds = math.nan if isinstance(value, bool) else float(value)
+    except (ValueError, TypeError, OverflowError):
+        seconds = _rfc3339(value)
+    if not abs(seconds) <= values.LARGEST:
+        raise ValueError(f"at: {values.shown(value)} is neither seconds nor a time like 2026-01-31T12:00:00Z")
+    return seconds
+
+
+def _rfc3339(value: Any) -> float:
+    try:
+        moment = datetime.fromisoformat(str(value).strip().upper())
+    except ValueError:
+        return math.nan
+    if moment.tzinfo is None:
+        raise ValueError(f"at: {values.shown(value)} has no time zone; add Z or an offset")
+    return moment.timestamp()

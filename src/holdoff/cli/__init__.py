@@ -1,0 +1,68 @@
+"""The `holdoff` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from holdoff import __version__
+from holdoff.core.failure import printable
+
+BAD_INPUT = 2
+_COMMANDS = {
+    "check": "prove that policies end, or show the loop",
+    "explain": "say what a policy does, and where each setting came from",
+    "replay": "feed a history of events to a policy, and print its decisions",
+    "run": "supervise a command under a policy",
+    "schema": "print a JSON Schema of the policy file",
+    "simulate": "compare policies on thousands of clients, in virtual time",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    parser = argparse.ArgumentParser(
+        prog="holdoff",
+        description="Retry and backoff policies for controllers.",
+        epilog="Exit status: 0 for success, 1 for a finding, 2 for bad input. `holdoff COMMAND --help` says more.",
+    )
+    parser.add_argument("--version", action="version", version=f"holdoff {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter)
+        if argv[:1] == [name]:  # only the command in use is imported
+            command = importlib.import_module(f"holdoff.cli.{name}")
+            subparser.description = command.__doc__
+            command.add_arguments(subparser)
+    args = parser.parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            status = int(command.run(args))
+            sys.stdout.flush()
+            return status
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (ValueError, ModuleNotFoundError) as error:
+        complain(str(error))
+    except Exception as error:
+        complain(f"unexpected {error!r}")
+    return int(getattr(command, "BAD_INPUT", BAD_INPUT))
+
+
+def complain(message: str) -> None:
+    print(f"holdoff: {printable(message)}", file=sys.stderr)
+
+
+def add_config_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="the policy file (default: $HOLDOFF_CONFIG, if it is set)")

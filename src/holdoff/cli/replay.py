@@ -1,0 +1,78 @@
+"""Feed a history of events to a policy, without its gates, and print each decision.
+
+A trace is JSON Lines. `at` is seconds or an RFC 3339 time, and the events are started,
+progress, failed, succeeded and aborted:
+
+  {"at": 0, "event": "started", "attempt": 1}
+  {"at": 60, "event": "failed", "attempt": 1, "code": "signal:KILL"}
+
+Example:
+
+  holdoff replay flyte-backend trace.jsonl --seed 1
+"""
+
+import argparse
+import json
+import os
+import random
+import sys
+from typing import Any
+
+from holdoff.analysis.trace import read_trace
+from holdoff.cli import add_config_option
+from holdoff.cli.state_file import read_state, write_state
+from holdoff.config.load import open_catalog
+from holdoff.core import failure
+from holdoff.core.decision import Decision
+from holdoff.core.events import Event
+from holdoff.core.state import State
+
+_DRAWS = {"min": lambda: 0.0, "max": lambda: 1.0}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("policy", metavar="POLICY", help="a policy of the file, or a shipped one")
+    parser.add_argument("trace", metavar="TRACE", help="a file of events, or - for standard input")
+    add_config_option(parser)
+    parser.add_argument("--state", metavar="FILE", help="start from this record if it exists, and save it afterwards")
+    parser.add_argument("--seed", metavar="N", type=int, help="make the jitter repeatable")
+    parser.add_argument("--jitter", choices=list(_DRAWS), help="always draw the shortest or the longest wait")
+    parser.add_argument("--json", action="store_true", help="print one JSON object for each event")
+
+
+def run(args: argparse.Namespace) -> int:
+    # A policy that can run for ever is allowed here, so that the witness of `check` can be played.
+    policy, _ = open_catalog(args.config, None, allow_endless=True).build(args.policy)
+    state = read_state(args.state) if args.state and os.path.exists(args.state) else State()
+    draw = _DRAWS.get(args.jitter) or random.Random(args.seed)
+    piped = args.trace == "-"
+    with open(sys.stdin.fileno() if piped else args.trace, "rb", closefd=not piped) as file:
+        for at, event in read_trace(file, "standard input" if piped else args.trace):
+            before = state
+            state, decision = policy.step(state, event, at, draw)
+            print(_as_json(at, event, decision) if args.json else _as_text(at, event, decision, before))
+    if args.state:
+        write_state(args.state, state)
+    return 0
+
+
+def _as_text(at: float, event: Event, decision: Decision, before: State) -> str:
+    what = f"{type(event).__name__.lower()} {event.attempt or ''}"
+    said = "" if decision.action == "none" else str(decision)
+    if said and decision is before.decision:
+        said = (
+            "already ended" if decision.final else f"already counted: the retry at {_seconds(decision.retry_at)} stands"
+        )
+    return f"{_seconds(at):>10}  {what:<12} {said}".rstrip()
+
+
+def _seconds(at: float | None) -> str:
+    return f"{at:.3f}".rstrip("0").rstrip(".") + "s"
+
+
+def _as_json(at: float, event: Event, decision: Decision) -> str:
+    record: dict[str, Any] = {"at": at, "event": type(event).__name__.lower(), "attempt": event.attempt}
+    record |= {"decision" if name == "action" else name: value for name, value in vars(decision).items()}
+    record["failure"] = decision.failure and failure.to_dict(decision.failure)
+    record["attempts"] = None if decision.action == "none" else decision.attempts
+    return json.dumps({name: value for name, value in record.items() if value is not None})

@@ -1,0 +1,1 @@
+"""Policies from TOML files and environment variables."""

@@ -1,0 +1,133 @@
+"""Every policy and named gate that one file and one environment define."""
+
+from collections.abc import Iterable, Mapping
+
+from holdoff.config import definition, parts, sources
+from holdoff.config.definition import Definition
+from holdoff.config.entries import ConfigError, Entry
+from holdoff.config.parts import Part
+from holdoff.core import values
+from holdoff.core.gate import ROLES
+from holdoff.core.policy import Policy
+from holdoff.rules import BUILT_IN
+
+MAX_EXTENDS = 32
+
+
+class Catalog:
+    """Builds each policy and gate once, when it is first asked for. Names are compared in their folded form."""
+
+    def __init__(self, root: Entry | None, env: Mapping[str, str], *, allow_endless: bool = False) -> None:
+        self._env, self._allow_endless = env, allow_endless
+        self._origin = root.origin if root else None
+        # Section -> name -> its tables: the file's first, then the variables'.
+        self._tables: dict[str, dict[str, list[Entry]]] = {section: {} for section in sources.SECTIONS}
+        for source in [*filter(None, [root]), *sources.read_variables(env)]:
+            for section in source.children():
+                for table in self._tables_in(section):
+                    self._tables[values.fold(section.key)].setdefault(values.fold(table.key), []).append(table)
+        self._shipped = {values.fold(name): name for name in sources.shipped_names()}
+        self._built: dict[str, tuple[Policy, Definition]] = {}
+        self._gates: dict[tuple[str, str], Part] = {}
+
+    def names(self) -> list[str]:
+        """The policies that the file and the variables define or change."""
+        return [self._spelling(name) for name in self._tables["policy"]]
+
+    def build_all(self) -> None:
+        for role in ROLES:
+            for tables in self._tables[role].values():
+                self.gate(role, tables[0].key, tables[0])
+        for name in self.names():
+            self.build(name)
+
+    def build(self, name: str) -> tuple[Policy, Definition]:
+        folded = values.fold(name)
+        if folded not in self._built:
+            if folded not in self._tables["policy"] and folded not in self._shipped:
+                raise ConfigError(f"{self._origin or 'no file was given'}: {self._unknown_policy(name)}")
+            defined = self._define(folded, ())
+            self._built[folded] = defined.build(self._named_gate, allow_endless=self._allow_endless), defined
+        return self._built[folded]
+
+    def gate(self, role: str, name: str, asker: Entry) -> Part:
+        key = role, values.fold(name)
+        if key not in self._gates:
+            if (tables := self._tables[role].get(key[1])) is None:
+                asker.refuse(values.unknown(role, name, [found[0].key for found in self._tables[role].values()]))
+            with tables[0].blamed():
+                spelling = values.name(tables[0].key)
+            self._gates[key] = parts.build_gate(role, spelling, tables)
+        return self._gates[key]
+
+    def _named_gate(self, role: str, entry: Entry) -> Part:
+        return self.gate(role, entry.value, entry)
+
+    def _tables_in(self, section: Entry) -> list[Entry]:
+        if values.fold(section.key) in ("classify", *BUILT_IN):
+            section.refuse(f"belongs to a policy; put it under [policy.NAME], or write [policy.NAME.{section.key}]")
+        section.known_key(sources.SECTIONS)
+        return section.children()
+
+    def _define(self, name: str, descendants: tuple[str, ...]) -> Definition:
+        """Layers, weakest first: what it extends, its file, its aliases, then `HOLDOFF_` variables."""
+        tables = self._tables["policy"].get(name, [])
+        variables = [key for table in tables if table.is_variable for key in table.children()]
+        in_file = next((table for table in tables if not table.is_variable), None)
+        home = in_file or self._shipped_table(name) or tables[0]
+        written = [] if home.is_variable else home.children()
+        defined = self._inherit(name, home, [*written, *variables], descendants)
+        self._add_file(defined, written)
+        for entry in _with_key(variables, "env"):
+            entry.refuse("aliases can be declared only in a file")
+        defined.add_layer(variables)
+        if home.is_variable and defined.patterns is None:
+            others = [self._spelling(other) for other in {*self._tables["policy"], *self._shipped} - {name}]
+            home.refuse(f"{values.unknown('policy', home.key, others)} (to define it, set its classify or extends too)")
+        return defined
+
+    def _inherit(self, name: str, home: Entry, keys: list[Entry], descendants: tuple[str, ...]) -> Definition:
+        defined = Definition(self._spelling(name), home)
+        if not (extends := _with_key(keys, "extends")):
+            return defined
+        entry = extends[-1]
+        parent = values.fold(entry.parse(_one_name))
+        if parent == name and (shipped := self._shipped_table(name)):  # a file's own version of a shipped policy
+            self._add_file(defined, shipped.children())
+            return defined
+        line = (*descendants, name)
+        if parent in line:
+            entry.refuse(f"policies extend each other in a cycle: {' -> '.join(map(self._spelling, (*line, parent)))}")
+        if len(line) > MAX_EXTENDS:
+            entry.refuse(f"more than {MAX_EXTENDS} policies extend one another")
+        if parent not in self._tables["policy"] and parent not in self._shipped:
+            entry.refuse(self._unknown_policy(entry.parse(_one_name)))
+        return self._define(parent, line).child(defined.name, home)
+
+    def _add_file(self, defined: Definition, written: list[Entry]) -> None:
+        defined.add_layer(written)
+        for table in _with_key(written, "env"):
+            defined.add_layer(definition.aliases(table, self._env))
+
+    def _shipped_table(self, name: str) -> Entry | None:
+        if name not in self._shipped:
+            return None
+        (section,) = sources.read_shipped(self._shipped[name]).children()
+        return section.children()[0]
+
+    def _spelling(self, name: str) -> str:
+        tables = self._tables["policy"].get(name, [])
+        return tables[0].key if tables and not tables[0].is_variable else self._shipped.get(name, name)
+
+    def _unknown_policy(self, name: str) -> str:
+        return values.unknown("policy", name, {*self.names(), *self._shipped.values()})
+
+
+def _with_key(entries: Iterable[Entry], key: str) -> list[Entry]:
+    return [entry for entry in entries if values.fold(entry.key) == key]
+
+
+def _one_name(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"expected the name of one policy, not {values.shown(value)}")
+    return value

@@ -1,0 +1,94 @@
+"""Every source of settings becomes a list of entries: a path, a value, and where it was written."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn, TypeVar
+
+import attrs
+
+from holdoff.core import values
+from holdoff.core.failure import printable
+
+T = TypeVar("T")
+
+
+class ConfigError(ValueError):
+    """A setting is wrong. The message names the file or variable, the path, and the cause."""
+
+
+@attrs.frozen
+class Entry:
+    path: tuple[str, ...]  # from the root, as written
+    value: Any = attrs.field(repr=False)  # it may be a URL with a password
+    origin: str  # a file or a variable
+    is_variable: bool = False
+    depth: int = 0  # how much of the path has been understood
+
+    @property
+    def place(self) -> str:
+        return printable(f"{self.origin}: {'.'.join(self.path)}" if self.path else self.origin)
+
+    @property
+    def key(self) -> str:
+        """The part of the path that was last stepped into, as written."""
+        return self.path[self.depth - 1].strip()
+
+    @property
+    def is_table(self) -> bool:
+        return self.depth < len(self.path) or isinstance(self.value, dict)
+
+    @property
+    def is_unlimited(self) -> bool:
+        return not self.is_table and isinstance(self.value, str) and values.fold(self.value) == "unlimited"
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise ConfigError(f"{self.place}: {problem}") from None
+
+    def children(self) -> list["Entry"]:
+        """One level down: the keys of a table, or the next part of a variable's name."""
+        if self.depth < len(self.path):
+            return [attrs.evolve(self, depth=self.depth + 1)]
+        if not isinstance(self.value, dict):
+            self.refuse(f"expected a table, not {'a list' if isinstance(self.value, list) else 'a single value'}")
+        spelt: dict[str, str] = {}
+        for key in self.value:
+            if spelt.setdefault(values.fold(key), key) != key:
+                self.refuse(f"{spelt[values.fold(key)]!r} and {key!r} differ only in letter case, '-' or '_'")
+        return [
+            attrs.evolve(self, path=(*self.path, key), value=value, depth=self.depth + 1)
+            for key, value in self.value.items()
+        ]
+
+    def known_key(self, valid: Iterable[str]) -> str:
+        """`key` in its folded form, which must be one of `valid`."""
+        if values.fold(self.key) not in (valid := list(valid)):
+            attempts = "attempt" in self.key.lower() and "retries" in valid
+            self.refuse(values.unknown("key", self.key, valid) + (" (3 retries make 4 attempts)" if attempts else ""))
+        return values.fold(self.key)
+
+    def parse(self, parser: Callable[[Any], T]) -> T:
+        if self.depth < len(self.path):
+            self.refuse(f"{self.key} takes a value, and has no key {self.path[self.depth]!r}")
+        with self.blamed():
+            return parser(self.value)
+
+    def as_list(self) -> "Entry":
+        """A variable writes a list with commas, or as JSON."""
+        if not (self.is_variable and isinstance(self.value, str)):
+            return self
+        if not self.value.startswith("["):
+            return attrs.evolve(self, value=[part.strip() for part in self.value.split(",") if part.strip()])
+        try:
+            return attrs.evolve(self, value=json.loads(self.value))
+        except (ValueError, RecursionError):
+            self.refuse('not a JSON list; write ["a", "b"], or a, b')
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError:
+            raise
+        except (ValueError, TypeError) as error:
+            self.refuse(error.problem if isinstance(error, values.SettingError) else str(error))

@@ -1,0 +1,151 @@
+"""`load`, and following a file as it is edited."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from holdoff import telemetry
+from holdoff.config import sources
+from holdoff.config.catalog import Catalog
+from holdoff.config.entries import ConfigError, Entry
+from holdoff.core import values
+from holdoff.core.failure import printable
+from holdoff.core.gate import Gate
+from holdoff.core.policy import Policy
+
+Path = str | os.PathLike[str]
+
+
+def load(path: Path | None = None, *, env: Mapping[str, str] | None = None) -> "Config":
+    """Read a TOML file and the `HOLDOFF_` variables. Any mistake in either raises `ConfigError` now.
+
+    The file is `path`, or else `HOLDOFF_CONFIG`; none is searched for. `env` replaces `os.environ`.
+    """
+    return Config(path, env)
+
+
+def locate(path: Path | None, env: Mapping[str, str] | None) -> tuple[str | None, dict[str, str]]:
+    variables = dict(os.environ if env is None else env)
+    return os.fspath(path) if path is not None else variables.get("HOLDOFF_CONFIG", "").strip() or None, variables
+
+
+def parse(content: bytes, path: str) -> Entry:
+    return sources.parse_toml(content, path)
+
+
+def open_catalog(path: Path | None, env: Mapping[str, str] | None, *, allow_endless: bool = False) -> Catalog:
+    """For tools that need to know where each setting came from."""
+    path, env = locate(path, env)
+    catalog = Catalog(None if path is None else parse(sources.read_bytes(path), path), env, allow_endless=allow_endless)
+    catalog.build_all()
+    return catalog
+
+
+@attrs.define(eq=False)
+class LivePolicy:
+    """Stands in for a policy in any driver. `current` changes when the file is reloaded."""
+
+    current: Policy
+
+
+class Config:
+    """The policies of one file and one environment, with the shipped ones. Safe across threads."""
+
+    def __init__(self, path: Path | None = None, env: Mapping[str, str] | None = None) -> None:
+        self._shown_path, self._env = locate(path, env)
+        # Not resolved: a ConfigMap is updated by pointing a symlink somewhere else.
+        self._path = None if self._shown_path is None else os.path.abspath(self._shown_path)
+        self._seen: bytes | str | None = None if self._shown_path is None else sources.read_bytes(self._shown_path)
+        self._catalog = self._read(self._seen)
+        self._lock = threading.Lock()
+        self._policies: dict[str, Policy] = {}  # those that have been asked for, by folded name
+        self._live: dict[str, LivePolicy] = {}
+        self._gates: dict[tuple[str, ...], Any] = {}  # the ones in use, which hold the tokens
+
+    @property
+    def names(self) -> list[str]:
+        """The policies that the file and the variables define or change."""
+        return self._catalog.names()
+
+    def policy(self, name: str) -> Policy:
+        """A policy of the file, or a shipped one, as it is now."""
+        with self._lock:
+            return self._policy(name)
+
+    def live(self, name: str) -> LivePolicy:
+        """A policy that follows the file: after `reload`, drivers go on under the new one with their counts."""
+        with self._lock:
+            return self._live.setdefault(values.fold(name), LivePolicy(self._policy(name)))
+
+    def reload(self) -> bool:
+        """Read the file again. True if it has changed and is now in force. A bad edit is logged, and not used."""
+        if self._path is None:
+            return False
+        with self._lock:
+            content: bytes | str = b""
+            try:
+                if (content := sources.read_bytes(self._path)) == self._seen:
+                    return False
+                catalog = self._read(content)
+                # Not even for a shipped one of that name: a file that is half written has lost policies too.
+                dropped = set(map(values.fold, self.names)).difference(map(values.fold, catalog.names()))
+                if in_use := sorted(dropped.intersection(self._live)):
+                    raise ConfigError(f"{self._shown_path}: no longer has the policy {in_use[0]!r}, which is in use")
+                for name in self._live:
+                    catalog.build(name)
+            except ConfigError as error:
+                if (content or str(error)) != self._seen:
+                    telemetry.logger.error("keeping the last good policies: %s", printable(str(error)))
+                self._seen = content or str(error)
+                return False
+            self._seen, self._catalog, self._policies = content, catalog, {}
+            for name, live in self._live.items():
+                live.current = self._policy(name)
+        telemetry.logger.info("reloaded %s", printable(self._path))
+        return True
+
+    @contextlib.contextmanager
+    def watching(self, every: values.Duration = 2.0) -> Iterator["Config"]:
+        """Call `reload` from a background thread for as long as the `with` block lasts."""
+        interval, stop = values.named("every", values.positive_duration)(every), threading.Event()
+
+        def watch() -> None:
+            while not stop.wait(interval):
+                self.reload()
+
+        thread = threading.Thread(target=watch, name="holdoff-reload", daemon=True)
+        thread.start()
+        try:
+            yield self
+        finally:
+            stop.set()
+            thread.join()
+
+    def _read(self, content: bytes | None) -> Catalog:
+        catalog = Catalog(None if content is None else parse(content, self._shown_path or ""), self._env)
+        catalog.build_all()
+        return catalog
+
+    def _policy(self, name: str) -> Policy:
+        folded = values.fold(name)
+        if folded not in self._policies:
+            policy, defined = self._catalog.build(name)
+            gates = {role: self._carry_over(defined.gate_identity(role), gate) for role, gate in policy.gates.items()}
+            self._policies[folded] = policy._with_gates(gates)
+        return self._policies[folded]
+
+    def _carry_over(self, identity: tuple[str, ...], new: Any) -> Any:
+        """The gate that was in this place before a reload, with the new settings. So it keeps its tokens."""
+        old = self._gates.setdefault(identity, new)
+        if old is not new and type(old) is type(new):
+            if isinstance(old, Gate):
+                old._retune(new)
+                return old
+            if (old.max_rate, old.time_period) == (new.max_rate, new.time_period):  # an AsyncLimiter is fixed
+                return old
+        self._gates[identity] = new
+        return new

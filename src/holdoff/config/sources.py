@@ -1,0 +1,97 @@
+"""Reading files and variables into entries."""
+
+import json
+import os
+import re
+import tomllib
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from holdoff.config.entries import ConfigError, Entry
+from holdoff.core.gate import ROLES
+
+SECTIONS = ("policy", *ROLES)
+MAX_FILE_SIZE = 2**20
+
+_PACKAGE = Path(__file__).parents[1]
+# In a wheel the shipped policies are inside the package. In a checkout they are at the top.
+_SHIPPED = _PACKAGE / "policies" if (_PACKAGE / "policies").is_dir() else _PACKAGE.parents[1] / "policies"
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
+
+
+def read_shipped(name: str) -> Entry:
+    path = _SHIPPED / f"{name}.toml"
+    return parse_toml(path.read_bytes(), f"shipped {path.name}")
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_FILE_SIZE + 1)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{os.fspath(path)}: cannot be read: {getattr(error, 'strerror', error)}") from None
+    if len(content) > MAX_FILE_SIZE:
+        raise ConfigError(f"{os.fspath(path)}: is larger than {MAX_FILE_SIZE} bytes, which no policy file needs")
+    return content
+
+
+def decode(content: bytes, origin: str) -> str:
+    """Text as editors and shells save it: UTF-8, -16 or -32, with or without a byte-order mark, any line ends."""
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{origin}: line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
+
+
+def parse_toml(content: bytes, origin: str) -> Entry:
+    """The file's root table, or `[tool.holdoff]` in a `pyproject.toml`."""
+    text = decode(content, origin)
+    try:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise ConfigError(f"{origin}: is nested too deeply") from None
+    except ValueError as error:
+        hint = (
+            '; text needs quotes, as in "500ms"'
+            if re.search("Invalid value|after a statement|Unclosed", str(error))
+            else ""
+        )
+        raise ConfigError(f"{origin}: is not valid TOML: {error}{hint}") from None
+    tool = document.get("tool")
+    if isinstance(tool, dict) and "holdoff" in tool:
+        return Entry(("tool", "holdoff"), tool["holdoff"], origin, depth=2)
+    if Path(origin).name == "pyproject.toml":
+        raise ConfigError(f"{origin}: has no [tool.holdoff] table")
+    return Entry((), document, origin)
+
+
+def read_variables(env: Mapping[str, str]) -> list[Entry]:
+    """Shorter paths come first, so `..._TOTAL__RETRIES` wins over `..._TOTAL`."""
+    entries = []
+    for name, value in sorted(env.items()):
+        if not name.upper().startswith("HOLDOFF_") or not str(value).strip():
+            continue
+        path = name[len("HOLDOFF_") :].lower()
+        if "__" in path:
+            entries.append(variable(name, value, tuple(path.split("__"))))
+        elif path.startswith(tuple(f"{section}_" for section in SECTIONS)):
+            # Anything else may be one of the names that Kubernetes makes up for a Service.
+            example = "HOLDOFF_POLICY__POD__TOTAL__RETRIES"
+            warnings.warn(
+                f"{name} is ignored: the parts of a path are joined by two underscores, as in {example}", stacklevel=2
+            )
+    return sorted(entries, key=lambda entry: len(entry.path))
+
+
+def variable(name: str, value: str, path: tuple[str, ...], depth: int = 0) -> Entry:
+    text = str(value).strip()
+    # `docker run --env-file` and the like keep the quotes that a shell would drop.
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" and text[0] not in text[1:-1]:
+        text = text[1:-1].strip()
+    return Entry(path, text, name, is_variable=True, depth=depth)

@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from holdoff.testing import VirtualClock
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("deep", settings.get_profile("quick"), derandomize=False, max_examples=5000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def no_settings_from_outside(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("HOLDOFF_", "_F_")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def clock():
+    with VirtualClock() as clock:
+        yield clock
+
+
+@pytest.fixture
+def shared():
+    """Other projects' files, which are kept beside the checkout. CI must have them."""
+    path = Path(__file__).parents[2] / "shared"
+    if not path.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing")
+    return path

@@ -1,0 +1,39 @@
+"""What the tests of several drivers share."""
+
+import holdoff
+from holdoff import Backoff, Classify, Failure, FailureError, Policy, TotalLimit
+
+
+def policy(*parts, retries=3, wait=1, **options):
+    """Retries `ConnectionError` and UNAVAILABLE, with waits of 1, 2, 4... seconds."""
+    if not any(isinstance(part, Classify) for part in parts):
+        table = Classify(transient=[ConnectionError, "UNAVAILABLE"], success=[FileExistsError, "ALREADY_EXISTS"])
+        parts = (*parts, table)
+    return Policy(*parts, TotalLimit(retries), Backoff(wait, max=1000, jitter="none"), **options)
+
+
+def error(code, message="", **details):
+    return FailureError(Failure(code, message, **details))
+
+
+def from_toml(tmp_path, text, name="p", **env):
+    path = tmp_path / "retry.toml"
+    path.write_text(text)
+    return holdoff.load(path, env=env).policy(name)
+
+
+class Flaky:
+    """Raises or returns each outcome in turn, and repeats the last."""
+
+    def __init__(self, *outcomes):
+        self.outcomes, self.calls = outcomes, 0
+
+    def __call__(self, *args, **kwargs):
+        outcome = self.outcomes[min(self.calls, len(self.outcomes) - 1)]
+        self.calls += 1
+        if isinstance(outcome, BaseException | type):
+            raise outcome
+        return outcome
+
+    async def later(self, *args, **kwargs):
+        return self()

@@ -1,0 +1,25 @@
+# For the `run` scripts, which start in the top folder.
+PYTHON=${PYTHON:-python3}
+
+# python_env NAME REQUIREMENT...: a virtual environment in .systems/NAME, with pytest and the requirements.
+python_env() {
+  local dir=.systems/$1 && shift
+  local wanted && wanted="$* $(cksum <pyproject.toml)"
+  [ "$(cat "$dir/installed" 2>/dev/null)" != "$wanted" ] || return 0
+  "$PYTHON" -m venv "$dir"
+  "$dir/bin/python" -m pip install -qq pytest pytest-timeout hypothesis "$@"
+  echo "$wanted" >"$dir/installed"
+}
+
+# conda_env NAME PACKAGE...: programs from conda-forge in .systems/NAME/bin.
+conda_env() {
+  local dir=$PWD/.systems/$1 && shift
+  [ "$(cat "$dir/installed" 2>/dev/null)" != "$*" ] || return 0
+  local conda && conda=$(command -v micromamba || command -v mamba || command -v conda) || {
+    echo "These tests need $* from conda-forge. Install micromamba, mamba or conda." >&2
+    return 1
+  }
+  rm -rf "$dir"
+  "$conda" create -q -y -p "$dir" --override-channels -c conda-forge "$@" >/dev/null
+  echo "$*" >"$dir/installed"
+}
