@@ -1,5 +1,7 @@
 """For testing code that uses holdoff."""
 
+from holdoff.testing.conformance import check_launcher, check_store
+from holdoff.testing.memory import MemoryLauncher, MemoryStore
 from holdoff.testing.virtual_clock import VirtualClock
 
-__all__ = ["VirtualClock"]
+__all__ = ["MemoryLauncher", "MemoryStore", "VirtualClock", "check_launcher", "check_store"]

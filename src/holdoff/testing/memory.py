@@ -1,0 +1,85 @@
+"""A store and a launcher in memory, for testing a controller without its backend."""
+
+import itertools
+
+import attrs
+
+from holdoff import clock
+from holdoff.core.failure import Failure
+from holdoff.drivers.ports import Observation, Stored
+
+
+class MemoryStore:
+    """A `Store` in a dict, with the `add`, `delete` and `keys` of `SqliteStore`."""
+
+    def __init__(self) -> None:
+        self._records: dict[str, Stored] = {}
+        self._versions = map(str, itertools.count())
+
+    async def add(self, *keys: str) -> None:
+        for key in keys:
+            self._records.setdefault(key, Stored(None, next(self._versions)))
+
+    async def delete(self, key: str) -> None:
+        self._records.pop(key, None)
+
+    async def keys(self) -> list[str]:
+        return sorted(self._records)
+
+    async def load(self, key: str) -> Stored | None:
+        return self._records.get(key)
+
+    async def save(self, key: str, data: str, *, version: str) -> bool:
+        if key not in self._records or self._records[key].version != version:
+            return False
+        self._records[key] = Stored(data, next(self._versions))
+        return True
+
+
+class MemoryLauncher:
+    """A fenced `Launcher` that runs nothing. An attempt is pending until the test calls `progress` or `end`.
+
+    `launched` lists every `(key, attempt)` that was started, in order.
+    """
+
+    def __init__(self) -> None:
+        self.launched: list[tuple[str, int]] = []
+        self._attempts: dict[str, dict[int, Observation]] = {}
+        self._discarded: dict[str, int] = {}
+
+    def alive(self, key: str) -> list[int]:
+        """The key's attempts that have started, and have neither ended nor been discarded."""
+        return [n for n, seen in self._attempts.get(key, {}).items() if seen.phase in ("pending", "running")]
+
+    def progress(self, key: str) -> None:
+        """The key's live attempt does real work."""
+        n = self._live(key)
+        if self._attempts[key][n].phase == "pending":
+            self._attempts[key][n] = Observation("running", started_at=clock.current.utc())
+
+    def end(self, key: str, failure: Failure | None = None) -> None:
+        """The key's live attempt fails, or without a failure succeeds."""
+        n, phase = self._live(key), "succeeded" if failure is None else "failed"
+        seen = self._attempts[key][n]
+        self._attempts[key][n] = attrs.evolve(seen, phase=phase, failure=failure, finished_at=clock.current.utc())
+
+    async def launch(self, key: str, attempt: int) -> None:
+        attempts = self._attempts.setdefault(key, {})
+        if attempt not in attempts and attempt > self._discarded.get(key, 0):
+            attempts[attempt] = Observation("pending")
+            self.launched.append((key, attempt))
+
+    async def observe(self, key: str, attempt: int) -> Observation | None:
+        return self._attempts.get(key, {}).get(attempt)
+
+    async def discard(self, key: str, *, through: int | None) -> bool:
+        attempts, fence = self._attempts.pop(key, {}), self._discarded.pop(key, 0)
+        if through is not None:
+            self._attempts[key] = {n: seen for n, seen in attempts.items() if n > through}
+            self._discarded[key] = max(fence, through)
+        return True
+
+    def _live(self, key: str) -> int:
+        if not (alive := self.alive(key)):
+            raise LookupError(f"key {key!r} has no live attempt: reconcile it once its retry is due")
+        return alive[-1]
