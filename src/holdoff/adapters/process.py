@@ -1,0 +1,259 @@
+"""A `Launcher` of real child processes, for Linux and other POSIX systems.
+
+Each attempt runs under a keeper (see `process_keeper`). Each key has a folder, changed only under its lock:
+
+    lock          held for a launch or a discard
+    N.json        attempt N's record; once it exists, that attempt is never started again
+    N.requests    a named pipe to its keeper
+    N.discarded   the fence: no attempt up to N may start
+"""
+
+import asyncio
+import contextlib
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from holdoff.adapters import process_keeper
+from holdoff.core import values
+from holdoff.core.failure import Failure
+from holdoff.core.state import StateError
+from holdoff.drivers.ports import Observation
+from holdoff.readers.process import read_exit
+
+__all__ = ["ProcessLauncher"]
+
+Text = str | os.PathLike[str]
+
+_KEEPER_GONE = Failure("launch:gone", "its keeper was killed, or the machine has restarted")
+
+
+class ProcessLauncher:
+    """Runs `command`, or `command(key)`, with no shell. What it knows is in `directory`, which replicas share.
+
+    A child makes progress by sending sd_notify's `READY=1`, by printing `progress_text`, or by staying up for
+    `progress_after`. A discarded one gets SIGTERM, and SIGKILL after `grace`. Output is appended to the file
+    `log(key)`, or else goes where the controller's does. `env` is added to the controller's environment.
+    """
+
+    _stdin: int | None = subprocess.DEVNULL
+
+    def __init__(
+        self,
+        directory: Text,
+        command: Sequence[Text] | Callable[[str], Sequence[Text]],
+        *,
+        progress_after: values.Duration | None = None,
+        progress_text: str | None = None,
+        grace: values.Duration = 10.0,
+        log: Callable[[str], Text] | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Text | None = None,
+    ) -> None:
+        if progress_text is not None and not (progress_text and isinstance(progress_text, str)):
+            raise values.SettingError("progress_text", f"expected some text, not {values.shown(progress_text)}")
+        self._directory, self._log = Path(directory).absolute(), log
+        self._command = command if callable(command) else _arguments(command)
+        self._env = {_text(name): _text(value) for name, value in (env or {}).items()}
+        if bad := [name for name in self._env if "=" in name]:
+            raise values.SettingError("env", f"{values.shown(bad[0])} is not a variable's name")
+        self._settings = {
+            "progress_after": values.named("progress_after", values.optional_duration)(progress_after),
+            "progress_text": progress_text,
+            "grace": values.named("grace", values.duration)(grace),
+            "cwd": None if cwd is None else os.path.abspath(_text(cwd)),
+        }
+
+    async def launch(self, key: str, attempt: int) -> None:
+        """Raises the `OSError` of a command that cannot be started, such as `FileNotFoundError`."""
+        command = _arguments(self._command(key) if callable(self._command) else self._command)
+        log = self._log(key) if self._log else None
+        while not await asyncio.to_thread(self._try_launch, key, attempt, command, log):
+            await asyncio.sleep(0.02)
+
+    async def observe(self, key: str, attempt: int) -> Observation | None:
+        return await asyncio.to_thread(self._observe, self._folder(key), attempt)
+
+    async def discard(self, key: str, *, through: int | None) -> bool:
+        return await asyncio.to_thread(self._discard, self._folder(key), through)
+
+    def _folder(self, key: str) -> "_Folder":
+        digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
+        return _Folder(self._directory / f"{re.sub('[^A-Za-z0-9]+', '_', key[:40])}-{digest}")
+
+    def _try_launch(self, key: str, attempt: int, command: list[str], log: Text | None) -> bool:
+        """False if someone else has the lock."""
+        folder = self._folder(key)
+        with folder.locked() as lock:
+            if lock is None:
+                return False
+            if attempt <= folder.fence():
+                # A replica that is late loses its save to a conflict, so this is only ever seen for a reused name.
+                raise ValueError(
+                    f"attempt {attempt} of key {key!r} has been discarded, according to {folder.path}."
+                    " Before a key is used again, reconcile it while it is deleted"
+                )
+            if not folder.record(attempt).exists():
+                with contextlib.suppress(FileExistsError):
+                    os.mkfifo(folder.requests(attempt), 0o600)
+                orders = {"key": key, "attempt": attempt, "command": command, **self._settings}
+                orders["env"] = {**os.environ, **self._env, "HOLDOFF_ATTEMPT": str(attempt)}
+                orders |= {"record": str(folder.record(attempt)), "requests": str(folder.requests(attempt))}
+                self._start_keeper(folder, orders, lock, log)
+        return True
+
+    def _start_keeper(self, folder: "_Folder", orders: dict[str, Any], lock: int, log: Text | None) -> None:
+        # The orders are not arguments, which anyone could read: the environment may hold secrets.
+        with tempfile.TemporaryFile(dir=folder.path) as orders_file, contextlib.ExitStack() as stack:
+            orders_file.write(json.dumps(orders).encode())
+            orders_file.seek(0)
+            output = None if log is None else stack.enter_context(open(log, "ab"))
+            reading, writing = os.pipe()
+            replies, fds = stack.enter_context(open(reading, "rb")), (orders_file.fileno(), writing, lock)
+            try:
+                keeper = subprocess.Popen(
+                    [sys.executable, "-I", "-S", process_keeper.__file__, *map(str, fds)],
+                    stdin=self._stdin,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=fds,
+                    start_new_session=True,
+                )
+            finally:
+                os.close(writing)
+            threading.Thread(target=keeper.wait, name="holdoff-keeper", daemon=True).start()  # leaves no zombie
+            if not (reply := replies.readline()):
+                raise ConnectionResetError(f"the keeper ended with status {keeper.wait()} during the launch")
+            if error := json.loads(reply):
+                raise OSError(*error)
+
+    def _observe(self, folder: "_Folder", attempt: int) -> Observation | None:
+        record = folder.read(attempt)
+        if record is not None and record["returncode"] is None:
+            if folder.ask(attempt, b""):
+                phase = "pending" if record["progress_at"] is None else "running"
+                return Observation(phase, started_at=record["progress_at"])
+            record = folder.read(attempt)  # it may have ended in between
+        if record is None:
+            return None
+        failure = _KEEPER_GONE if record["returncode"] is None else read_exit(record["returncode"])
+        return Observation("failed" if failure else "succeeded", failure, record["progress_at"], record["finished_at"])
+
+    def _discard(self, folder: "_Folder", through: int | None) -> bool:
+        def doomed() -> dict[Path, int]:
+            return {file: n for file, n in folder.files().items() if through is None or n <= through}
+
+        fence = folder.path / f"{through}.discarded"
+        if through is None and not folder.path.exists():
+            return True
+        if through is not None and through <= folder.fence() and set(doomed()) <= {fence}:
+            return True  # the usual case, which writes nothing
+        with folder.locked() as lock:
+            if lock is None:
+                return False
+            if through is not None and through > folder.fence():
+                fence.touch()
+            kept = [n for n in set(doomed().values()) if folder.ask(n, bytes([process_keeper.STOP]))]
+            # A keeper that has written the exit status is on its own way out, and need not be waited for.
+            if any((folder.read(n) or {}).get("returncode") is None for n in kept):
+                return False
+            for file in doomed().keys() - {fence}:
+                self._remove(file)
+            if through is None:
+                (folder.path / "lock").unlink()
+                with contextlib.suppress(OSError):  # a launch may have just made a new lock
+                    folder.path.rmdir()
+        return True
+
+    def _remove(self, file: Path) -> None:
+        file.unlink(missing_ok=True)
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def record(self, attempt: int) -> Path:
+        return self.path / f"{attempt}.json"
+
+    def requests(self, attempt: int) -> Path:
+        return self.path / f"{attempt}.requests"
+
+    def files(self) -> dict[Path, int]:
+        """With the attempt that each belongs to."""
+        try:
+            names = os.listdir(self.path)
+        except FileNotFoundError:
+            return {}
+        return {self.path / name: int(match[1]) for name in names if (match := re.match(r"([0-9]+)\.", name))}
+
+    def fence(self) -> int:
+        return max((n for file, n in self.files().items() if file.suffix == ".discarded"), default=0)
+
+    def read(self, attempt: int) -> dict[str, Any] | None:
+        path = self.record(attempt)
+        try:
+            record: dict[str, Any] = json.loads(path.read_bytes())
+            if record["version"] != process_keeper.RECORD_VERSION:
+                raise ValueError(f"it has version {values.shown(record['version'])}; upgrade holdoff to read it")
+            for name, kind in (("returncode", int), ("progress_at", int | float), ("finished_at", int | float)):
+                if not (record[name] is None or isinstance(record[name], kind)):
+                    raise ValueError(f"{name} is {values.shown(record[name])}")
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError) as error:
+            raise StateError(f"{path} is not a usable record of an attempt: {error}") from None
+        return record
+
+    def ask(self, attempt: int, request: bytes) -> bool:
+        """Send a request to the attempt's keeper. False if there is none."""
+        try:
+            pipe = os.open(self.requests(attempt), os.O_WRONLY | os.O_NONBLOCK)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENXIO):
+                return False
+            raise
+        try:
+            with contextlib.suppress(BrokenPipeError, BlockingIOError):  # it has just ended, or is paused
+                os.write(pipe, request)
+        finally:
+            os.close(pipe)
+        return True
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[int | None]:
+        """The lock's descriptor, or None if someone else has the lock."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(open(self.path / "lock", "ab")).fileno()
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # closing is not enough while a fork has a copy
+                held = os.path.samestat(os.fstat(lock), os.stat(self.path / "lock"))
+            except (BlockingIOError, FileNotFoundError):  # the second: its holder has removed the folder
+                held = False
+            yield lock if held else None
+
+
+def _arguments(command: Sequence[Text]) -> list[str]:
+    if isinstance(command, str | bytes | os.PathLike) or not command:
+        raise TypeError(f"a command is a list of a program and its arguments, not {values.shown(command)}")
+    return [_text(argument) for argument in command]
+
+
+def _text(value: Text) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"a process takes text, not {values.shown(value)}")
+    if b"\0" in os.fsencode(value):
+        raise ValueError(f"a process cannot be given a null character, as in {values.shown(value)}")
+    return os.fspath(value)

@@ -1,0 +1,252 @@
+"""The parent of one attempt's process. It outlives the controller, so that the exit status is never lost.
+
+`ProcessLauncher` runs this file as a script, with the standard library alone. Only the keeper signals the child,
+and only while the child is unreaped, so no signal can reach a process id that has been used again.
+
+The keeper writes the attempt's record, and reads requests from a named pipe: one byte each, `STOP` or a signal's
+number. It is alive exactly as long as that pipe has a reader.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import IO, Any
+
+__all__: list[str] = []
+
+RECORD_VERSION = 1
+STOP = 0
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)  # go to the whole group, as from a terminal
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LONGEST_SOCKET_DIRECTORY = 60  # a socket's whole path must fit in about 100 bytes
+
+
+class Keeper:
+    def __init__(self, orders: dict[str, Any], notify: socket.socket) -> None:
+        self.orders, self.notify = orders, notify
+        self.record = {"version": RECORD_VERSION, "key": orders["key"], "attempt": orders["attempt"]}
+        self.record |= {"progress_at": None, "finished_at": None, "returncode": None}
+        self.utc_offset = time.time() - time.monotonic()  # fixed, so that a clock that jumps changes no duration
+        self.progress_at: float | None = None  # the output's threads set this too
+        self.kill_at: float | None = None
+        self.copiers: list[threading.Thread] = []
+        self.requests = os.open(orders["requests"], os.O_RDWR | os.O_NONBLOCK)
+        # Signals arrive as bytes on the same pipe as requests do.
+        signal.set_wakeup_fd(self.requests, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGHUP, *ENDING_SIGNALS):
+            if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda *_: None)
+
+    def start(self) -> None:
+        orders = self.orders
+        self.adopts_orphans = adopt_orphans()
+        tripwire = os.pipe()
+        stdout = stderr = None
+        if orders["progress_text"]:
+            stdout = subprocess.PIPE
+            stderr = subprocess.STDOUT if os.path.sameopenfile(1, 2) else subprocess.PIPE  # keeps their order
+        self.write_record()  # first: from here on, the attempt is never started again
+        try:
+            self.child = subprocess.Popen(
+                orders["command"],
+                cwd=orders["cwd"],
+                env=orders["env"] | {"NOTIFY_SOCKET": self.notify.getsockname()},
+                stdout=stdout,
+                stderr=stderr,
+                process_group=0,
+                preexec_fn=lambda: die_with_keeper(tripwire),
+            )
+        except OSError:
+            os.unlink(orders["record"])
+            raise
+        self.launched_at = self.now()
+        for stream, target in ((self.child.stdout, 1), (self.child.stderr, 2)):
+            if stream is not None:
+                self.copiers.append(threading.Thread(target=self.copy, args=(stream, target), daemon=True))
+                self.copiers[-1].start()
+
+    def keep(self) -> None:
+        """Serve until the child and all that it started are gone, and the record says how it ended."""
+        while (returncode := self.reap()) is None:
+            if self.kill_at is not None and self.now() >= self.kill_at:
+                self.send(signal.SIGKILL)
+                self.kill_at = None
+            if self.progress() != self.record["progress_at"]:
+                self.record["progress_at"] = self.progress()
+                with contextlib.suppress(OSError):  # it is written again with the exit status
+                    self.write_record()
+            self.serve(self.seconds_to_next_timer())
+        self.child.returncode, finished_at = returncode, self.now()
+        self.kill_descendants()
+        while any(copier.is_alive() for copier in self.copiers) and (self.kill_at is None or self.now() < self.kill_at):
+            self.serve(0.01)
+        self.serve(0)
+        self.record |= {"progress_at": self.progress(finished_at), "finished_at": finished_at, "returncode": returncode}
+        while True:
+            try:
+                return self.write_record()
+            except OSError as error:  # on a full disk, hold on to the status until there is room or it is discarded
+                if isinstance(error, FileNotFoundError) or self.kill_at is not None:
+                    return None
+                self.serve(0.2)
+
+    def serve(self, timeout: float | None) -> None:
+        select.select([self.requests, self.notify.fileno()], [], [], timeout)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                if b"READY=1" in self.notify.recv(4096).splitlines():
+                    self.note_progress()
+        with contextlib.suppress(BlockingIOError):
+            for request in os.read(self.requests, 256):
+                if request == STOP and self.kill_at is None:
+                    self.kill_at = self.now() + self.orders["grace"]
+                    self.send(signal.SIGTERM)
+                elif request not in (STOP, signal.SIGCHLD):
+                    self.send(request)
+
+    def seconds_to_next_timer(self) -> float:
+        timers = [self.now() + 3600, self.kill_at]
+        if self.record["progress_at"] is None and self.orders["progress_after"] is not None:
+            timers.append(self.launched_at + self.orders["progress_after"])
+        return max(0.0, min(at for at in timers if at is not None) - self.now())
+
+    def progress(self, now: float | None = None) -> float | None:
+        """When the child first made progress, if it has."""
+        times = [self.progress_at]
+        if (after := self.orders["progress_after"]) is not None and (now or self.now()) >= self.launched_at + after:
+            times.append(self.launched_at + after)
+        return min((at for at in times if at is not None), default=None)
+
+    def note_progress(self) -> None:
+        if self.progress_at is None:
+            self.progress_at = self.now()
+            os.write(self.requests, bytes([signal.SIGCHLD]))  # wakes the main thread
+
+    def copy(self, stream: IO[bytes], target: int) -> None:
+        """Pass output on, and look for the text. If nobody reads it any more, the child gets a broken pipe too."""
+        text, tail = os.fsencode(self.orders["progress_text"]), b""
+        with stream, contextlib.suppress(OSError):
+            while chunk := os.read(stream.fileno(), 65536):
+                if self.progress_at is None and text in (tail := tail[-len(text) :] + chunk):
+                    self.note_progress()
+                while chunk:
+                    select.select([], [target], [])  # someone else may have made it non-blocking
+                    with contextlib.suppress(BlockingIOError):
+                        chunk = chunk[os.write(target, chunk) :]
+
+    def send(self, number: int) -> None:
+        if self.child.returncode is None:
+            with contextlib.suppress(OSError):
+                to_group = number in ENDING_SIGNALS and os.getpgid(self.child.pid) == self.child.pid
+                (os.killpg if to_group else os.kill)(self.child.pid, number)
+
+    def reap(self) -> int | None:
+        """The child's return code, once it has ended. Orphans that end before it are reaped on the way."""
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid in (0, self.child.pid):
+                return os.waitstatus_to_exitcode(status) if pid else None
+
+    def kill_descendants(self) -> None:
+        if not self.adopts_orphans:
+            with contextlib.suppress(OSError):
+                os.killpg(self.child.pid, signal.SIGKILL)
+            return
+        with contextlib.suppress(ChildProcessError):  # none is left
+            while True:
+                if not os.waitpid(-1, os.WNOHANG)[0]:
+                    for orphan in own_children():  # whose children become ours in turn
+                        with contextlib.suppress(PermissionError):
+                            os.kill(orphan, signal.SIGKILL)
+                    self.serve(0.1)
+
+    def write_record(self) -> None:
+        path = self.orders["record"]
+        with open(f"{path}.tmp", "w", encoding="ascii") as file:
+            file.write(json.dumps(self.record) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(f"{path}.tmp", path)
+
+    def now(self) -> float:
+        return time.monotonic() + self.utc_offset
+
+
+def adopt_orphans() -> bool:
+    """On Linux, become the parent of every descendant that loses its own, even one that has left the group."""
+    try:
+        import ctypes
+
+        return os.path.isdir("/proc/self") and not ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    except (ImportError, AttributeError, OSError):
+        return False
+
+
+def own_children() -> Iterator[int]:
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
+            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                yield int(pid)
+
+
+def die_with_keeper(tripwire: tuple[int, int]) -> None:
+    """Called in the child. On Linux, the kernel then kills its group when the keeper's pipe closes."""
+    if sys.platform == "linux":
+        for end in tripwire:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+@contextlib.contextmanager
+def notify_socket() -> Iterator[socket.socket]:
+    """Where the child may send sd_notify messages, in a directory that is private to this user."""
+    base = os.environ.get("TMPDIR", "")
+    if not (os.path.isabs(base) and os.path.isdir(base) and len(os.fsencode(base)) <= _LONGEST_SOCKET_DIRECTORY):
+        base = "/tmp"
+    os.mkdir(directory := f"{base}/holdoff-{os.urandom(6).hex()}", 0o700)
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify:
+            notify.bind(f"{directory}/notify")
+            notify.setblocking(False)
+            yield notify
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(f"{directory}/notify")
+        with contextlib.suppress(OSError):
+            os.rmdir(directory)
+
+
+def main(orders_fd: int, reply_fd: int, lock_fd: int) -> None:
+    """The key's lock is held until the child has started, or has failed to, even if the controller dies."""
+
+    def reply(error: OSError | None) -> None:
+        with contextlib.suppress(BrokenPipeError), open(reply_fd, "w", encoding="ascii") as file:
+            print(json.dumps(error and [error.errno, error.strerror, error.filename]), file=file)
+
+    with open(orders_fd, "rb") as file:
+        orders = json.load(file)
+    with contextlib.ExitStack() as stack:
+        try:
+            keeper = Keeper(orders, stack.enter_context(notify_socket()))
+            keeper.start()
+        except OSError as error:
+            reply(error)
+            return
+        reply(None)
+        os.close(lock_fd)
+        keeper.keep()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
