@@ -1,0 +1,133 @@
+"""Whether a policy ends, and how badly it can go before it does. `proof` holds the reasoning."""
+
+import functools
+import math
+from collections.abc import Collection
+
+import attrs
+
+from holdoff.analysis.proof import layers, waits
+from holdoff.analysis.proof.caps import find_caps
+from holdoff.analysis.proof.endless import Loop, Undecided, find_loop
+from holdoff.analysis.proof.game import STAND_IN, Game, Run, length
+from holdoff.analysis.proof.lint import find_warnings
+from holdoff.analysis.proof.longest import find_longest
+from holdoff.analysis.proof.report import Cycle, Report, counted, quoted
+from holdoff.core import values
+from holdoff.core.policy import Policy, PolicySource
+from holdoff.core.rule import Rule
+from holdoff.drivers.run import source_of
+from holdoff.rules.limits import ConsecutiveLimit, Deadline, WindowLimit
+
+
+def check(policy: PolicySource, *inner: PolicySource, max_attempts: int | None = None) -> Report:
+    """Play the worst failures against a policy, and report whether it ends and what is wrong with it.
+
+    With `inner` policies, each called by the one before it, the report counts the calls to the bottom service.
+    It is not `ok` if it can run for ever without saying `endless`, or for more than `max_attempts`.
+    """
+    policies = [source_of(source).current for source in (policy, *inner)]
+    reports = [analyse(each, each.endless) for each in policies]
+    return hold_to(layers.stack(policies, reports) if inner else reports[0], max_attempts)
+
+
+def hold_to(report: Report, max_attempts: int | None) -> Report:
+    if max_attempts is None:
+        return report
+    allowed = values.named("max_attempts", values.positive_count)(max_attempts)
+    if report.max_attempts is not None and report.max_attempts <= allowed:
+        return report
+    bound = "no bound" if report.max_attempts is None else f"a bound of {report.max_attempts:,}"
+    problem = f"It has {bound}, and must end within {counted(allowed, 'attempt')}."
+    return attrs.evolve(report, problems=(*report.problems, problem))
+
+
+def analyse(policy: Policy, declared: Collection[str]) -> Report:
+    """`declared` holds the kinds that the policy's author called endless."""
+    game = Game(policy)
+    loops, undecided = _find_loops(game, declared)
+    caps = find_caps(game, endless=[*loops, *undecided])
+    run: Run | None = None
+    bound = None
+    if loops:
+        run = next(iter(loops.values())).run()
+    elif not undecided:
+        longest = find_longest(game, caps)
+        run, bound = longest.run, longest.bound
+        if not all(map(game.is_known, game.occurring)):
+            run = None
+    retries = math.inf if bound is None else bound
+    knows_waits = all(map(game.is_known, game.kinds))
+    return Report(
+        name=policy.name,
+        bounded=False if loops else None if undecided else True,
+        max_attempts=None if bound is None else bound + 1,
+        exact=run is not None and length(run) == bound and not _uses_stand_in(game, run),
+        witness_attempts=None if run is None else length(run) + (not loops),
+        max_wait=_finite(waits.longest_wait(game, caps, retries)) if knows_waits else None,
+        max_wait_with_hints=(
+            _finite(waits.longest_wait_with_hints(game, retries, policy.max_hint)) if knows_waits else None
+        ),
+        cycles=tuple(_describe(game, loop, kind in declared) for kind, loop in loops.items()),
+        warnings=tuple(find_warnings(policy, game, caps, retries)),
+        problems=_problems(loops, undecided, declared),
+        trace=None if run is None else functools.partial(game.events, run, give_up=not loops),
+    )
+
+
+def _find_loops(game: Game, declared: Collection[str]) -> tuple[dict[str, Loop], list[str]]:
+    """The endless kinds, the undeclared and the fastest first, and the kinds that may or may not be."""
+    loops, undecided = [], []
+    for kind in game.kinds:
+        try:
+            loop = find_loop(game, kind)
+        except Undecided:
+            undecided.append(kind)
+            continue
+        if loop and all(game.is_known(move.kind) for move, _ in loop.run()):
+            loops.append(loop)
+        elif loop:
+            undecided.append(kind)
+    loops.sort(key=lambda loop: (loop.move.kind in declared, loop.gap))
+    return {loop.move.kind: loop for loop in loops}, undecided
+
+
+def _describe(game: Game, loop: Loop, declared: bool) -> Cycle:
+    kind, ran_for = loop.move
+    clauses = []
+    if ran_for is not None:
+        reset: list[Rule] = [*game.seeing(kind, ConsecutiveLimit)]
+        reset += [pace.rule for pace in game.paces(kind) if pace.settles and pace.reset_after <= ran_for]
+        who = "each attempt" if loop.period == 1 else f"one attempt in {loop.period:,}"
+        how_long = f" for {values.spell(ran_for)}" if ran_for else ""
+        clauses.append(f"{who} makes progress{how_long}, which resets {quoted(reset)}")
+    if windows := game.seeing(kind, WindowLimit):
+        clauses.append(f"they come slowly enough for {quoted(windows)}")
+    if deadlines := game.seeing(kind, Deadline):
+        clauses.append(f"their waits can be 0, so any number fit before {quoted(deadlines)}")
+    clauses.append(f"{'and ' if clauses else ''}no total {'' if deadlines else 'or deadline '}sees them")
+    per_hour = _finite(3600 / loop.gap) if loop.gap else None
+    if per_hour is None:
+        rate = "attempts as fast as they can fail"
+    elif per_hour < 2:
+        rate = f"up to one attempt every {values.spell(loop.gap)}"
+    else:
+        rate = f"up to {math.ceil(round(per_hour, 6)):,} attempts an hour"
+    return Cycle(kind, declared, per_hour, f"Failures of kind {kind} can loop: {', '.join(clauses)}. That is {rate}.")
+
+
+def _problems(loops: Collection[str], undecided: Collection[str], declared: Collection[str]) -> tuple[str, ...]:
+    if not (kinds := sorted(set(loops).union(undecided).difference(declared))):
+        return ()
+    fault = "Nothing ends" if set(kinds).issubset(loops) else "Nothing is known to end"
+    listing = ", ".join(f'"{kind}"' for kind in sorted({*kinds, *declared}))
+    cures = f"Add a total that sees them, or say that you mean it: endless = [{listing}]."
+    return (f"{fault} failures of kind {', '.join(kinds)}. {cures}",)
+
+
+def _uses_stand_in(game: Game, run: Run) -> bool:
+    return any(game.samples[kind].code == f"{STAND_IN}:{kind}" for kind in {move.kind for move, _ in run})
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None

@@ -1,0 +1,128 @@
+"""Which kinds can be retried for ever.
+
+A kind that a total sees cannot. One that no deadline sees either always can: progress resets every consecutive
+limit, and patience empties every window. Under a deadline, an endless run must from some point take no time at all.
+Then one move, repeated, takes none either, so it is enough to look for such a move and a way to reach it in time.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+
+import attrs
+
+from holdoff.analysis.proof.game import START, Game, Move, Run, due
+from holdoff.analysis.proof.pace import TABLE_SIZE
+from holdoff.core.state import State
+from holdoff.rules.limits import ConsecutiveLimit, TotalLimit, WindowLimit
+
+WITNESS_RETRIES = 100
+SEARCH_STEPS = 200_000
+
+
+class Undecided(Exception):
+    """The search for a way into a loop ran out of steps."""
+
+
+@attrs.frozen
+class Loop:
+    """`move`, then `period - 1` failures without progress, over and over."""
+
+    move: Move
+    period: int
+    gap: float  # the mean seconds from one attempt to the next, at least
+    way_in: Run = attrs.Factory(list)
+
+    def run(self) -> Run:
+        period = min(self.period, TABLE_SIZE)  # more frequent progress loops just as well
+        turn = [(self.move, 1), (Move(self.move.kind), period - 1)]
+        return self.way_in + turn * max(2, math.ceil(WITNESS_RETRIES / period))
+
+
+def find_loop(game: Game, kind: str) -> Loop | None:
+    if game.seeing(kind, TotalLimit):
+        return None
+    if game.deadline(kind) == math.inf:
+        return min(_loops(game, kind), key=lambda loop: loop.gap)
+    moves = [move for move in (Move(kind), Move(kind, 0.0)) if _can_become_free(game, move)]
+    for find_way_in in (_repeat, _search):
+        for move in moves:
+            if (way_in := find_way_in(game, move)) is not None:
+                return Loop(move, 1, 0.0, way_in)
+    return None
+
+
+def _loops(game: Game, kind: str) -> Iterator[Loop]:
+    """The loops of one kind with one running time. They differ in which delay rules they reset, and how often."""
+    counters, paces = game.seeing(kind, ConsecutiveLimit), game.paces(kind)
+    window_gap = max((rule.per / rule.retries for rule in game.seeing(kind, WindowLimit)), default=0.0)
+    if not counters:
+        yield Loop(Move(kind), 1, max([window_gap, *(pace.last for pace in paces)]))
+    longest = min((rule.retries for rule in counters), default=TABLE_SIZE)
+    listed = min(longest, max((len(pace.waits) for pace in paces), default=1))
+    for ran_for in game.reset_times([kind]):
+        if any(ran_for < rule.min_progress for rule in counters):
+            continue
+        spent = ran_for
+        for earlier in range(listed):
+            wait = max((pace.wait(earlier) if pace.reset_after <= ran_for else pace.last for pace in paces), default=0)
+            spent += wait
+            yield Loop(Move(kind, ran_for), earlier + 1, max(window_gap, spent / (earlier + 1)))
+        if counters and spent > wait * listed:  # the last wait is below the mean, so more of them lower it
+            yield Loop(Move(kind, ran_for), longest, max(window_gap, (spent + wait * (longest - listed)) / longest))
+
+
+def _can_become_free(game: Game, move: Move) -> bool:
+    """Whether each rule, taken alone, lets the move be repeated in no time before the deadline."""
+    kind, progresses = move.kind, move.ran_for is not None
+    if game.seeing(kind, WindowLimit):
+        return False
+    if any(rule.min_progress or not progresses for rule in game.seeing(kind, ConsecutiveLimit)):
+        return False
+    for pace in game.paces(kind):
+        if progresses and not pace.reset_after:
+            if pace.wait(0):
+                return False
+        elif pace.last or max(itertools.accumulate(pace.waits)) >= game.deadline(kind):
+            return False
+    return True
+
+
+def _is_free(game: Game, state: State, move: Move) -> bool:
+    after = game.play(state, move)
+    return after is not None and due(after) == due(state) and game.position(after) == game.position(state)
+
+
+def _repeat(game: Game, move: Move) -> Run | None:
+    """The usual way in: make the move until every schedule is at its last wait."""
+    times = 1 + max((pace.settles for pace in game.paces(move.kind)), default=0)
+    state = START
+    for _ in range(times):
+        if (after := game.play(state, move)) is None:
+            return None
+        state = after
+    return [(move, times)]
+
+
+def _search(game: Game, goal: Move) -> Run | None:
+    """Any way in, earliest first. Other moves can help, by lining up the long waits of two schedules."""
+    moves, stop, order = game.moves(game.kinds), game.work + SEARCH_STEPS, itertools.count(1)
+    totals = [game.seen_by(rule) for rule in game.rules if isinstance(rule, TotalLimit)]
+    heap: list[tuple[float, int, State, Run]] = [(0.0, 0, START, [])]
+    spent_at: dict[Hashable, list[list[int]]] = {}
+    while heap:
+        _, _, state, run = heapq.heappop(heap)
+        spent = [sum(state.tallies.get(kind, 0) for kind in kinds) for kinds in totals]
+        earlier = spent_at.setdefault(game.position(state), [])
+        if any(all(a <= b for a, b in zip(other, spent, strict=True)) for other in earlier):
+            continue
+        earlier.append(spent)
+        if _is_free(game, state, goal):
+            return run
+        if game.work > stop:
+            raise Undecided
+        for move in moves:
+            if (after := game.play(state, move)) and due(after) < game.deadline(goal.kind):
+                heapq.heappush(heap, (due(after), next(order), after, [*run, (move, 1)]))
+    return None

@@ -1,0 +1,46 @@
+"""Policies stacked on each other: each attempt of one runs the whole of the next."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from holdoff.analysis.proof.game import Game
+from holdoff.analysis.proof.report import Note, Report, counted
+from holdoff.core.classify import ENDING
+from holdoff.core.failure import Failure
+from holdoff.core.policy import Policy
+
+
+def stack(policies: Sequence[Policy], reports: Sequence[Report]) -> Report:
+    """The outermost comes first. The attempts of the answer are the calls that reach the bottom service."""
+    name = ",".join(policy.name for policy in policies)
+    problems = tuple(f"{report.name}: {problem}" for report in reports for problem in report.problems)
+    counts = [report.max_attempts for report in reports if report.max_attempts is not None]
+    if len(counts) < len(reports):
+        unbounded = " and ".join(report.name for report in reports if not report.bounded)
+        note = Note("layers", name, f"No bound is known on the calls to the bottom service, as {unbounded} has none.")
+        bounded = False if any(report.bounded is False for report in reports) else None
+        return Report(name=name, bounded=bounded, warnings=(note,), problems=problems)
+
+    calls = math.prod(counts)
+    text = (
+        f"The layers multiply: {' x '.join(f'{count:,}' for count in counts)} = {calls:,} calls to the bottom service."
+    )
+    stopping = [_stops_after(outer, inner) for outer, inner in itertools.pairwise(policies)]
+    in_process = math.prod(count for count, stops in zip(counts, [*stopping, False], strict=True) if not stops)
+    if in_process < calls:
+        text += f" Within one process, `gave_up:` patterns cut that to {counted(in_process, 'call')}."
+    else:
+        text += ' Within one process, fatal = ["gave_up:*"] in an outer layer with no time-outs prevents that.'
+    warnings = (Note("layers", name, text),) if calls > max(counts) else ()
+    return Report(name=name, bounded=True, max_attempts=calls, warnings=warnings, problems=problems)
+
+
+def _stops_after(outer: Policy, inner: Policy) -> bool:
+    """Whether the outer policy never retries the inner one. The `gave_up:` link does not cross a network."""
+    if outer.attempt_timeout or outer.progress_timeout:  # it can cut the inner one short, and start it again
+        return False
+    classify = Game(outer).policy.classify
+    messages = {"", *(pattern.text for pattern in classify._patterns if pattern.namespace == "gave_up")}
+    matches = [classify._match(Failure(f"gave_up:{inner.name}", message))[0] for message in messages]
+    return all(match.kind in ENDING and getattr(match.pattern, "namespace", "") == "gave_up" for match in matches)

@@ -1,0 +1,100 @@
+"""Warnings. Each is proved, so a setting that does nothing for a subtler reason may get none."""
+
+from collections.abc import Iterator
+
+from holdoff.analysis.proof import samples
+from holdoff.analysis.proof.caps import least_wait, most_retries
+from holdoff.analysis.proof.game import Game, Limit, restarts_on_hint
+from holdoff.analysis.proof.packing import Cap
+from holdoff.analysis.proof.report import Note, counted, quoted
+from holdoff.core.backoff import Delay
+from holdoff.core.classify import _NEVER_RETRIED, ENDING
+from holdoff.core.policy import Policy
+from holdoff.core.rule import Rule
+from holdoff.core.values import spell
+from holdoff.rules.limits import ConsecutiveLimit, Deadline, WindowLimit
+
+
+def find_warnings(policy: Policy, game: Game, caps: list[Cap], retries: float) -> Iterator[Note]:
+    """`retries` bounds the whole run."""
+    yield from _unseen_parts(policy, game)
+    for rule in policy.rules:
+        if rule not in game.unknown_rules and (reason := _why_idle(game, rule, caps, retries)):
+            yield Note("idle_rule", rule.name, f"`{rule.name}` can never fire: {reason}.")
+    yield from _timeouts(policy, game)
+    yield from _dead_patterns(policy, game)
+    for kind in game.kinds:
+        if game.is_known(kind) and (reason := _why_no_delay(game, kind)):
+            brake = " Only the limiter slows it." if "limiter" in policy.gates else ""
+            yield Note("no_delay", kind, f"A failure of kind {kind} can be retried with no delay: {reason}.{brake}")
+
+
+def _unseen_parts(policy: Policy, game: Game) -> Iterator[Note]:
+    for rule in game.unknown_rules:
+        text = f"`{rule.name}` is a {type(rule).__name__}, which cannot be analysed. Any bound here holds without it."
+        yield Note("unknown_rule", rule.name, text)
+    for kind in sorted({kind for _, kind in policy.classify._predicates}):
+        text = f"A predicate of kind {kind} cannot be analysed. It is assumed to accept some errors, and not all."
+        yield Note("predicate", kind, text)
+
+
+def _why_idle(game: Game, rule: Rule, caps: list[Cap], retries: float) -> str | None:
+    if not (seen := list(filter(rule.sees, game.occurring))):
+        return "no failure can have a kind that it sees"
+    for other in game.rules:
+        if _is_stricter(other, rule) and all(map(other.sees, seen)):
+            return f"`{other.name}` always gives up first"
+    if isinstance(rule, WindowLimit) and rule.retries:
+        spans = [pace.least_time(rule.retries) for pace in game.all_paces if all(map(pace.rule.sees, seen))]
+        span = max([rule.retries * min(least_wait(game, kind) for kind in seen), *spans])
+        if span >= rule.per:
+            failures = counted(rule.retries + 1, "failure")
+            return f"the waits spread {failures} over at least {spell(span)}, and the window is {spell(rule.per)}"
+    if isinstance(rule, Limit) and (most := min(retries, most_retries(game.seen_by(rule), caps))) < rule.retries:
+        return f"it allows {counted(rule.retries, 'retry', 'retries')}, and other rules allow at most {most:,}"
+    return None
+
+
+def _is_stricter(other: Rule, rule: Rule) -> bool:
+    if isinstance(rule, ConsecutiveLimit) and isinstance(other, ConsecutiveLimit):
+        return other.retries < rule.retries and other.min_progress >= rule.min_progress
+    if isinstance(rule, WindowLimit) and isinstance(other, WindowLimit):
+        return other.retries < rule.retries and other.per >= rule.per
+    return isinstance(rule, Deadline) and isinstance(other, Deadline) and other.after < rule.after
+
+
+def _timeouts(policy: Policy, game: Game) -> Iterator[Note]:
+    if (timeout := policy.attempt_timeout) is None:
+        return
+    where = f"where the attempt_timeout of {spell(timeout)} is enforced"
+    if (policy.progress_timeout or 0.0) > timeout:
+        yield Note("timeout", "progress_timeout", f"progress_timeout can never fire {where}.")
+    for rule in game.rules:
+        if isinstance(rule, ConsecutiveLimit) and rule.min_progress > timeout:
+            needs = f"it needs {spell(rule.min_progress)} of progress"
+            yield Note("timeout", rule.name, f"`{rule.name}` is never reset {where}: {needs}.")
+
+
+def _dead_patterns(policy: Policy, game: Game) -> Iterator[Note]:
+    for pattern, kind in policy.classify._patterns.items():
+        names_interrupt = pattern.name != "*" and pattern.fit("python", "", tuple(_NEVER_RETRIED))
+        if names_interrupt and kind not in ENDING:
+            reason = "cancellation and exits are never retried"
+        elif samples.for_pattern(game.policy.classify, pattern) is None:
+            reason = "more specific patterns take every failure that it fits"
+        else:
+            continue
+        yield Note("dead_pattern", str(pattern), f"The pattern '{pattern}' of kind {kind} can never match: {reason}.")
+
+
+def _why_no_delay(game: Game, kind: str) -> str | None:
+    paces = game.paces(kind)
+    places = range(max((len(pace.waits) for pace in paces), default=1))
+    if all(any(pace.wait(earlier) for pace in paces) for earlier in places):
+        return None
+    rules = game.seeing(kind, Delay)
+    if hinted := list(filter(restarts_on_hint, rules)):
+        return f"a hint of 0 replaces the wait of {quoted(hinted)}"
+    if jittered := [rule for rule in rules if rule.jitter == "full" and rule._range()[1]]:
+        return f"the full jitter of {quoted(jittered)} can draw 0"
+    return f"{quoted(rules)} can wait 0s"

@@ -1,0 +1,151 @@
+"""The longest run of a policy that has no endless kind.
+
+Without a deadline only the totals count, and any mix of kinds that fits under them can be played. Under a deadline
+the caps may promise too much. A likely run is played first; if it falls short, every run is tried, within a budget.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import attrs
+
+from holdoff.analysis.proof.caps import total_caps
+from holdoff.analysis.proof.game import START, Game, Move, Run, due, length
+from holdoff.analysis.proof.packing import Cap, pack
+from holdoff.core.backoff import Delay
+from holdoff.core.rule import Rule
+from holdoff.core.state import State
+
+# Budgets are in steps, so that the answer is the same on every machine.
+PLAY_STEPS = 50_000
+SEARCH_STEPS = 30_000
+_PACKING_STEPS = 20  # what solving one packing is charged
+
+
+@attrs.frozen
+class Longest:
+    run: Run  # every move of it is retried
+    bound: int  # no run has more retries
+
+
+class _Node(NamedTuple):
+    state: State
+    move: Move
+    parent: "_Node | None"
+
+
+def find_longest(game: Game, caps: list[Cap]) -> Longest:
+    kinds = sorted(_strongest_kinds(game), key=game.deadline)
+    packing, ending = pack(kinds, caps), _Ending(game, kinds)
+    run = ending.after(START)
+    if length(run) < packing.bound and ending.begins:
+        run = max(run, _likely_run(game, packing.counts, ending), key=length)
+    if length(run) < packing.bound and ending.begins:
+        found, is_longest = _search(game, kinds, ending, packing.bound)
+        run = max(run, found, key=length)
+        if is_longest:
+            return Longest(run, length(run))
+    return Longest(run, packing.bound)
+
+
+def _strongest_kinds(game: Game) -> list[str]:
+    """Leaves out a kind if another has the same delay rules and no further limits."""
+    rules = {kind: {rule.name for rule in game.seeing(kind, Rule)} for kind in game.kinds}
+    delays = {kind: game.seeing(kind, Delay) for kind in game.kinds}
+    kept: list[str] = []
+    for kind in sorted(game.kinds, key=lambda kind: (len(rules[kind]), kind != "transient")):
+        if not any(rules[other] <= rules[kind] and delays[other] == delays[kind] for other in kept):
+            kept.append(kind)
+    return kept
+
+
+class _Ending:
+    """The best way to go on once every deadline has passed, when time no longer matters."""
+
+    def __init__(self, game: Game, kinds: list[str]) -> None:
+        self._game, self._totals = game, total_caps(game)
+        self._kinds = [kind for kind in kinds if game.deadline(kind) == math.inf]
+        self._known: dict[tuple[Cap, ...], Run] = {}
+        self.begins = max((game.deadline(kind) for kind in kinds if kind not in self._kinds), default=0.0)
+        self.is_best = True
+
+    def room(self, state: State) -> tuple[Cap, ...]:
+        """What is left of each total."""
+        return tuple((kinds, cap - sum(state.tallies.get(kind, 0) for kind in kinds)) for kinds, cap in self._totals)
+
+    def after(self, state: State) -> Run:
+        if (room := self.room(state)) not in self._known:
+            self._game.work += _PACKING_STEPS
+            packing = pack(self._kinds, room)
+            self._known[room] = [(self._game.lasting(kind), count) for kind, count in packing.counts.items() if count]
+            self.is_best &= length(self._known[room]) == packing.bound
+        return self._known[room]
+
+
+def _likely_run(game: Game, counts: dict[str, int], ending: _Ending) -> Run:
+    """Each kind in turn, the earliest deadline first, with resets spread evenly."""
+    run: Run = []
+    state, stop = START, game.work + PLAY_STEPS
+    for kind, count in counts.items():
+        if game.deadline(kind) == math.inf:
+            continue
+        others = game.moves([kind])
+        for made, planned in enumerate(_plan(game, kind, count)):
+            played = ((move, after) for move in (planned, *others) if (after := game.play(state, move)))
+            if game.work > stop or (found := next(played, None)) is None:
+                break
+            (move, after), before = found, state
+            if due(after) == due(before) and game.position(after) == game.position(before):
+                # It changed nothing but the tallies, so it can be made for all that is left of them.
+                run.append((move, count - made))
+                state = attrs.evolve(after, tallies={**after.tallies, kind: count})
+                break
+            run.append((move, 1))
+            state = after
+    return run + ending.after(state)
+
+
+def _plan(game: Game, kind: str, count: int) -> Iterator[Move]:
+    plain = Move(kind, 0.0 if 0.0 in game.reset_times([kind]) else None)
+    slowest = max(game.paces(kind), key=lambda pace: pace.least_time(count), default=None)
+    stretches = slowest.stretches(count) if slowest else 1
+    for made in range(count):
+        resets = made and made * stretches // count > (made - 1) * stretches // count
+        yield Move(kind, slowest.reset_after) if slowest and resets else plain
+
+
+def _search(game: Game, kinds: list[str], ending: _Ending, bound: int) -> tuple[Run, bool]:
+    """The longest run found, and whether none is longer.
+
+    Runs grow one retry at a time. Of those that leave the rules remembering the same, only the earliest is kept.
+    """
+    moves, stop = game.moves(kinds), game.work + SEARCH_STEPS
+    best, most = None, 0
+    layer: list[_Node | None] = [None]
+    for retries in itertools.count(1):
+        earliest: dict[Hashable, _Node] = {}
+        for parent, move in itertools.product(layer, moves):
+            if game.work > stop or most == bound:
+                return _run_to(best, ending), False
+            if (state := game.play(parent.state if parent else START, move)) is None:
+                continue
+            node, is_late = _Node(state, move, parent), due(state) >= ending.begins
+            if (reach := retries + (length(ending.after(state)) if is_late else 0)) > most:
+                best, most = node, reach
+            if not is_late:
+                key = game.position(state), ending.room(state)
+                if key not in earliest or due(state) < due(earliest[key].state):
+                    earliest[key] = node
+        if not (layer := list(earliest.values())):
+            break
+    return _run_to(best, ending), ending.is_best
+
+
+def _run_to(node: _Node | None, ending: _Ending) -> Run:
+    rest, run = ending.after(node.state if node else START), []
+    while node is not None:
+        run.append((node.move, 1))
+        node = node.parent
+    return run[::-1] + rest

@@ -1,0 +1,103 @@
+"""What `check` found, as data and as text."""
+
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import attrs
+
+from holdoff.core.events import Event
+from holdoff.core.failure import printable
+from holdoff.core.rule import Rule
+from holdoff.core.values import spell
+
+Trace = Iterator[tuple[float, Event]]
+
+
+@attrs.frozen
+class Note:
+    """A warning. `code` and `subject` are for programs."""
+
+    code: str
+    subject: str
+    text: str
+
+
+@attrs.frozen
+class Cycle:
+    """One way to run for ever."""
+
+    kind: str
+    declared: bool  # the policy lists the kind in `endless`
+    attempts_per_hour: float | None  # None: it need not wait at all
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class Report:
+    """The worst that one key can suffer under a policy. Gates and time-outs are not counted on."""
+
+    name: str
+    bounded: bool | None  # None: not known, and `problems` or `warnings` says why
+    max_attempts: int | None = None  # an upper bound
+    exact: bool = False  # the witness reaches it
+    witness_attempts: int | None = None  # None: there is no witness
+    max_wait: float | None = None  # an upper bound on the sum of the waits, if no server sends a hint
+    max_wait_with_hints: float | None = None
+    cycles: tuple[Cycle, ...] = ()
+    warnings: tuple[Note, ...] = ()
+    problems: tuple[str, ...] = ()  # why the check fails
+    _trace: Callable[[], Trace] | None = attrs.field(default=None, eq=False, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def witness(self) -> Trace:
+        """The times and events of the longest run found, or of a cycle. Play them with the lowest jitter."""
+        if self._trace is None:
+            raise ValueError(f"{self.name} has no witness: only one policy whose rules can all be analysed has one")
+        return self._trace()
+
+    def _as_data(self) -> dict[str, Any]:
+        data = attrs.asdict(self, filter=lambda field, _: field.name not in ("name", "_trace"))
+        return {"ok": self.ok, **data}
+
+    def __str__(self) -> str:
+        return self._as_text(self.name)
+
+    def _as_text(self, title: str) -> str:
+        lines = [
+            *self._details(),
+            *(cycle.text for cycle in self.cycles),
+            *(f"warning: {note.text}" for note in self.warnings),
+            *(f"error: {problem}" for problem in self.problems),
+        ]
+        wrapper = textwrap.TextWrapper(100, "  ", "    ", break_long_words=False, break_on_hyphens=False)
+        return "\n".join([f"{printable(title)}: {self._verdict()}", *(wrapper.fill(printable(x)) for x in lines)])
+
+    def _verdict(self) -> str:
+        if self.max_attempts is not None:
+            return f"ends within {counted(self.max_attempts, 'attempt')}"
+        if self.bounded is None:
+            return "not known to end"
+        declared = self.cycles and all(cycle.declared for cycle in self.cycles)
+        return "can run for ever, as it declares" if declared else "can run for ever"
+
+    def _details(self) -> Iterator[str]:
+        if self.bounded and not self.exact and self.witness_attempts not in (None, self.max_attempts):
+            yield f"That is an upper bound. The search stopped at a run of {self.witness_attempts:,} attempts."
+        if self.max_wait is not None and self.max_attempts != 1:
+            hinted = "without limit" if self.max_wait_with_hints is None else spell(self.max_wait_with_hints)
+            same = self.max_wait_with_hints == self.max_wait
+            yield f"It waits at most {spell(self.max_wait)} in all" + (
+                "." if same else f", or {hinted} on servers' hints."
+            )
+
+
+def counted(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def quoted(rules: Iterable[Rule]) -> str:
+    return " and ".join(f"`{rule.name}`" for rule in rules)

@@ -1,0 +1,53 @@
+"""Upper bounds on the sum of one run's waits, under the highest jitter."""
+
+import math
+
+from holdoff.analysis.proof.caps import most_retries
+from holdoff.analysis.proof.game import Game
+from holdoff.analysis.proof.pace import FAR, TABLE_SIZE, ask
+from holdoff.analysis.proof.packing import Cap
+from holdoff.core.backoff import Delay
+from holdoff.rules.schedule import Schedule
+
+
+def longest_wait(game: Game, caps: list[Cap], retries: float) -> float:
+    """With no hints. `retries` bounds the whole run, and may be infinite, as may the answer."""
+    rules = _delay_rules(game)
+    # Two bounds: every retry waits for the slowest rule, or every rule's waits are served in full.
+    together = _sum_of_waits(rules, retries, 0.0)
+    # Decorrelated jitter grows from the last wait, which another rule may have made long.
+    last_delay = math.inf if len(rules) > 1 else 0.0
+    counts = [min(retries, most_retries(game.seen_by(rule), caps)) for rule in rules]
+    apart = sum(_sum_of_waits([rule], count, last_delay) for rule, count in zip(rules, counts, strict=True))
+    return min(together, apart, _last_deadline(game))
+
+
+def longest_wait_with_hints(game: Game, retries: float, max_hint: float | None) -> float:
+    """When a server asks for `max_hint` every time."""
+    spread = max((game.policy._plans[kind].hint_spread for kind in game.kinds), default=0.0)
+    each = max([math.inf if max_hint is None else max_hint * (1 + spread), *map(_ceiling, _delay_rules(game))])
+    return min(retries * each if retries and each else 0.0, _last_deadline(game))
+
+
+def _delay_rules(game: Game) -> list[Delay]:
+    return [rule for rule in game.rules if isinstance(rule, Delay) and game.seen_by(rule)]
+
+
+def _last_deadline(game: Game) -> float:
+    return max(map(game.deadline, game.kinds), default=0.0)
+
+
+def _ceiling(rule: Delay) -> float:
+    places = range(len(rule.delays)) if isinstance(rule, Schedule) else ()
+    return max(ask(rule, earlier, 1.0, math.inf) for earlier in (*places, FAR))
+
+
+def _sum_of_waits(rules: list[Delay], retries: float, last_delay: float) -> float:
+    # A reset can bring any earlier wait back, so the nth wait is at most the longest of the first n.
+    ceiling, total, wait = max(map(_ceiling, rules), default=0.0), 0.0, 0.0
+    for earlier in range(int(min(retries, TABLE_SIZE))):
+        if wait == ceiling:
+            break
+        wait = max(wait, *(ask(rule, earlier, 1.0, max(wait, last_delay)) for rule in rules))
+        total, retries = total + wait, retries - 1
+    return total + (retries * ceiling if ceiling else 0.0)

@@ -1,0 +1,110 @@
+"""Prove that policies end, or show the cycle that keeps one running.
+
+An adversary picks each failure's kind, progress and timing, and draws the lowest jitter.
+With no POLICY, every policy of the file is checked; with no file either, the shipped ones.
+The exit status is 1 if a policy can run for ever without saying `endless`, or can pass
+--max-attempts. Warnings do not change it.
+
+Examples:
+
+  holdoff check retry.toml --max-attempts 1001
+  holdoff check flyte-backend --witness worst.jsonl
+  holdoff check --layers grpc,flyte-backend
+"""
+
+import argparse
+import json
+import os
+
+from holdoff.analysis.check import analyse, hold_to
+from holdoff.analysis.proof.layers import stack
+from holdoff.analysis.proof.report import Report
+from holdoff.analysis.trace import format_event
+from holdoff.cli import add_config_option
+from holdoff.config.catalog import Catalog
+from holdoff.config.load import locate, open_catalog
+from holdoff.config.sources import shipped_names
+from holdoff.core import values
+
+MAX_WITNESS = 5_000_000  # attempts; about a gigabyte
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("policies", metavar="POLICY", nargs="*", help="a policy's name, or a .toml file of policies")
+    add_config_option(parser)
+    parser.add_argument("--max-attempts", metavar="N", help="fail a policy whose bound is above N")
+    parser.add_argument(
+        "--layers",
+        metavar="OUTER,INNER",
+        action="append",
+        default=[],
+        help="count the calls to the bottom service when these policies wrap each other; may be repeated",
+    )
+    parser.add_argument("--witness", metavar="FILE", help="write one policy's worst run, for `replay --jitter min`")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, keyed by policy name")
+
+
+def run(args: argparse.Namespace) -> int:
+    limit = (
+        None if args.max_attempts is None else values.named("--max-attempts", values.positive_count)(args.max_attempts)
+    )
+    stacks = list(map(_layer_names, args.layers))
+    names = [name for name in args.policies if not name.lower().endswith(".toml")]
+    files = [*filter(None, [args.config]), *(name for name in args.policies if name not in names)]
+    paths = list(dict.fromkeys(files)) or [locate(args.config, None)[0]]
+
+    reports: dict[str, Report] = {}
+    for path in paths:
+        for report in _check_file(path, names, stacks):
+            reports[f"{path}:{report.name}" if len(paths) > 1 else report.name] = hold_to(report, limit)
+    if args.witness is not None:
+        _write_witness(args.witness, reports, paths)
+    if args.json:
+        print(json.dumps({key: report._as_data() for key, report in reports.items()}, indent=2, allow_nan=False))
+    else:
+        print("\n".join(report._as_text(key) for key, report in reports.items()))
+    return 0 if all(report.ok for report in reports.values()) else 1
+
+
+def _layer_names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if len(names) < 2 or not all(names):
+        raise ValueError(f"--layers: {values.shown(text)} is not two or more policies, such as sdk,backend")
+    return names
+
+
+def _check_file(path: str | None, names: list[str], stacks: list[list[str]]) -> list[Report]:
+    # A policy that the loader would refuse as endless is the one most worth analysing.
+    catalog = open_catalog(path, None, allow_endless=True)
+    names = [*names, *(name for layers in stacks for name in layers)] or catalog.names()
+    if not names and path is not None:
+        raise ValueError(f"{path}: has no policies; each is a table such as [policy.NAME]")
+    by_name = {values.fold(name): _check_policy(catalog, name) for name in names or shipped_names()}
+    stacked = [
+        stack([catalog.build(name)[0] for name in layers], [by_name[values.fold(name)] for name in layers])
+        for layers in stacks
+    ]
+    return [*by_name.values(), *stacked]
+
+
+def _check_policy(catalog: Catalog, name: str) -> Report:
+    policy, definition = catalog.build(name)
+    declared = definition.declared_endless()
+    if isinstance(declared, bool):
+        return analyse(policy, policy.endless if declared else ())
+    for kind in sorted(declared - policy.endless):  # the loader refuses these, so they must not pass here
+        definition.options["endless"].refuse(values.unknown("kind", kind, policy.endless))
+    return analyse(policy, declared)
+
+
+def _write_witness(target: str, reports: dict[str, Report], sources: list[str | None]) -> None:
+    if len(reports) > 1:
+        raise ValueError(f"--witness holds the run of one policy; name one of {', '.join(reports)}")
+    (report,) = reports.values()
+    events = report.witness()
+    if (report.witness_attempts or 0) > MAX_WITNESS:
+        raise ValueError(f"--witness: a run of {report.witness_attempts:,} attempts is too long to write")
+    if os.path.exists(target) and any(source and os.path.samefile(source, target) for source in sources):
+        raise ValueError(f"--witness: {target} is the policy file, which would be lost")
+    with open(target, "w", encoding="ascii") as file:
+        file.writelines(format_event(at, event) + "\n" for at, event in events)
