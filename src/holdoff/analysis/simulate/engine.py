@@ -1,0 +1,131 @@
+"""`simulate`: one run for each policy, on the same arrivals."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable
+from random import Random
+
+from holdoff.analysis.simulate.agenda import Agenda
+from holdoff.analysis.simulate.gates import GateCopier, is_shared, label
+from holdoff.analysis.simulate.models import Cluster, Service
+from holdoff.analysis.simulate.processes import Calls, Client, Process, Queue, Tally, World
+from holdoff.analysis.simulate.report import GateUse, Result, Simulation
+from holdoff.analysis.simulate.workloads import Fleet, Outage, Workload
+from holdoff.core import values
+from holdoff.core.gate import ROLES
+from holdoff.core.policy import Policy, PolicySource
+from holdoff.drivers.run import source_of
+
+_INTERVALS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 7 * 86400, 30 * 86400)
+_MOST_INTERVALS = 240
+
+
+def simulate(
+    *policies: PolicySource,
+    workload: Workload | None = None,
+    seed: int = 0,
+    on_progress: Callable[[str, float], object] | None = None,
+) -> Simulation:
+    """Run each policy under a workload, by default `Outage()`, in virtual time. One seed gives one answer.
+
+    It spends no token of the policies' own gates, contacts no server, and reports no telemetry.
+    `on_progress` is called now and then with a policy's name and the share of its clients that have ended.
+    """
+    if not policies:
+        raise ValueError("give at least one policy to simulate")
+    if any(isinstance(policy, Outage | Fleet) for policy in policies):
+        raise TypeError("give the workload by name, as in simulate(policy, workload=Outage())")
+    workload = Outage() if workload is None else workload
+    if not isinstance(workload, Outage | Fleet):
+        raise TypeError(f"the workload must be an Outage(...) or a Fleet(...), not {values.shown(workload)}")
+    seed = values.named("seed", values.count)(seed)
+    worlds = {
+        name: run(policy, workload, seed, functools.partial(on_progress or (lambda name, share: None), name))
+        for name, policy in _by_name([source_of(policy).current for policy in policies]).items()
+    }
+    last = max(max(world.tally.sent, default=0) for world in worlds.values())
+    interval = next(seconds for seconds in _INTERVALS if last < seconds * _MOST_INTERVALS)
+    results = {name: _result(world, interval, last // interval + 1) for name, world in worlds.items()}
+    return Simulation(workload, seed, interval, results)
+
+
+def run(policy: Policy, workload: Workload, seed: int, on_progress: Callable[[float], object]) -> World:
+    model = (
+        Service(workload, policy.classify, seed)
+        if isinstance(workload, Outage)
+        else Cluster(workload, policy.classify, seed)
+    )
+    agenda, tally, arrivals = Agenda(), Tally(), model.arrivals
+    world = World(policy, model, agenda, tally, Random(seed).random)
+    copier = GateCopier(policy, lambda: agenda.now, tally.breaker_changed)
+    processes: list[Process] = []
+
+    def arrive(index: int) -> None:
+        turn, place = divmod(index, workload.processes)
+        if not turn:
+            processes.append(_process(workload, world, copier))
+        if index + 1 < len(arrivals):  # one at a time, which keeps the agenda short
+            agenda.at(arrivals[index + 1], arrive, index + 1)
+        processes[place].due(Client(index, turn % workload.groups))
+
+    agenda.at(arrivals[0], arrive, 0)
+    agenda.run(workload.until, lambda: on_progress(tally.ended / len(arrivals)))
+    on_progress(1.0)
+    return world
+
+
+def _process(workload: Workload, world: World, copier: GateCopier) -> Process:
+    if isinstance(workload, Fleet):
+        return Queue(world, copier.for_process(), None)
+    if workload.driver == "queue":
+        return Queue(world, copier.for_process(), workload.workers)
+    return Calls(world, copier.for_process())
+
+
+def _by_name(policies: list[Policy]) -> dict[str, Policy]:
+    """Policies built in Python often share a name."""
+    named: dict[str, Policy] = {}
+    for policy in policies:
+        names = [policy.name, *(f"{policy.name} ({n})" for n in range(2, len(named) + 2))]
+        named[next(name for name in names if name not in named)] = policy
+    return named
+
+
+def _result(world: World, interval: int, intervals: int) -> Result:
+    policy, model, tally = world.policy, world.model, world.tally
+    clients, attempts, took = len(model.arrivals), tally.sent.total(), sorted(tally.took)
+
+    def by_interval(by_second: Counter[int]) -> tuple[int, ...]:
+        counts = [0] * intervals
+        for second, count in by_second.items():
+            counts[second // interval] += count
+        return tuple(counts)
+
+    def percentile(share: float) -> float | None:
+        return took[math.ceil(share * len(took)) - 1] if took else None
+
+    gates = {role: policy.gates[role] for role in ROLES if role in policy.gates}
+    return Result(
+        attempts=attempts,
+        amplification=attempts / clients,
+        peak_load=max(tally.sent.values(), default=0),
+        succeeded=len(took),
+        gave_up=tally.give_ups.total(),
+        unfinished=clients - tally.ended,
+        recovery=model.recovery(),
+        p50=percentile(0.5),
+        p99=percentile(0.99),
+        give_ups=dict(tally.give_ups.most_common()),
+        gates={
+            label(gate): GateUse(
+                tally.held[label(gate)], is_shared(gate), tally.breaker_opened if role == "breaker" else None
+            )
+            for role, gate in gates.items()
+        },
+        errors={setting: str(failure) for setting, failure in model.failures.items()},
+        kinds={setting: policy.classify.kind(failure) for setting, failure in model.failures.items()},
+        load=by_interval(tally.sent),
+        succeeded_load=by_interval(tally.served),
+        failed_load=by_interval(tally.failed),
+    )

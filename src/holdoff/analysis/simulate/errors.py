@@ -1,0 +1,57 @@
+"""The failures that a workload produces: given by the user, or chosen to suit each policy."""
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from holdoff.core import pattern, values
+from holdoff.core.classify import Classify
+from holdoff.core.failure import Failure, Origin
+from holdoff.core.pattern import Pattern
+from holdoff.readers.exceptions import read_for
+
+
+@attrs.frozen
+class Sort:
+    """One sort of failure: the codes that usually report it, and the kinds that policies give it. Best first."""
+
+    codes: Sequence[str]
+    kinds: Sequence[str]
+
+    def choose(self, classify: Classify) -> Failure:
+        """A failure of this sort that the policy retries, if there is one."""
+        usual = [Failure(code) for code in self.codes]
+        candidates = [*usual, *_named_by(classify)]
+        fitting = [failure for kind in self.kinds for failure in candidates if classify.kind(failure) == kind]
+        retried = [failure for failure in usual if classify.kind(failure) in classify._retried]
+        return (fitting or retried or usual)[0]
+
+
+UNAVAILABLE = Sort(("grpc:UNAVAILABLE", "http:503", "python:ConnectionError"), ("transient", "throttled"))
+CRASH = Sort(("exit:1", "signal:KILL"), ("user", "system"))
+PREEMPTION = Sort(("pod:PreemptionByScheduler", "signal:TERM"), ("preempted", "system"))
+
+
+def optional_failure(value: str | Failure | Exception | None) -> Failure | None:
+    """From a code, with `~ message` if it has one, or from an exception."""
+    if value is None or isinstance(value, Failure):
+        return value
+    if isinstance(value, Exception):
+        return read_for(value, True)
+    parsed = pattern.parse(value) if isinstance(value, str) else None
+    if not (isinstance(parsed, Pattern) and _is_one_code(parsed)):
+        raise ValueError(f"{values.shown(value)} is not one failure; give a code like UNAVAILABLE or http:503")
+    return _failure_matching(parsed)
+
+
+def _named_by(classify: Classify) -> Iterator[Failure]:
+    return (_failure_matching(named) for named in classify._patterns if _is_one_code(named))
+
+
+def _is_one_code(named: Pattern) -> bool:
+    return named.name != "*" and not (named.namespace == "http" and named.name.endswith("xx"))
+
+
+def _failure_matching(named: Pattern) -> Failure:
+    origin = Origin((named.exact_class,)) if named.exact_class else None
+    return Failure(f"{named.namespace}:{named.name}", named.text, _origin=origin)

@@ -1,0 +1,106 @@
+"""One panel for each policy, on the same scales: attempts over time, and how many of them failed."""
+
+import io
+import operator
+import os
+from pathlib import Path
+
+from holdoff import extras
+from holdoff.analysis.simulate.report import Result, Simulation
+from holdoff.analysis.simulate.workloads import Outage
+from holdoff.core.values import spell
+
+with extras.required("plot"):
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure  # not pyplot, which keeps global state and may want a screen
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
+
+FORMATS = ("png", "svg")
+# Blue and orange stay apart for readers who are colour-blind.
+_SUCCEEDED, _FAILED, _RUNNING, _DOWN = "#1f6fb2", "#f0a35e", "#a9b4c0", "#e9e9ec"
+_INK, _FAINT, _ALARM = "#1d1d22", "#5c5c66", "#b3261e"
+_UNITS = ((86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds"))
+
+
+def format_of(path: str | os.PathLike[str]) -> str:
+    """Raises at once for a file that could not be written, so that no long run is spent on it."""
+    file = Path(path)
+    if (suffix := file.suffix[1:].lower()) not in FORMATS:
+        raise ValueError(f"{file}: a plot's name must end in .png or .svg")
+    if not file.parent.is_dir():
+        raise ValueError(f"{file}: there is no folder {file.parent}")
+    return suffix
+
+
+def save(simulation: Simulation, path: str | os.PathLike[str]) -> None:
+    suffix, picture = format_of(path), io.BytesIO()
+    draw(simulation).savefig(picture, format=suffix, dpi=150)
+    Path(path).write_bytes(picture.getvalue())  # only now, so that a failure leaves the old picture
+
+
+def draw(simulation: Simulation) -> Figure:
+    workload, results = simulation.workload, simulation.results
+    figure = Figure(figsize=(9, 1.2 + 1.6 * len(results)), layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.08))
+    panels = figure.subplots(len(results), sharex=True, sharey=True, squeeze=False)[:, 0]
+    span: float = simulation.interval * len(next(iter(results.values())).load)
+    if isinstance(workload, Outage):
+        span = max([span, *(workload.up_at + r.recovery for r in results.values() if r.recovery is not None)])
+    unit, unit_name = next(pair for pair in _UNITS if span >= 4 * pair[0] or pair[0] == 1)
+    peak = max(result.peak_load for result in results.values())
+    for panel, (name, result) in zip(panels, results.items(), strict=True):
+        _draw_load(panel, simulation, result, unit)
+        panel.set_title(name, loc="left", fontweight="bold", fontsize=13, color=_INK, parse_math=False)
+        panel.set_title(_summary(result), loc="right", fontsize=10.5, color=_FAINT)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.tick_params(colors=_FAINT)
+        if isinstance(workload, Outage):
+            _draw_service(panel, workload, result, unit, span)
+            if workload.capacity <= 4 * peak:  # far above the load, it would flatten the rest
+                panel.axhline(workload.capacity, color=_INK, linestyle="--", linewidth=0.8, label="capacity", zorder=4)
+    panels[-1].set_xlim(0, span * 1.02 / unit)
+    panels[-1].set_xlabel(unit_name, color=_FAINT)
+    what = "attempts a second" if isinstance(workload, Outage) else f"launches in each {spell(simulation.interval)}"
+    figure.supylabel(what, fontsize=10, color=_FAINT)
+    figure.suptitle(str(workload), wrap=True, fontsize=11, color=_INK)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def _draw_load(panel: Axes, simulation: Simulation, result: Result, unit: int) -> None:
+    per = simulation.interval if isinstance(simulation.workload, Outage) else 1
+    edges = [n * simulation.interval / unit for n in range(len(result.load) + 1)]
+    ended = list(map(operator.add, result.succeeded_load, result.failed_load))
+    layers = [("succeeded", _SUCCEEDED, result.succeeded_load), ("failed", _FAILED, ended)]
+    if any(other.unfinished for other in simulation.results.values()):
+        layers.append(("still running", _RUNNING, result.load))
+    for depth, (label, color, counts) in enumerate(layers):  # each shows only above the one before
+        panel.stairs([count / per for count in counts], edges, fill=True, color=color, label=label, zorder=3 - depth)
+
+
+def _draw_service(panel: Axes, outage: Outage, result: Result, unit: int, span: float) -> None:
+    if outage.down_for and outage.down_at < span:
+        panel.axvspan(
+            outage.down_at / unit, min(outage.up_at, 2 * span) / unit, color=_DOWN, label="service down", zorder=0
+        )
+    if result.recovery is not None:
+        at = outage.up_at + result.recovery
+        on_the_left = at > 0.6 * span
+        color = _ALARM if result.gave_up else _SUCCEEDED  # giving up on everyone is a quick way to recover
+        panel.axvline(at / unit, ymax=0.95, color=color, linewidth=1.2, zorder=4)
+        panel.annotate(
+            f"recovered in {spell(result.recovery)}" + (f", but {result.gave_up:,} gave up" if result.gave_up else ""),
+            (at / unit, 0.95),
+            (-5 if on_the_left else 5, 0),
+            xycoords=("data", "axes fraction"),
+            textcoords="offset points",
+            ha="right" if on_the_left else "left",
+            va="top",
+            fontsize=11,
+            fontweight="bold",
+            color=color,
+        )
+
+
+def _summary(result: Result) -> str:
+    parts = [f"{result.attempts:,} attempts", f"peak {result.peak_load:,}/s", f"{result.gave_up:,} gave up"]
+    return ",  ".join(parts + [f"{result.unfinished:,} unfinished"] * bool(result.unfinished))

@@ -1,0 +1,141 @@
+"""What a simulation found, as data and as a table."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from holdoff.analysis.simulate.workloads import Fleet, Workload, counted
+from holdoff.core.classify import ENDING
+from holdoff.core.failure import Failure
+from holdoff.core.values import spell
+
+_FAILURE_NAMES = {
+    "error": "the service's failure",
+    "overload_error": "its failure when full",
+    "crash_error": "a crash",
+    "preemption_error": "a preemption",
+}
+
+
+@attrs.frozen
+class GateUse:
+    held: int  # attempts that it delayed or refused
+    shared: bool  # by all processes, through a server
+    opened: int | None  # for a breaker
+
+
+@attrs.frozen
+class Result:
+    """How one policy did. Times are seconds."""
+
+    attempts: int
+    amplification: float  # attempts for each client or job
+    peak_load: int  # the most attempts that started in one second
+    succeeded: int
+    gave_up: int
+    unfinished: int  # at `until`
+    recovery: float | None
+    p50: float | None  # from arrival to success
+    p99: float | None
+    give_ups: Mapping[str, int]  # by rule or gate
+    gates: Mapping[str, GateUse]
+    errors: Mapping[str, str]  # the failures that it met, by the workload's setting
+    kinds: Mapping[str, str]  # what it calls them
+    load: tuple[int, ...] = attrs.field(repr=False)  # attempts that started in each interval
+    succeeded_load: tuple[int, ...] = attrs.field(repr=False)  # those of them that succeeded
+    failed_load: tuple[int, ...] = attrs.field(repr=False)
+
+    @property
+    def warnings(self) -> list[str]:
+        """The failures that the policy does not retry, which makes the rest say little about it."""
+        return [
+            f"does not retry {self.errors[setting]}, which it calls {kind}"
+            for setting, kind in self.kinds.items()
+            if kind in ENDING
+        ]
+
+
+@attrs.frozen
+class Simulation:
+    """Each policy's `Result`, by name. `str` gives the table."""
+
+    workload: Workload
+    seed: int
+    interval: int  # seconds for each entry of a result's `load`
+    results: Mapping[str, Result]
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw each policy's load over time, to a `.png` or `.svg` file. Needs the extra `plot`."""
+        from holdoff.analysis.simulate import plot
+
+        plot.save(self, path)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        settings = attrs.asdict(self.workload, recurse=False)
+        return {
+            "workload": {
+                "type": type(self.workload).__name__.lower(),
+                **{name: str(value) if isinstance(value, Failure) else value for name, value in settings.items()},
+            },
+            "seed": self.seed,
+            "interval": self.interval,
+            "results": {
+                name: {**attrs.asdict(result), "warnings": result.warnings} for name, result in self.results.items()
+            },
+        }
+
+    def __str__(self) -> str:
+        lines = [str(self.workload), f"{_deployment(self.workload)} Seed {self.seed}.", "", *self._table()]
+        for name, result in self.results.items():
+            lines += ["", name, *(f"  {line}" for line in self._details(result))]
+        return "\n".join(lines)
+
+    def _table(self) -> Iterator[str]:
+        rows = [("policy", "attempts", "amplification", "peak load", "succeeded", "gave up", "recovery", "p50", "p99")]
+        rows += [
+            (
+                name,
+                f"{result.attempts:,}",
+                f"{result.amplification:.2f}x",
+                f"{result.peak_load:,}/s",
+                f"{result.succeeded:,}",
+                f"{result.gave_up:,}",
+                _time(result.recovery),
+                _time(result.p50),
+                _time(result.p99),
+            )
+            for name, result in self.results.items()
+        ]
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        for name, *cells in rows:
+            yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
+
+    def _details(self, result: Result) -> Iterator[str]:
+        for setting, error in result.errors.items():
+            kind = result.kinds[setting]
+            yield f"{_FAILURE_NAMES[setting]} is {error}: {kind}" + (", so NOT RETRIED" if kind in ENDING else "")
+        for gate, use in result.gates.items():
+            shared = ", shared by all processes," if use.shared else ""
+            opened = "" if use.opened is None else f" opened {counted(use.opened, 'time')}, and"
+            yield f"{gate}{shared}{opened} held back {counted(use.held, 'attempt')}"
+        if result.give_ups:
+            yield "gave up by " + ", ".join(f"{rule} ({count:,})" for rule, count in result.give_ups.items())
+        if result.unfinished:
+            yield f"{result.unfinished:,} had not ended when the run stopped at {spell(self.workload.until)}"
+
+
+def _deployment(workload: Workload) -> str:
+    where = "1 process" if workload.processes == 1 else f"{workload.processes:,} processes, each with its own gates"
+    if isinstance(workload, Fleet):
+        return f"Launched from {where}; a job that a gate refuses waits."
+    if workload.driver == "call":
+        return f"Calls from {where}; one that a budget or breaker refuses gives up."
+    workers = f" with {counted(workload.workers, 'worker')}" if workload.workers else ""
+    return f"A queue{workers} in {where}; an item that a gate refuses waits."
+
+
+def _time(seconds: float | None) -> str:
+    return "-" if seconds is None else spell(seconds)

@@ -1,0 +1,194 @@
+"""What to simulate. The fields are the options of `holdoff simulate` too."""
+
+import math
+
+import attrs
+
+from holdoff.analysis.simulate.errors import optional_failure
+from holdoff.core import values
+from holdoff.core.failure import Failure
+from holdoff.core.values import spell
+
+DRIVERS = ("call", "queue")
+MOST_CLIENTS = 10_000_000
+# An attempt must move the time on, at any time that a run can reach, or a retry with no wait would stop the clock.
+SHORTEST_ATTEMPT, LONGEST_RUN = 1e-3, 3650 * 86400.0
+
+
+def population(value: int | str) -> int:
+    if (result := values.positive_count(value)) > MOST_CLIENTS:
+        raise ValueError(f"must be at most {MOST_CLIENTS:,}")
+    return result
+
+
+def attempt_length(value: values.Duration) -> float:
+    if (result := values.duration(value)) < SHORTEST_ATTEMPT:
+        raise ValueError(f"must be at least {spell(SHORTEST_ATTEMPT)}")
+    return result
+
+
+def run_length(value: values.Duration) -> float:
+    if (result := values.positive_duration(value)) > LONGEST_RUN:
+        raise ValueError(f"must be at most {spell(LONGEST_RUN)}")
+    return result
+
+
+def capacity_rate(value: float | str) -> float:
+    return min(values.positive_rate(value), 1e12)  # more than any run can use, and safe to multiply by a time
+
+
+def fraction(value: float | str) -> float:
+    if (result := values.share(value)) > 1:
+        raise ValueError(f"{values.shown(value)} is not a share from 0 to 1, such as 0.01 or 1%")
+    return result
+
+
+def driver_name(value: str) -> str:
+    return values.choice(value, DRIVERS)
+
+
+def optional_count(value: int | str | None) -> int | None:
+    return None if value is None else values.positive_count(value)
+
+
+def _about(metavar: str, doc: str) -> dict[str, str]:
+    return {"metavar": metavar, "doc": doc}
+
+
+def _twice_the_traffic(outage: "Outage") -> float:
+    return math.ceil(2 * outage.clients / max(outage.spread, 10))
+
+
+_SPREAD = _about("TIME", "They arrive at random over this long; 0 is all at once.")
+_PROCESSES = _about("N", "They are dealt among this many processes. Each has its own gates, but for those with a url.")
+_GROUPS = _about("N", "Groups in each process, for a concurrency limit that is per_group.")
+_UNTIL = _about("TIME", "Stop at this virtual time, whatever has not ended.")
+
+
+@attrs.frozen(kw_only=True, field_transformer=values.settings)
+class Outage:
+    """Clients with one request each, against a service that has a capacity and is down for a while."""
+
+    clients: int = attrs.field(
+        default=3000, converter=population, metadata=_about("N", "Clients, each with one request to make.")
+    )
+    spread: float = attrs.field(default="1m", converter=values.duration, metadata=_SPREAD)
+    capacity: float = attrs.field(
+        default=attrs.Factory(_twice_the_traffic, takes_self=True),
+        converter=capacity_rate,
+        metadata=_about("RATE", "Attempts served in each second; the rest fail. By default, twice the traffic."),
+    )
+    down_at: float = attrs.field(
+        default="10s", converter=values.duration, metadata=_about("TIME", "When the outage starts.")
+    )
+    down_for: float = attrs.field(
+        default="20s", converter=values.duration, metadata=_about("TIME", "How long it lasts; 0 is no outage.")
+    )
+    hang: float = attrs.field(
+        default=0,
+        converter=values.duration,
+        metadata=_about("TIME", "Attempts in the outage hang this long, and fail."),
+    )
+    latency: float = attrs.field(
+        default="50ms", converter=attempt_length, metadata=_about("TIME", "How long an answer takes, good or bad.")
+    )
+    error: Failure | None = attrs.field(
+        default=None,
+        converter=optional_failure,
+        metadata=_about("CODE", "The failure in the outage. By default, one that each policy retries."),
+    )
+    overload_error: Failure | None = attrs.field(
+        default=None,
+        converter=optional_failure,
+        metadata=_about("CODE", "The failure above the capacity. By default, the same."),
+    )
+    retry_after: float | None = attrs.field(
+        default=None, converter=values.optional_duration, metadata=_about("TIME", "A hint sent with each failure.")
+    )
+    driver: str = attrs.field(
+        default="call",
+        converter=driver_name,
+        metadata=_about("call|queue", "When a budget or a breaker refuses, a call gives up and a queue waits."),
+    )
+    workers: int | None = attrs.field(
+        default=None, converter=optional_count, metadata=_about("N", "Workers of each queue. By default, no limit.")
+    )
+    processes: int = attrs.field(default=1, converter=values.positive_count, metadata=_PROCESSES)
+    groups: int = attrs.field(default=1, converter=values.positive_count, metadata=_GROUPS)
+    until: float = attrs.field(default="1d", converter=run_length, metadata=_UNTIL)
+
+    def __attrs_post_init__(self) -> None:
+        if self.workers is not None and self.driver != "queue":
+            raise values.SettingError("workers", "only a queue has workers; set the driver to queue")
+
+    @property
+    def up_at(self) -> float:
+        return self.down_at + self.down_for
+
+    def __str__(self) -> str:
+        how = "hangs" if self.hang else "is down"
+        down = f"{how} from {spell(self.down_at)} to {spell(self.up_at)}" if self.down_for else "stays up"
+        return (
+            f"{counted(self.clients, 'client')} {_arriving(self.spread)}."
+            f" The service takes {self.capacity:,.10g}/s, and {down}."
+        )
+
+
+@attrs.frozen(kw_only=True, field_transformer=values.settings)
+class Fleet:
+    """Long jobs that crash and are preempted at random. When a gate refuses a launch, the job waits."""
+
+    jobs: int = attrs.field(default=1000, converter=population, metadata=_about("N", "Jobs to run."))
+    spread: float = attrs.field(default="1h", converter=values.duration, metadata=_SPREAD)
+    work: float = attrs.field(
+        default="4h", converter=values.positive_duration, metadata=_about("TIME", "How long a job must run.")
+    )
+    startup: float = attrs.field(
+        default="30s",
+        converter=attempt_length,
+        metadata=_about("TIME", "From a launch until the job runs, which is progress."),
+    )
+    checkpoint: float = attrs.field(
+        default="30m", converter=values.duration, metadata=_about("TIME", "How often a job saves its work; 0 is never.")
+    )
+    crash_rate: float = attrs.field(
+        default="2/d", converter=values.rate, metadata=_about("RATE", "Crashes of each running job.")
+    )
+    preemption_rate: float = attrs.field(
+        default="12/d", converter=values.rate, metadata=_about("RATE", "Preemptions of each job, running or starting.")
+    )
+    broken: float = attrs.field(
+        default=0, converter=fraction, metadata=_about("SHARE", "Jobs that always crash as soon as they run.")
+    )
+    crash_error: Failure | None = attrs.field(
+        default=None,
+        converter=optional_failure,
+        metadata=_about("CODE", "The failure of a crash. By default, one that each policy retries."),
+    )
+    preemption_error: Failure | None = attrs.field(
+        default=None,
+        converter=optional_failure,
+        metadata=_about("CODE", "The failure of a preemption. By default, one that each policy retries."),
+    )
+    processes: int = attrs.field(default=1, converter=values.positive_count, metadata=_PROCESSES)
+    groups: int = attrs.field(default=1, converter=values.positive_count, metadata=_GROUPS)
+    until: float = attrs.field(default="7d", converter=run_length, metadata=_UNTIL)
+
+    def __str__(self) -> str:
+        broken = f" {self.broken * 100:.3g}% are broken." if self.broken else ""
+        crashes, preemptions = self.crash_rate * 86400, self.preemption_rate * 86400
+        return (
+            f"{counted(self.jobs, 'job')} of {spell(self.work)} {_arriving(self.spread)}."
+            f" Each has {crashes:,.6g} crashes and {preemptions:,.6g} preemptions a day.{broken}"
+        )
+
+
+Workload = Outage | Fleet
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def _arriving(spread: float) -> str:
+    return f"arriving over {spell(spread)}" if spread else "arriving at once"
