@@ -32,26 +32,33 @@ class LaunchGates:
             return wait
         if not is_retry:
             passage.dispatch_first()
-        self.release(key)
+        self.forget(key)
         self._live[key] = passage
         return 0.0
 
     def alive(self, policy: Policy, key: str, *, progress: bool) -> None:
         """An attempt was seen alive. It holds a slot even if an earlier controller launched it."""
         if policy.gates and key not in self._live:
+            self.forget(key)
             self._live[key] = self._passage(policy, key)
             self._live[key].claim_slot(force=True)
         if progress and key in self._live:
             self._live[key].progress()
 
-    def release(self, key: str, healthy: bool | None = None) -> None:
+    def ended(self, policy: Policy, key: str, healthy: bool | None) -> None:
+        """Give the verdict on an attempt. It keeps a slot until it is gone: it may take a while to stop."""
+        if passage := self._live.pop(key, None):
+            self.alive(policy, key, progress=False)
+            passage.leave(healthy)
+
+    def not_alive(self, key: str) -> None:
+        if passage := self._live.pop(key, None):
+            passage.leave()
+
+    def forget(self, key: str) -> None:
         self._paid.discard(key)
         self._turns.pop(key, None)
-        self.not_alive(key, healthy)
-
-    def not_alive(self, key: str, healthy: bool | None = None) -> None:
-        if passage := self._live.pop(key, None):
-            passage.leave(healthy)
+        self.not_alive(key)
 
     def _passage(self, policy: Policy, key: str) -> Passage:
         return Passage(policy, self._group_of(key) if self._group_of else None)

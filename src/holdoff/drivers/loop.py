@@ -52,6 +52,7 @@ async def keep_reconciled(
             async for key in keys:
                 queue.add(key)
         else:
+            await reconciler._count_live_attempts(keys := list(keys))
             for key in keys:
                 queue.add(key)
     if damaged:

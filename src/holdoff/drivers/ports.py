@@ -1,5 +1,6 @@
 """What a `Reconciler` needs from a backend: somewhere to keep a record, and a way to run an attempt."""
 
+import math
 from datetime import datetime
 from typing import Protocol
 
@@ -35,7 +36,11 @@ def _phase(value: str) -> str:
 
 
 def _seconds(value: float | datetime | None) -> float | None:
-    return value.timestamp() if isinstance(value, datetime) else value
+    if isinstance(value, datetime):
+        return value.timestamp()
+    if not (value is None or (isinstance(value, int | float) and math.isfinite(value))):
+        raise ValueError(f"{values.shown(value)} is neither a datetime nor UTC seconds")
+    return value
 
 
 @attrs.frozen(field_transformer=values.settings)

@@ -5,6 +5,7 @@ between any two calls. `_advance` is the whole algorithm: each save or conflict 
 """
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
 
 import attrs
@@ -55,6 +56,8 @@ class Reconciler:
         poll: values.Duration = 1.0,
         group: Callable[[str], Hashable] | None = None,
     ) -> None:
+        _require_methods("store", store, "load", "save")
+        _require_methods("launcher", launcher, "launch", "observe", "discard")
         self._source, self._store, self._launcher, self._wanted = source_of(policy), store, launcher, wanted
         self._now, self._rng = clock or (lambda: clocks.current.utc()), rng
         self._poll: float = values.named("poll", values.positive_duration)(poll)
@@ -118,15 +121,17 @@ class Reconciler:
         self._gates.not_alive(key)
         now, standing, n = self._now(), state.decision, state.attempt
         if standing.retry_at is not None and standing.delay is not None:
-            if (expired := policy._expire(state, max(now, standing.retry_at))) is not state:
+            expired = policy._expire(state, max(now, standing.retry_at))
+            # A deadline interrupts no attempt, not even one whose launch a crash kept from being recorded.
+            if expired is not state and await self._launcher.observe(key, n) is None:
                 return expired
-            if standing.retry_at > now + standing.delay + 1e-3:  # the clock has stepped back
+            if _stepped_back(key, standing.retry_at - standing.delay, now):
                 return attrs.evolve(state, decision=attrs.evolve(standing, retry_at=now + standing.delay))
             if standing.retry_at > now:
                 return Reconciled(standing, min(standing.retry_at - now, standing.delay or 1e-3))
         if wait := await self._gates.admit(policy, key, is_retry=standing.action is RETRY):
             cutoff = policy._cutoff(state)
-            return Reconciled(standing, wait if cutoff is None else min(wait, max(0.0, cutoff - now)))
+            return Reconciled(standing, wait if cutoff is None or cutoff <= now else min(wait, cutoff - now))
         limit = asyncio.timeout(policy.attempt_timeout)
         try:
             async with limit:
@@ -155,18 +160,30 @@ class Reconciler:
         self._gates.alive(policy, key, progress=seen.phase == "running")
         if seen.phase == "running" and state.progress is None:
             return self._step(policy, state, Progress(n))
-        age, wait = 0.0 if state.started_at is None else self._now() - state.started_at, self._poll
+        now = self._now()
+        age, wait = 0.0 if state.started_at is None else now - state.started_at, self._poll
         limits = {"attempt": policy.attempt_timeout, "progress": None if state.progress else policy.progress_timeout}
         for limit, what in sorted((limit, what) for what, limit in limits.items() if limit is not None):
+            if _stepped_back(key, now - age, now):
+                return attrs.evolve(state, started_at=now)
             if age >= limit:
                 return self._step(policy, state, Failed(timed_out(what, limit), n))
             wait = min(wait, max(limit - age, 1e-3))
         return Reconciled(state.decision, wait)
 
     async def _clean_up(self, key: str, decision: Decision, through: int | None) -> Reconciled:
-        gone = await self._launcher.discard(key, through=through)
-        self._gates.release(key)
-        return Reconciled(decision, None if gone else self._poll)
+        if not await self._launcher.discard(key, through=through):
+            return Reconciled(decision, self._poll)
+        self._gates.forget(key)
+        return Reconciled(decision, None)
+
+    async def _count_live_attempts(self, keys: Iterable[str]) -> None:
+        """Give attempts that an earlier controller launched their slots, before any new one can take them."""
+        policy = self._source.current
+        for key in keys if "concurrency" in policy.gates else ():
+            with contextlib.suppress(Exception):  # reconciling the key will meet it again, and report it
+                if (stored := await self._store.load(key)) and (state := stored.state).started > state.counted:
+                    self._gates.alive(policy, key, progress=False)
 
     def _step(self, policy: Policy, state: State, event: Event) -> State:
         return policy.step(state, event, self._now(), self._rng)[0]
@@ -175,13 +192,14 @@ class Reconciler:
         if not await self._store.save(key, after.to_json(), version=stored.version):
             return False
         # Only the replica whose write won reports it, so each decision is reported at most once.
-        decision, counted = after.decision, after.decision.attempts > before.decision.attempts
+        policy, decision = self._source.current, after.decision
+        counted = decision.attempts > before.decision.attempts
         if counted or decision.final:
-            self._gates.release(key, health(decision) if counted or decision.action != GIVE_UP else None)
+            self._gates.ended(policy, key, health(decision) if counted or decision.action != GIVE_UP else None)
         if decision.action is GIVE_UP:
-            telemetry.gave_up(self._source.current.name, decision, key)
+            telemetry.gave_up(policy.name, decision, key)
         elif counted:
-            telemetry.retried(self._source.current.name, decision, key)
+            telemetry.retried(policy.name, decision, key)
             clocks.current.note_wait(decision.delay or 0.0)
         return True
 
@@ -196,6 +214,20 @@ class Reconciler:
             if await self._save(key, stored, before, after):
                 return True
         raise RuntimeError(f"key {key!r}: the store refused {_ROUNDS} writes in a row as conflicts")
+
+
+def _require_methods(role: str, port: object, *names: str) -> None:
+    for name in names:
+        if not callable(getattr(port, name, None)):
+            raise TypeError(f"the {role} has no {name} method: it is a {type(port).__name__}")
+
+
+def _stepped_back(key: str, recorded_at: float, now: float) -> bool:
+    """Whether the record comes from the future. Its wait then starts again, so that it is never longer than decided."""
+    if recorded_at <= now + 1e-3:
+        return False
+    telemetry.logger.warning("the clock is %s behind the record of %r", values.spell(recorded_at - now), key)
+    return True
 
 
 def _state_of(key: str, stored: Stored) -> State:
