@@ -7,13 +7,13 @@ from collections.abc import Collection
 import attrs
 
 from holdoff.analysis.proof import layers, waits
-from holdoff.analysis.proof.caps import find_caps
+from holdoff.analysis.proof.caps import find_caps, or_infinity
 from holdoff.analysis.proof.endless import Loop, Undecided, find_loop
-from holdoff.analysis.proof.game import STAND_IN, Game, Run, length
+from holdoff.analysis.proof.game import Game, Run, length
 from holdoff.analysis.proof.lint import find_warnings
 from holdoff.analysis.proof.longest import find_longest
-from holdoff.analysis.proof.report import Cycle, Report, counted, quoted
-from holdoff.core import values
+from holdoff.analysis.proof.report import Cycle, Note, Report, counted, quoted
+from holdoff.core import plan, values
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.core.rule import Rule
 from holdoff.drivers.run import source_of
@@ -56,20 +56,20 @@ def analyse(policy: Policy, declared: Collection[str]) -> Report:
         run, bound = longest.run, longest.bound
         if not all(map(game.is_known, game.occurring)):
             run = None
-    retries = math.inf if bound is None else bound
+    retries = or_infinity(bound)
     knows_waits = all(map(game.is_known, game.kinds))
     return Report(
         name=policy.name,
         bounded=False if loops else None if undecided else True,
         max_attempts=None if bound is None else bound + 1,
-        exact=run is not None and length(run) == bound and not _uses_stand_in(game, run),
+        exact=run is not None and length(run) == bound and not policy.classify._predicates,
         witness_attempts=None if run is None else length(run) + (not loops),
         max_wait=_finite(waits.longest_wait(game, caps, retries)) if knows_waits else None,
         max_wait_with_hints=(
             _finite(waits.longest_wait_with_hints(game, retries, policy.max_hint)) if knows_waits else None
         ),
         cycles=tuple(_describe(game, loop, kind in declared) for kind, loop in loops.items()),
-        warnings=tuple(find_warnings(policy, game, caps, retries)),
+        warnings=(*find_warnings(policy, game, caps, retries), *_refusals(policy, [*declared, *loops, *undecided])),
         problems=_problems(loops, undecided, declared),
         trace=None if run is None else functools.partial(game.events, run, give_up=not loops),
     )
@@ -125,8 +125,11 @@ def _problems(loops: Collection[str], undecided: Collection[str], declared: Coll
     return (f"{fault} failures of kind {', '.join(kinds)}. {cures}",)
 
 
-def _uses_stand_in(game: Game, run: Run) -> bool:
-    return any(game.samples[kind].code == f"{STAND_IN}:{kind}" for kind in {move.kind for move, _ in run})
+def _refusals(policy: Policy, explained: Collection[str]) -> list[Note]:
+    """The loader's test is simpler than this one, so it refuses some policies that do end."""
+    kinds = sorted(plan.unbounded_kinds(policy.classify, policy.rules).difference(explained))
+    text = "Failures of kind {} cannot loop, but the policy will not load until a total or a deadline sees them."
+    return [Note("refused", kind, text.format(kind)) for kind in kinds]
 
 
 def _finite(number: float) -> float | None:

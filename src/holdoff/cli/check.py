@@ -50,8 +50,8 @@ def run(args: argparse.Namespace) -> int:
     )
     stacks = list(map(_layer_names, args.layers))
     names = [name for name in args.policies if not name.lower().endswith(".toml")]
-    files = [*filter(None, [args.config]), *(name for name in args.policies if name not in names)]
-    paths = list(dict.fromkeys(files)) or [locate(args.config, None)[0]]
+    files = [name for name in args.policies if name not in names]
+    paths = list(dict.fromkeys(files if args.config is None else [args.config, *files])) or [locate(None, None)[0]]
 
     reports: dict[str, Report] = {}
     for path in paths:

@@ -8,6 +8,7 @@ from fractions import Fraction
 from holdoff.analysis.proof.game import Game
 from holdoff.analysis.proof.pace import FAR
 from holdoff.analysis.proof.packing import Cap, pack
+from holdoff.core.values import LARGEST
 from holdoff.rules.limits import ConsecutiveLimit, TotalLimit, WindowLimit
 
 
@@ -31,7 +32,12 @@ def most_retries(kinds: Collection[str], caps: list[Cap]) -> float:
     """An upper bound on the retried failures of these kinds in one run. It may be infinite."""
     if set(kinds).difference(*(capped for capped, _ in caps)):
         return math.inf
-    return pack(sorted(kinds), caps).bound
+    return or_infinity(pack(sorted(kinds), caps).bound)
+
+
+def or_infinity(count: int | None) -> float:
+    """The count, or infinity if there is none or it is too large to multiply by a time."""
+    return math.inf if count is None or count > LARGEST else count
 
 
 def least_wait(game: Game, kind: str) -> float:

@@ -32,7 +32,6 @@ R = TypeVar("R", bound=Rule)
 Limit = ConsecutiveLimit | TotalLimit | WindowLimit
 
 START = State(since=0.0)
-STAND_IN = "predicate"  # the namespace of the codes that stand in for what a predicate accepts
 
 
 class Move(NamedTuple):
@@ -112,7 +111,7 @@ class Game:
     def play(self, state: State, move: Move) -> State | None:
         """The state after the move, or None if the policy gives up."""
         self.work += 1
-        state, decision = self.policy.step(state, self._event(move), self._earliest(state, move), _lowest)
+        state, decision = self.policy.step(state, self._event(move), self.earliest(state, move), _lowest)
         return state if decision.action is RETRY else None
 
     def position(self, state: State) -> Hashable:
@@ -139,7 +138,7 @@ class Game:
 
     def _attempt(self, state: State, move: Move, attempt: int) -> Iterator[tuple[float, Event]]:
         yield due(state), Started(attempt)
-        at = self._earliest(state, move)
+        at = self.earliest(state, move)
         if move.ran_for is not None:
             yield max(due(state), at - move.ran_for), Progress(attempt)
         yield at, Failed(self._event(move).failure, attempt)
@@ -150,11 +149,12 @@ class Game:
             self._events[move] = Failed(attrs.evolve(self.samples[move.kind], ran_for=move.ran_for, retry_after=hint))
         return self._events[move]
 
-    def _earliest(self, state: State, move: Move) -> float:
+    def earliest(self, state: State, move: Move) -> float:
+        """When the move's attempt fails."""
         at = due(state) + (move.ran_for or 0.0)
         for key, rule in self._windows.get(move.kind, ()):
             times = _times(state, key)
-            self.work += len(times) // 16
+            self.work += 1 + len(times) // 16
             if len(times) >= rule.retries and at - (oldest := times[-rule.retries]) < rule.per:
                 at = max(at, oldest + rule.per)
                 while at - oldest < rule.per:  # the sum was rounded down
@@ -187,7 +187,7 @@ def _without_predicates(classify: Classify) -> Classify:
     if not classify._predicates:
         return classify
     table: dict[str, list[Pattern]] = {kind: [] for kind in (*ENDING, *classify._retried)}
-    stand_ins = {Pattern(STAND_IN, kind): kind for _, kind in classify._predicates}
+    stand_ins = {Pattern("predicate", kind): kind for _, kind in classify._predicates}
     for pattern, kind in (*classify._patterns.items(), *stand_ins.items()):
         table[kind].append(pattern)
     custom = {kind: table.pop(kind) for kind in classify._retried.difference(RETRIED)}

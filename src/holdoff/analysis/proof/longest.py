@@ -13,14 +13,15 @@ import attrs
 
 from holdoff.analysis.proof.caps import total_caps
 from holdoff.analysis.proof.game import START, Game, Move, Run, due, length
+from holdoff.analysis.proof.pace import FAR
 from holdoff.analysis.proof.packing import Cap, pack
 from holdoff.core.backoff import Delay
 from holdoff.core.rule import Rule
 from holdoff.core.state import State
 
 # Budgets are in steps, so that the answer is the same on every machine.
-PLAY_STEPS = 50_000
-SEARCH_STEPS = 30_000
+PLAY_STEPS = 100_000
+SEARCH_STEPS = 60_000
 _PACKING_STEPS = 20  # what solving one packing is charged
 
 
@@ -42,7 +43,7 @@ def find_longest(game: Game, caps: list[Cap]) -> Longest:
     run = ending.after(START)
     if length(run) < packing.bound and ending.begins:
         run = max(run, _likely_run(game, packing.counts, ending), key=length)
-    if length(run) < packing.bound and ending.begins:
+    if length(run) < packing.bound and ending.begins and len(run) < SEARCH_STEPS:  # else it cannot get as far
         found, is_longest = _search(game, kinds, ending, packing.bound)
         run = max(run, found, key=length)
         if is_longest:
@@ -91,9 +92,12 @@ def _likely_run(game: Game, counts: dict[str, int], ending: _Ending) -> Run:
     for kind, count in counts.items():
         if game.deadline(kind) == math.inf:
             continue
-        others = game.moves([kind])
-        for made, planned in enumerate(_plan(game, kind, count)):
-            played = ((move, after) for move in (planned, *others) if (after := game.play(state, move)))
+        moves = game.moves([kind])
+        for made, planned in enumerate(_plan(game, kind, min(count, FAR))):
+            # Time that must pass anyway, for a window, may as well be spent on progress.
+            at = game.earliest(state, planned)
+            fullest = next(move for move in reversed(moves) if due(state) + (move.ran_for or 0.0) <= at)
+            played = ((move, after) for move in (fullest, *moves) if (after := game.play(state, move)))
             if game.work > stop or (found := next(played, None)) is None:
                 break
             (move, after), before = found, state
@@ -108,12 +112,11 @@ def _likely_run(game: Game, counts: dict[str, int], ending: _Ending) -> Run:
 
 
 def _plan(game: Game, kind: str, count: int) -> Iterator[Move]:
-    plain = Move(kind, 0.0 if 0.0 in game.reset_times([kind]) else None)
     slowest = max(game.paces(kind), key=lambda pace: pace.least_time(count), default=None)
     stretches = slowest.stretches(count) if slowest else 1
     for made in range(count):
         resets = made and made * stretches // count > (made - 1) * stretches // count
-        yield Move(kind, slowest.reset_after) if slowest and resets else plain
+        yield Move(kind, slowest.reset_after) if slowest and resets else Move(kind)
 
 
 def _search(game: Game, kinds: list[str], ending: _Ending, bound: int) -> tuple[Run, bool]:

@@ -86,7 +86,7 @@ class Report:
 
     def _details(self) -> Iterator[str]:
         if self.bounded and not self.exact and self.witness_attempts not in (None, self.max_attempts):
-            yield f"That is an upper bound. The search stopped at a run of {self.witness_attempts:,} attempts."
+            yield f"That is an upper bound. The longest run found has {self.witness_attempts:,}."
         if self.max_wait is not None and self.max_attempts != 1:
             hinted = "without limit" if self.max_wait_with_hints is None else spell(self.max_wait_with_hints)
             same = self.max_wait_with_hints == self.max_wait
