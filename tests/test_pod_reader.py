@@ -1,0 +1,217 @@
+"""Pods as the kubelet and the control plane leave them, and what the shipped policies make of each."""
+
+import re
+from datetime import UTC, datetime
+from types import MappingProxyType, SimpleNamespace
+
+import pytest
+
+import holdoff
+from holdoff.readers.pod import read_pod
+
+T0 = 1_700_000_000
+
+
+def at(seconds):
+    return datetime.fromtimestamp(T0 + seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def running(since=10, name="main"):
+    return {"name": name, "state": {"running": {"startedAt": at(since)}}}
+
+
+def waiting(reason, message="", name="main"):
+    return {"name": name, "state": {"waiting": {"reason": reason, "message": message}}}
+
+
+def exited(code, reason="Error", name="main", start=10, end=70, **more):
+    ending = {"exitCode": code, "reason": reason, "startedAt": at(start), "finishedAt": at(end), **more}
+    return {"name": name, "state": {"terminated": ending}}
+
+
+def pod(phase, *containers, init=(), deleted=None, grace=0, disruption=None, disrupted=60, **status):
+    metadata = {"name": "p", "creationTimestamp": at(0)}
+    if deleted is not None:
+        metadata |= {"deletionTimestamp": at(deleted + grace), "deletionGracePeriodSeconds": grace}
+    if disruption:
+        condition = {"type": "DisruptionTarget", "status": "True", "reason": disruption}
+        status["conditions"] = [{"type": "Ready", "status": "True"}, {**condition, "lastTransitionTime": at(disrupted)}]
+    status |= {"phase": phase, "containerStatuses": list(containers), "initContainerStatuses": list(init)}
+    return {"metadata": metadata, "status": status}
+
+
+def read(pod, now=1000, **options):
+    return read_pod(pod, now=T0 + now, **options)
+
+
+def chain(failure):
+    return " < ".join(link.code for link in failure.chain())
+
+
+KILL, TERM = "exit:137 < signal:KILL", "exit:143 < signal:TERM"
+UNKNOWN = exited(137, "ContainerStatusUnknown", startedAt=None, finishedAt=None)
+NO_START = exited(128, "StartError", startedAt="1970-01-01T00:00:00Z", message="executable file not found")
+TIMED_OUT = 'failed to resolve reference "r.example/a:1": dial tcp: i/o timeout'
+
+# The pod, its chain, and its kinds in flyte-backend and kubernetes-pod where they differ.
+FAILED = [
+    (pod("Failed", exited(3)), "exit:3", "user"),
+    (pod("Failed", exited(255)), "exit:255", "user"),
+    (pod("Failed", exited(-1073741819)), "exit:3221225477", "user"),
+    (pod("Failed", exited(139)), "exit:139 < signal:SEGV", "user"),
+    (pod("Failed", exited(1, signal=6)), "exit:1 < signal:ABRT", "user"),
+    (pod("Failed", NO_START), "exit:128", "user"),
+    (pod("Failed", exited(137)), KILL, "system"),
+    (pod("Failed", exited(137, "OOMKilled")), f"pod:OOMKilled < {KILL}", "user"),
+    (pod("Failed", exited(1, "OOMKilled")), "pod:OOMKilled < exit:1", "user"),
+    (pod("Failed"), "pod:Failed", "system"),
+    (pod("Pending", deleted=5), "pod:Deleted", "system"),
+    (pod("Running", running(), deleted=60), "pod:Deleted", "system"),
+    (pod("Failed", UNKNOWN, deleted=60), "pod:Deleted", "system"),
+    (pod("Failed", exited(143), deleted=60, grace=30), f"pod:Deleted < {TERM}", "system"),
+    (pod("Failed", exited(143), deleted=72), f"pod:Deleted < {TERM}", "system"),
+    (pod("Failed", running(), disruption="DeletionByPodGC", deleted=60), "pod:DeletionByPodGC", "system"),
+    *(
+        (pod("Failed", exited(137), deleted=60, disruption=reason), f"pod:{reason} < {KILL}", "preempted")
+        for reason in ("PreemptionByScheduler", "EvictionByEvictionAPI", "DeletionByTaintManager")
+    ),
+    (
+        pod("Failed", exited(137), reason="Evicted", disruption="TerminationByKubelet"),
+        f"pod:TerminationByKubelet < pod:Evicted < {KILL}",
+        "preempted",
+    ),
+    *(
+        (pod("Failed", reason=reason), f"pod:{reason}", "system")
+        for reason in ("Evicted", "Shutdown", "Terminated", "NodeShutdown", "NodeAffinity", "OutOfcpu")
+    ),
+    (pod("Failed", exited(143), reason="DeadlineExceeded"), f"pod:DeadlineExceeded < {TERM}", "user"),
+    # Removed long after it had failed by itself.
+    (pod("Failed", exited(3), deleted=500), "exit:3", "user"),
+    (pod("Failed", exited(3), deleted=500, disruption="EvictionByEvictionAPI", disrupted=500), "exit:3", "user"),
+    (pod("Pending", waiting("InvalidImageName")), "pod:InvalidImageName", "fatal"),
+    (pod("Pending", waiting("ErrImageNeverPull")), "pod:ErrImageNeverPull", "fatal"),
+    (pod("Pending", waiting("CreateContainerConfigError")), "pod:CreateContainerConfigError", "fatal"),
+    (pod("Pending", waiting("ErrImagePull", "manifest unknown")), "pod:ImageNotFound", "user"),
+    (pod("Pending", waiting("ErrImagePull", TIMED_OUT)), "pod:ErrImagePull", "user system"),
+    (pod("Pending", init=[waiting("ImagePullBackOff")]), "pod:ImagePullBackOff", "user system"),
+    (pod("Pending", waiting("CreateContainerError")), "pod:CreateContainerError", "user system"),
+    (pod("Pending", waiting("RegistryUnavailable")), "pod:RegistryUnavailable", "system"),
+]
+
+
+@pytest.fixture(scope="module")
+def tables():
+    return [holdoff.load(env={}).policy(name).classify for name in ("flyte-backend", "kubernetes-pod")]
+
+
+@pytest.mark.parametrize(("body", "expected", "kinds"), FAILED, ids=[row[1] for row in FAILED])
+def test_a_failed_pod_gives_its_chain_and_the_shipped_policies_know_it(tables, body, expected, kinds):
+    failure = read(body)
+    assert chain(failure) == expected
+    assert [table.kind(failure) for table in tables] == [kinds.split()[0], kinds.split()[-1]]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"metadata": {"name": "p"}},
+        pod("Pending"),
+        pod("Pending", waiting("ContainerCreating")),
+        pod("Running", running()),
+        pod("Unknown", running()),
+        pod("Running", exited(1), running(name="other")),
+        pod("Running", running(), disruption="PreemptionByScheduler"),
+        pod("Running", running(), deleted=60, grace=30, disruption="EvictionByEvictionAPI"),
+        pod("Succeeded", exited(0, "Completed")),
+        pod("Succeeded", exited(0, "Completed"), deleted=80, disruption="EvictionByEvictionAPI"),
+    ],
+)
+def test_a_pod_that_has_succeeded_or_may_yet_is_no_failure(body):
+    assert read(body) is None
+
+
+def test_a_disruption_that_was_called_off_excuses_nothing():
+    body = pod("Failed", exited(3), disruption="PreemptionByScheduler")
+    body["status"]["conditions"][1]["status"] = "False"
+    assert chain(read(body)) == "exit:3"
+
+
+@pytest.mark.parametrize(
+    ("message", "is_missing"),
+    [
+        ('rpc error: code = NotFound desc = failed to pull and unpack image "r.example/a:1"', True),
+        ('failed to resolve reference "r.example/a:1": r.example/a:1: not found', True),
+        ('Back-off pulling image "a": ErrImagePull: reading manifest 1 in r.example/a: manifest unknown', True),
+        (TIMED_OUT, False),
+        ("429 Too Many Requests - Server message: toomanyrequests", False),
+        ("failed to extract layer: failed to get reader from content store: content digest sha256:1: not found", False),
+    ],
+)
+def test_a_missing_image_fails_at_once_and_another_pull_error_does_not(message, is_missing):
+    assert (read(pod("Pending", waiting("ImagePullBackOff", message)), now=1) is not None) == is_missing
+
+
+def test_patience_runs_from_when_the_container_could_have_started():
+    stuck = waiting("ErrImagePull", TIMED_OUT)
+    for body, since in [
+        (pod("Pending", stuck), 0),
+        (pod("Pending", stuck, startTime=at(3600)), 3600),
+        (pod("Pending", stuck, init=[exited(0, "Completed", "fetch", end=7200)], startTime=at(1)), 7200),
+    ]:
+        assert read(body, now=since + 179) is None
+        assert read(body, now=since + 180).message == TIMED_OUT
+        assert read(body, now=since + 180, patience="10m") is None
+
+
+def test_the_time_is_the_clocks_by_default(clock):
+    body = pod("Pending", waiting("ErrImagePull"))
+    body["metadata"]["creationTimestamp"] = datetime.fromtimestamp(clock.utc(), UTC)
+    assert read_pod(body) is None
+    clock.advance(181)
+    assert read_pod(body).code == "pod:ErrImagePull"
+
+
+@pytest.mark.parametrize(
+    ("body", "ran_for"),
+    [
+        (pod("Failed", exited(3)), 60),
+        (pod("Failed", exited(3, start=10, end=10)), 0),
+        (pod("Running", running(since=10), deleted=40), 30),
+        (pod("Running", running(since=50), deleted=40), 0),  # two clocks
+        (pod("Pending", deleted=40), None),
+        (pod("Failed", NO_START), None),
+        (pod("Failed", UNKNOWN, deleted=40), None),
+        (pod("Failed", waiting("PodInitializing"), init=[exited(1, name="fetch")]), None),
+        (pod("Pending", running(name="proxy"), waiting("ContainerCreating"), deleted=40), None),
+    ],
+)
+def test_only_a_pod_whose_main_containers_all_started_has_run(body, ran_for):
+    assert read(body).ran_for == ran_for
+
+
+def test_the_container_that_failed_first_is_blamed_and_a_sidecar_last():
+    containers = exited(0, "Completed", "done", end=20), exited(143, name="late", end=80), exited(3, message="no input")
+    failure = read(pod("Failed", *containers, init=[exited(1, name="sidecar", end=30)]))
+    assert str(failure) == "exit:3 in p/main (no input)"
+    assert read(pod("Failed", UNKNOWN, init=[exited(1, name="fetch")])).where == "p/fetch"
+
+
+def respelt(value, build):
+    """As a client has it: snake case, and times as datetimes."""
+    if isinstance(value, dict):
+        return build({re.sub("([A-Z])", r"_\1", key).lower(): respelt(item, build) for key, item in value.items()})
+    if isinstance(value, list):
+        return [respelt(item, build) for item in value]
+    return datetime.fromisoformat(value) if re.fullmatch(r"\d{4}-.*Z", str(value)) else value
+
+
+@pytest.mark.parametrize("build", [MappingProxyType, lambda fields: SimpleNamespace(**fields)], ids=["dict", "model"])
+def test_a_clients_model_reads_the_same(build):
+    for body, *_ in FAILED:
+        assert read(respelt(body, build)) == read(body)
+
+
+@pytest.mark.parametrize("wrong", [None, "pod", {}, [pod("Failed")], {"type": "ADDED", "object": pod("Failed")}])
+def test_what_is_not_a_pod_is_refused(wrong):
+    with pytest.raises(TypeError, match="is not a pod"):
+        read_pod(wrong)
