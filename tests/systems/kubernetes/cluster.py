@@ -1,0 +1,203 @@
+"""A real kube-apiserver and etcd on loopback. Nothing here reads a kubeconfig that it did not write."""
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import urllib3
+from kubernetes_asyncio import config
+
+ROOT = Path(__file__).parents[3]
+BIN = ROOT / ".systems/kubernetes-bin/bin"
+EXAMPLE = ROOT / "examples/kubernetes"
+API_VERSION = "holdoff.example.com/v1"
+
+
+class Refused(Exception):
+    def __init__(self, status, text):
+        super().__init__(status, text)
+        self.status = status
+
+
+def until(holds, what, seconds=90):
+    """The first true result. The limit is far above what a loaded machine needs."""
+    deadline = time.monotonic() + seconds
+    while not (result := holds()):
+        assert time.monotonic() < deadline, f"timed out waiting until {what}"
+        time.sleep(0.05)
+    return result
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder, self.token, self.processes = folder, secrets.token_hex(16), []
+        # No HOME with a .kube in it, no proxy, and none of the variables that name a surrounding cluster.
+        self.env = {"HOME": str(folder), "PATH": os.environ["PATH"]}
+
+    def start(self):
+        folder, (client_port, peer_port, port) = self.folder, free_ports(3)
+        etcd, peer = f"http://127.0.0.1:{client_port}", f"http://127.0.0.1:{peer_port}"
+        self.url, self.ca = f"https://127.0.0.1:{port}", folder / "certs/apiserver.crt"
+        (folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
+        subprocess.run(["openssl", "genrsa", "-out", folder / "signing.key", "2048"], check=True, capture_output=True)
+        self._spawn(
+            "etcd",
+            f"--data-dir={folder}/etcd",
+            f"--listen-client-urls={etcd}",
+            f"--advertise-client-urls={etcd}",
+            f"--listen-peer-urls={peer}",
+            f"--initial-advertise-peer-urls={peer}",
+            f"--initial-cluster=default={peer}",
+            "--unsafe-no-fsync",
+        )
+        self._spawn(
+            "kube-apiserver",
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            "--disable-admission-plugins=ServiceAccount",
+            "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
+            "--authorization-mode=RBAC",
+            f"--etcd-servers={etcd}",
+            f"--secure-port={port}",
+            f"--cert-dir={folder}/certs",
+            f"--token-auth-file={folder}/tokens.csv",
+            "--service-cluster-ip-range=10.0.0.0/24",
+            f"--service-account-issuer={self.url}",
+            f"--service-account-key-file={folder}/signing.key",
+            f"--service-account-signing-key-file={folder}/signing.key",
+        )
+        until(self._is_ready, "the API server is ready")
+        self.kubeconfig = self.write_kubeconfig("admin", self.token)
+
+    def stop(self):
+        for process in reversed(self.processes):
+            process.kill()
+            process.wait()
+
+    def request(self, method, path, body=None, *, accept="application/json", token=None):
+        form = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {token or self.token}", "Content-Type": form, "Accept": accept}
+        response = self.pool.request(method, self.url + path, body=body and json.dumps(body), headers=headers)
+        if response.status >= 400:
+            raise Refused(response.status, response.data.decode())
+        return json.loads(response.data)
+
+    def serves(self, path, token=None):
+        with contextlib.suppress(Refused):
+            return bool(self.request("GET", path, token=token))
+        return False
+
+    def watch(self, path, version):
+        """The events of one second. A watch that is started again from the last version misses none."""
+        url = f"{self.url}{path}?watch=1&timeoutSeconds=1&resourceVersion={version}"
+        headers = {"Authorization": f"Bearer {self.token}"}
+        rest = b""
+        for chunk in self.pool.request("GET", url, headers=headers, preload_content=False).stream():
+            *lines, rest = (rest + chunk).split(b"\n")
+            yield from map(json.loads, lines)
+
+    def kubectl(self, *arguments):
+        command = [BIN / "kubectl", f"--kubeconfig={self.kubeconfig}", *arguments]
+        done = subprocess.run(command, env=self.env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def write_kubeconfig(self, name, token):
+        path = self.folder / f"{name}.kubeconfig"
+        content = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "clusters": [{"name": "test", "cluster": {"server": self.url, "certificate-authority": str(self.ca)}}],
+            "users": [{"name": "test", "user": {"token": token}}],
+        }
+        path.write_text(json.dumps(content))
+        return path
+
+    def _spawn(self, program, *arguments):
+        with (self.folder / f"{program}.log").open("w") as log:
+            self.processes.append(subprocess.Popen([BIN / program, *arguments], env=self.env, stdout=log, stderr=log))
+
+    def _is_ready(self):
+        for process in self.processes:
+            assert process.poll() is None, (self.folder / f"{process.args[0].name}.log").read_text()[-3000:]
+        if not self.ca.exists():
+            return False
+        self.pool = urllib3.PoolManager(maxsize=32, ca_certs=self.ca, retries=False, timeout=90)
+        with contextlib.suppress(urllib3.exceptions.HTTPError):
+            headers = {"Authorization": f"Bearer {self.token}"}
+            return self.pool.request("GET", f"{self.url}/readyz", headers=headers).status == 200
+        return False
+
+
+class Namespace:
+    """One test's namespace, with the shipped RBAC rules and a run called `run`."""
+
+    def __init__(self, cluster):
+        self.cluster, self.request = cluster, cluster.request
+        made = self.request("POST", "/api/v1/namespaces", {"metadata": {"generateName": "test-"}})
+        self.name = made["metadata"]["name"]
+        self.core = f"/api/v1/namespaces/{self.name}"
+        self.pods_path = f"{self.core}/pods"
+        self.tasks_path, self.runs_path = self.path("tasks"), self.path("runs")
+        self.kubectl("apply", "--validate=false", "-f", EXAMPLE / "rbac.yaml")
+        token = self.request("POST", f"{self.core}/serviceaccounts/task-operator/token", {"spec": {}})["status"][
+            "token"
+        ]
+        self.kubeconfig = cluster.write_kubeconfig(self.name, token)
+        until(lambda: cluster.serves(self.tasks_path, token), "the role is in force")
+        self.add_run("run")
+
+    def path(self, plural):
+        return f"/apis/{API_VERSION}/namespaces/{self.name}/{plural}"
+
+    def kubectl(self, *arguments):
+        return self.cluster.kubectl(f"--namespace={self.name}", *arguments)
+
+    async def client(self, admin=False):
+        """By default it has the operator's rights and no more."""
+        return await config.new_client_from_config(str(self.cluster.kubeconfig if admin else self.kubeconfig))
+
+    def add_run(self, name):
+        self.request("POST", self.runs_path, {"apiVersion": API_VERSION, "kind": "Run", "metadata": {"name": name}})
+
+    def end_run(self, name):
+        self.request("PATCH", f"{self.runs_path}/{name}", {"spec": {"ended": True}})
+
+    def add_task(self, name, *fates, run="run", kind="Task", **spec):
+        """`fates` tell the node what becomes of each attempt. The last one repeats."""
+        template = {
+            "metadata": {"annotations": {"fates": " ".join(fates or ["runs"])}, "labels": {"task": name[:8]}},
+            "spec": {"containers": [{"name": "main", "image": "busybox"}], **spec},
+        }
+        body = {"metadata": {"name": name}, "spec": {"run": run, "template": template}}
+        return self.request("POST", self.path(f"{kind.lower()}s"), {"apiVersion": API_VERSION, "kind": kind, **body})
+
+    def status(self, name):
+        return status_of(self.request("GET", f"{self.tasks_path}/{name}"))
+
+    def statuses(self):
+        return {task["metadata"]["name"]: status_of(task) for task in self.request("GET", self.tasks_path)["items"]}
+
+    def reaches(self, name, *phases):
+        until(lambda: self.status(name).get("phase") in phases, f"{name} is {' or '.join(phases)}")
+        return self.status(name)
+
+    def pods(self):
+        return self.request("GET", self.pods_path)["items"]
+
+
+def status_of(task):
+    return task.get("status", {}).get("holdoff", {})
