@@ -56,6 +56,7 @@ class Keeper:
             stdout = subprocess.PIPE
             stderr = subprocess.STDOUT if os.path.sameopenfile(1, 2) else subprocess.PIPE  # keeps their order
         self.write_record()  # first: from here on, the attempt is never started again
+        self.launched_at = self.now()
         try:
             self.child = subprocess.Popen(
                 orders["command"],
@@ -69,7 +70,6 @@ class Keeper:
         except OSError:
             os.unlink(orders["record"])
             raise
-        self.launched_at = self.now()
         for stream, target in ((self.child.stdout, 1), (self.child.stderr, 2)):
             if stream is not None:
                 self.copiers.append(threading.Thread(target=self.copy, args=(stream, target), daemon=True))

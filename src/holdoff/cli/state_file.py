@@ -28,8 +28,19 @@ def write_state(path: str, state: State) -> None:
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(target, temporary)
         os.replace(temporary, target)
+        _sync_directory(os.path.dirname(target))
     except OSError as error:
         raise OSError(error.errno, f"the state was not saved: {error.strerror}", path) from None
     finally:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
+
+
+def _sync_directory(path: str) -> None:
+    """Make a rename outlast a power cut, on systems that allow it."""
+    with contextlib.suppress(OSError):
+        directory = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)

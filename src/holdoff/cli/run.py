@@ -1,0 +1,137 @@
+"""Run a command, with no shell in between, and run it again for as long as a policy says so.
+
+Its failures are exit:N and signal:NAME. It makes progress by sending sd_notify's READY=1, or as
+the --progress options say. Output passes through. SIGINT, SIGTERM and SIGQUIT are forwarded and
+end the retrying; SIGHUP, SIGUSR1, SIGUSR2 and SIGWINCH are forwarded.
+
+Exit status: the command's last (128 plus the signal for a kill), or 125 for holdoff's own errors.
+
+Example:
+
+  holdoff run flyte-backend --state server.json --progress-text listening -- ./server --port 8080
+"""
+
+import argparse
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from holdoff import telemetry
+from holdoff.cli import add_config_option, complain
+from holdoff.cli.state_file import read_state
+from holdoff.config.load import load
+from holdoff.core import values
+from holdoff.core.decision import GIVE_UP
+
+BAD_INPUT = 125
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "holdoff run POLICY [options] -- COMMAND [ARGUMENT ...]"
+    parser.add_argument("policy", metavar="POLICY", help="a policy of the file, or a shipped one")
+    add_config_option(parser)
+    parser.add_argument("--state", metavar="FILE", help="keep the counts here, so that they outlive this process")
+    parser.add_argument("--revive", action="store_true", help="if the work in --state has ended, start it afresh")
+    parser.add_argument("--progress-text", metavar="TEXT", help="printing this is progress")
+    parser.add_argument("--progress-after", metavar="DURATION", help="staying up this long is progress")
+    parser.add_argument(
+        "--grace", metavar="DURATION", default="10s", help="from SIGTERM to SIGKILL after a time-out (default: 10s)"
+    )
+    _take_command_after_dashes(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if os.name != "posix":
+        raise ValueError("holdoff run needs Linux or another POSIX system")
+    from holdoff.cli.supervisor import Child, Supervisor
+
+    policy = load(args.config).policy(args.policy)
+    settings = {name: vars(args)[name] for name in ("progress_text", "progress_after", "grace")}
+    if shutil.which(args.argv[0]) is None:  # now, so that a slip is not stored as a give-up
+        raise FileNotFoundError(errno.ENOENT, "command not found, or not executable", args.argv[0])
+    if args.state is None and args.revive:
+        raise ValueError("--revive needs --state")
+
+    with contextlib.ExitStack() as stack:
+        path = args.state
+        if path is None:
+            path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="holdoff-")), "state")
+        elif not path or os.path.exists(path):
+            read_state(path)  # nothing is created beside a file that is not a record
+        directory = os.path.realpath(path) + ".d"
+        try:
+            child = Child(directory, args.argv, **settings)
+        except values.SettingError as error:
+            raise ValueError(f"--{error.setting.replace('_', '-')}: {error.problem}") from None
+        stack.enter_context(_sole_supervisor(path, directory))
+        stack.enter_context(_decisions_on_stderr())
+        supervisor = Supervisor(policy, path, child, revive=args.revive)
+        earlier = supervisor.state.decision
+        asyncio.run(supervisor.run())
+
+    decision = supervisor.state.decision
+    if earlier.final:
+        complain(f"nothing was started, as this work has ended: {decision}")
+    if args.state and (earlier.final or decision.action is GIVE_UP):
+        complain(f"to start afresh, run this again with --revive, which clears the counts in {args.state}")
+    if supervisor.stopped_by is not None and not decision.final:
+        return 128 + supervisor.stopped_by if child.status is None else child.status
+    if decision.action is not GIVE_UP:
+        return child.status or 0
+    return child.status or BAD_INPUT  # never 0, though a child may answer a time-out's SIGTERM with that
+
+
+def _take_command_after_dashes(parser: argparse.ArgumentParser) -> None:
+    """argparse would drop a `--` of the command's own, and exit with 2, which could be the command's status."""
+    parse_options = parser.parse_known_args
+
+    def parse(argv: Sequence[str], namespace: None = None) -> tuple[Any, list[str]]:
+        dashes = argv.index("--") if "--" in argv else len(argv)
+        args, unknown = parse_options(argv[:dashes], namespace)
+        args.argv = list(argv[dashes + 1 :])
+        if not args.argv:
+            refuse("give the command to run after --")
+        if unknown:
+            refuse(f"unrecognized arguments: {' '.join(unknown)}")
+        return args, []
+
+    def refuse(message: str) -> NoReturn:
+        parser.print_usage(sys.stderr)
+        complain(message)
+        sys.exit(BAD_INPUT)
+
+    vars(parser).update(parse_known_args=parse, error=refuse)
+
+
+@contextlib.contextmanager
+def _sole_supervisor(path: str, directory: str) -> Iterator[None]:
+    import fcntl
+
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(directory)
+    with open(os.path.join(directory, "lock"), "ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OSError(errno.EBUSY, "another holdoff run is using this state", path) from None
+        yield
+
+
+@contextlib.contextmanager
+def _decisions_on_stderr() -> Iterator[None]:
+    logger, handler, level = telemetry.logger, logging.StreamHandler(), telemetry.logger.level
+    handler.setFormatter(logging.Formatter("holdoff: %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

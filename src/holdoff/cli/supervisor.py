@@ -1,0 +1,146 @@
+"""What `holdoff run` adds to a `Reconciler` and a `ProcessLauncher`: a store of one file, and signals."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+import attrs
+
+from holdoff.adapters.process import ProcessLauncher, _Folder
+from holdoff.adapters.process_keeper import ENDING_SIGNALS
+from holdoff.cli import complain
+from holdoff.cli.state_file import read_state, write_state
+from holdoff.core.policy import Policy
+from holdoff.core.state import State
+from holdoff.drivers.ports import Observation, Stored
+from holdoff.drivers.reconciler import Reconciler
+
+_KEY = "command"  # the same whatever the command, so that a changed one still finds the child of the old
+_FORWARDED = (*ENDING_SIGNALS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
+_POLL = 0.5  # the end of a child of our own is heard of at once, by SIGCHLD
+
+
+class _HungUp(Exception):
+    """The child died of a SIGHUP that we forwarded. That was a terminal closing, not a request to reload."""
+
+
+class Child(ProcessLauncher):
+    _stdin = None
+    status: int | None = None  # of the last attempt that was discarded, as a shell would give it
+    hung_up = 0  # the last attempt that was sent SIGHUP
+
+    @property
+    def folder(self) -> _Folder:
+        return self._folder(_KEY)
+
+    async def launch(self, key: str, attempt: int) -> None:
+        self.status = None
+        await super().launch(key, attempt)
+
+    async def observe(self, key: str, attempt: int) -> Observation | None:
+        seen = await super().observe(key, attempt)
+        if attempt == self.hung_up and seen and seen.failure and seen.failure.code == "signal:HUP":
+            raise _HungUp
+        return seen
+
+    def is_alive(self, attempt: int) -> bool:
+        seen = self._observe(self.folder, attempt)
+        return seen is not None and seen.phase in ("pending", "running")
+
+    def _remove(self, file: Path) -> None:
+        if file.suffix == ".json" and (record := self.folder.read(int(file.stem))):
+            code = record["returncode"]
+            self.status = code if code is None or code >= 0 else 128 - code
+        super()._remove(file)
+
+
+class Supervisor:
+    """It is also the reconciler's store. The caller makes sure that nobody else uses the file."""
+
+    def __init__(self, policy: Policy, path: str, child: Child, *, revive: bool) -> None:
+        self._path, self._child = path, child
+        self._reconciler = Reconciler(policy, store=self, launcher=child, poll=_POLL)
+        self._is_new = not os.path.exists(path)
+        self._signals: list[int] = []
+        self._woken = asyncio.Event()
+        self.stopped_by: int | None = None
+        self.state = State() if self._is_new else read_state(path)
+        if revive and self.state.decision.final:
+            self.state = State(self.state.attempt, self.state.attempt)
+
+    async def load(self, key: str) -> Stored:
+        return Stored(self.state.to_json(), "")
+
+    async def save(self, key: str, data: str, *, version: str) -> bool:
+        self._store(State.from_json(data))
+        return True
+
+    async def run(self) -> None:
+        """Until the work has ended, or a signal has stopped it. No child is left."""
+        for number in (signal.SIGCHLD, *_FORWARDED):
+            if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        if self._is_new or (not self.state.decision.final and self._child.folder.fence() >= self.state.attempt):
+            await self._discard(None)  # the file was deleted, or an older one put back
+        self._store(self.state)  # nothing starts unless it can be counted
+        try:
+            while self.stopped_by is None:
+                if (wait := await self._reconcile()) is None:
+                    return
+                await self._pause(wait)
+        except _HungUp:
+            self.stopped_by = signal.SIGHUP
+        await self._stop()
+
+    async def _reconcile(self) -> float | None:
+        said = False
+        while True:
+            try:
+                return (await self._reconciler.reconcile(_KEY)).requeue_after
+            except OSError as error:
+                # A full disk is no reason to walk away from a child that still runs.
+                if not self._child.is_alive(self.state.attempt):
+                    raise
+                if not said:
+                    complain(f"{error}; trying again while the command runs")
+                said = True
+                await self._pause(_POLL)
+                if self.stopped_by is not None:
+                    return 0.0
+
+    async def _stop(self) -> None:
+        """An attempt that was told to stop neither failed nor finished: only its number is used up."""
+        state, n = self.state, self.state.attempt
+        self._child.status = None
+        if not state.decision.final and self._child.folder.record(n).exists():
+            while self._child.is_alive(n):
+                await self._pause(_POLL)
+            self._store(attrs.evolve(state, counted=n, started=n, progress=None))
+        await self._discard(n if state.decision.final else self.state.counted)
+
+    async def _discard(self, through: int | None) -> None:
+        while not await self._child.discard(_KEY, through=through):
+            await self._pause(_POLL)
+
+    async def _pause(self, seconds: float) -> None:
+        """Signals are forwarded only here, so none can slip between a decision to launch and the launch."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._woken.wait(), seconds)
+        self._woken.clear()
+        while self._signals:
+            number, n = self._signals.pop(0), self.state.attempt
+            if self._child.folder.ask(n, bytes([number])) and number == signal.SIGHUP:
+                self._child.hung_up = n
+            if number in ENDING_SIGNALS:
+                self.stopped_by = number
+
+    def _on_signal(self, number: int) -> None:
+        if number != signal.SIGCHLD:
+            self._signals.append(number)
+        self._woken.set()
+
+    def _store(self, state: State) -> None:
+        write_state(self._path, state)
+        self.state = state

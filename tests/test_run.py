@@ -1,0 +1,253 @@
+"""`holdoff run`, with real children. Tests that signal it run it as a process."""
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from holdoff import State
+from holdoff.cli import main
+from tests.processes import NOTIFY, is_alive, lines_of, wait_until
+
+POLICIES = """
+[policy.p]
+consecutive = 1
+total = 3
+backoff = 0
+classify.user = ["exit:*", "signal:*"]
+classify.fatal = ["exit:64"]
+
+[policy.slow]
+extends = "p"
+backoff = "1h"
+
+[policy.impatient]
+extends = "p"
+consecutive = 0
+progress_timeout = "100ms"
+"""
+COUNT = "echo $$ >> runs; "
+WAIT = "until [ -e go ]; do sleep 0.02; done; "
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, no_settings_from_outside):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOLDOFF_CONFIG", "retry.toml")
+    Path("retry.toml").write_text(POLICIES)
+    yield
+    (tmp_path / "go").touch()  # ends any child that a failed test has left
+
+
+def run(options, script):
+    return main(["run", *options.split(), "--", "sh", "-c", script])
+
+
+@pytest.fixture
+def start():
+    def hear_all_signals():
+        for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+
+    with contextlib.ExitStack() as stack:
+
+        def start(options, script, before=(), **more):
+            command = [*before, sys.executable, "-m", "holdoff", "run", *options.split(), "--", "sh", "-c", script]
+            supervisor = stack.enter_context(subprocess.Popen(command, preexec_fn=hear_all_signals, **more))
+            stack.callback(supervisor.kill)
+            return supervisor
+
+        yield start
+
+
+def runs(at_least=0):
+    wait_until(lambda: len(lines_of("runs")) >= at_least)
+    return [int(pid) for pid in lines_of("runs")]
+
+
+def state():
+    return State.from_json(Path("s").read_text())
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "attempts"),
+    [
+        ("exit 0", 0, 1),
+        ("exit $((2 - HOLDOFF_ATTEMPT))", 0, 2),
+        ("exit $HOLDOFF_ATTEMPT", 2, 2),
+        ("exit 64", 64, 1),
+        ("kill -KILL $$", 137, 2),
+    ],
+)
+def test_it_exits_with_the_last_status(script, status, attempts):
+    assert (run("p", COUNT + script), len(runs())) == (status, attempts)
+    assert sorted(os.listdir()) == ["retry.toml", "runs"]
+
+
+@pytest.mark.parametrize(
+    ("options", "script"), [("", NOTIFY), ("--progress-text up", "echo up"), ("--progress-after 1ms", "sleep 0.1")]
+)
+def test_progress_resets_the_consecutive_count(options, script, capfd):
+    assert (run(f"p {options}", f"{COUNT}{script}; exit 3"), len(runs())) == (3, 4)
+    assert "gave up by rule total" in capfd.readouterr().err
+
+
+def test_arguments_reach_the_command_as_they_are(capfd):
+    arguments = ["--", "--state", "-h", "$HOME; *", "", "a b"]
+    assert main(["run", "p", "--", "printf", "[%s]", *arguments]) == 0
+    assert capfd.readouterr() == ("".join(f"[{argument}]" for argument in arguments), "")
+
+
+@pytest.mark.parametrize("options", ["", "--progress-text never"])
+def test_input_and_output_pass_through(start, options):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    data = bytes(range(256)) * 4000
+    assert start(f"p {options}", "cat; echo oops >&2", **pipes).communicate(data) == (data, b"oops\n")
+
+
+def test_a_time_out_stops_the_child_and_gives_its_status(capfd):
+    assert main(["run", "impatient", "--", "sleep", "100"]) == 128 + signal.SIGTERM
+    assert "timeout:progress" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130), (signal.SIGHUP, 129)])
+def test_a_stop_is_forwarded_and_is_neither_a_failure_nor_an_end(start, number, status):
+    supervisor = start("p --state s", f"trap 'exit 0' TERM; {COUNT} {WAIT}")
+    runs(1)
+    supervisor.send_signal(number)
+    assert supervisor.wait() == status
+    assert [is_alive(pid) for pid in runs()] == [False]
+    assert (state().tallies, state().decision.final) == ({}, False)
+    assert run("p --state s", "exit $((HOLDOFF_ATTEMPT + 62))") == 64
+
+
+def test_other_signals_are_forwarded_and_stop_nothing(start):
+    names = ["HUP", "USR1", "USR2", "WINCH"]
+    traps = "".join(f"trap 'echo {name} >> heard' {name}; " for name in names)
+    supervisor = start("p", f"{traps}{COUNT} {WAIT} exit 3")
+    runs(1)
+    for name in names:
+        supervisor.send_signal(signal.Signals[f"SIG{name}"])
+        wait_until(lambda name=name: name in lines_of("heard"))
+    Path("go").touch()
+    assert (supervisor.wait(), len(runs()), lines_of("heard")) == (3, 2, names)
+
+
+def test_under_nohup_a_hangup_is_ignored(start):
+    supervisor = start("p", f"{COUNT} {WAIT} kill -HUP $$", before=["nohup"], stdout=subprocess.DEVNULL)
+    runs(1)
+    supervisor.send_signal(signal.SIGHUP)
+    Path("go").touch()
+    assert (supervisor.wait(), len(runs())) == (0, 1)
+
+
+def test_a_stop_during_a_wait_is_prompt_and_the_wait_stands(start):
+    supervisor = start("slow --state s", COUNT + "exit 3", stderr=subprocess.PIPE)
+    assert b"retry in" in supervisor.stderr.readline()
+    waiting = state()
+    supervisor.terminate()
+    assert (supervisor.wait(), len(runs()), state()) == (143, 1, waiting)
+
+
+@pytest.mark.parametrize("child_ends", ["while nobody watches", "under the next supervisor"])
+def test_counts_and_the_child_survive_sigkill(start, child_ends):
+    options, script = "p --state s --progress-text up", f"{COUNT} echo up; [ $HOLDOFF_ATTEMPT = 1 ] || {WAIT} exit 3"
+    first = start(options, script)
+    orphan = runs(2)[1]
+    first.kill()
+    first.wait()
+    assert state().tallies == {"user": 1}
+    if child_ends == "while nobody watches":
+        Path("go").touch()
+        wait_until(lambda: not is_alive(orphan))
+    with open("s") as old:
+        second = start(options, script)
+        wait_until(lambda: os.fstat(old.fileno()).st_nlink == 0)  # it has taken over
+    if child_ends == "under the next supervisor":
+        assert (is_alive(orphan), len(runs())) == (True, 2)
+        Path("go").touch()
+    assert (second.wait(), len(runs()), state().tallies) == (3, 4, {"user": 4})
+
+
+def test_a_second_supervisor_is_refused_and_a_deleted_state_ends_the_old_child_first(start, capfd):
+    first = start("p --state s", COUNT + WAIT)
+    (orphan,) = runs(1)
+    assert run("p --state s", COUNT) == 125
+    assert "s: another holdoff run is using this state" in capfd.readouterr().err
+    first.kill()
+    first.wait()
+    Path("s").unlink()
+    assert (run("p --state s", f"{COUNT} [ ! -e /proc/{orphan} ] || exit 64"), len(runs())) == (0, 2)
+
+
+@pytest.mark.parametrize(("script", "status", "later", "ended"), [("exit 3", 3, 125, "gave up"), ("", 0, 0, "done")])
+def test_work_that_has_ended_stays_ended_until_it_is_revived(script, status, later, ended, capfd):
+    assert run("p --state s", COUNT + script) == status
+    before = runs()
+    capfd.readouterr()
+    assert (run("p --state s", COUNT), runs()) == (later, before)
+    said = capfd.readouterr().err
+    assert f"nothing was started, as this work has ended: {ended}" in said
+    assert "--revive" in said
+    assert run("p --state s --revive", COUNT + "exit 4") == 4
+    assert (len(runs()), state().tallies) == (len(before) + 2, {"user": 2})
+
+
+def test_an_older_state_that_is_put_back_works():
+    run("p --state s", "exit 3")
+    Path("s").write_text(State().to_json())
+    assert (run("p --state s", COUNT), len(runs())) == (0, 1)
+
+
+def test_a_disk_that_fills_loses_neither_the_child_nor_its_failure(start):
+    script = f"{COUNT} until [ -e full ]; do sleep 0.02; done; echo up; {WAIT} exit 64"
+    supervisor = start("p --state s --progress-text up", script, stderr=subprocess.PIPE)
+    runs(1)
+    wait_until(lambda: state().started)
+    resource.prlimit(supervisor.pid, resource.RLIMIT_FSIZE, (0, 0))
+    Path("full").touch()
+    assert b"the state was not saved" in supervisor.stderr.readline()
+    assert supervisor.poll() is None
+    Path("go").touch()
+    assert supervisor.wait() == 125
+    assert (run("p --state s", COUNT), len(runs())) == (64, 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "required: POLICY"),
+        ("p", "give the command to run after --"),
+        ("p touch runs", "give the command to run after --"),
+        ("p --stat3 -- touch runs", "unrecognized arguments: --stat3"),
+        ("slwo -- touch runs", "did you mean 'slow'"),
+        ("p --config none.toml -- touch runs", "none.toml"),
+        ("p --progress-after soon -- touch runs", "--progress-after: 'soon' is not a duration"),
+        ("p --progress-text= -- touch runs", "--progress-text: expected some text"),
+        ("p --revive -- touch runs", "--revive needs --state"),
+        ("p --state retry.toml -- touch runs", "retry.toml: damaged state record"),
+        ("p --state nowhere/s -- touch runs", "nowhere/s.d: No such file or directory"),
+        ("p --state= -- touch runs", "No such file or directory"),
+        ("p --state s -- no-such-program", "no-such-program: command not found"),
+    ],
+)
+def test_its_own_errors_are_125_and_change_nothing(arguments, message, capfd):
+    try:
+        status = main(["run", *arguments.split()])
+    except SystemExit as usage:
+        status = usage.code
+    assert status == 125
+    assert message in capfd.readouterr().err
+    assert (os.listdir(), Path("retry.toml").read_text()) == (["retry.toml"], POLICIES)
+
+
+def test_a_program_that_cannot_be_executed_is_125(capfd):
+    Path("program").write_text("not a program")
+    Path("program").chmod(0o755)
+    assert main(["run", "p", "--", "./program"]) == 125
+    assert "Exec format error" in capfd.readouterr().err
