@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from holdoff import telemetry
-from holdoff.config import sources
+from holdoff.config import service_config, sources
 from holdoff.config.catalog import Catalog
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.core import values
@@ -24,6 +24,7 @@ def load(path: Path | None = None, *, env: Mapping[str, str] | None = None) -> "
     """Read a TOML file and the `HOLDOFF_` variables. Any mistake in either raises `ConfigError` now.
 
     The file is `path`, or else `HOLDOFF_CONFIG`; none is searched for. `env` replaces `os.environ`.
+    A `.json` file is read as a gRPC service config: see `Config.for_method`.
     """
     return Config(path, env)
 
@@ -34,7 +35,11 @@ def locate(path: Path | None, env: Mapping[str, str] | None) -> tuple[str | None
 
 
 def parse(content: bytes, path: str) -> Entry:
-    return sources.parse_toml(content, path)
+    return service_config.parse(content, path) if _is_json(path) else sources.parse_toml(content, path)
+
+
+def _is_json(path: str | None) -> bool:
+    return path is not None and path.lower().endswith(".json")
 
 
 def open_catalog(path: Path | None, env: Mapping[str, str] | None, *, allow_endless: bool = False) -> Catalog:
@@ -63,6 +68,7 @@ class Config:
         self._catalog = self._read(self._seen)
         self._lock = threading.Lock()
         self._policies: dict[str, Policy] = {}  # those that have been asked for, by folded name
+        self._by_method: dict[str, Policy | None] = {}  # read on every gRPC call, so without the lock
         self._live: dict[str, LivePolicy] = {}
         self._gates: dict[tuple[str, ...], Any] = {}  # the ones in use, which hold the tokens
 
@@ -75,6 +81,18 @@ class Config:
         """A policy of the file, or a shipped one, as it is now."""
         with self._lock:
             return self._policy(name)
+
+    def for_method(self, method: str) -> Policy | None:
+        """The policy for the gRPC method `/pkg.Service/Method`, as it is now, or None if there is none.
+
+        That is the one named `pkg.Service/Method`, or else `pkg.Service/*`, or else `default`.
+        """
+        if method not in (known := self._by_method):
+            with self._lock:
+                known, defined = self._by_method, self.names
+                name = next((name for name in service_config.policy_names(method) if name in defined), None)
+                known[method] = None if name is None else self._policy(name)
+        return known[method]
 
     def live(self, name: str) -> LivePolicy:
         """A policy that follows the file: after `reload`, drivers go on under the new one with their counts."""
@@ -102,7 +120,7 @@ class Config:
                     telemetry.logger.error("keeping the last good policies: %s", printable(str(error)))
                 self._seen = content or str(error)
                 return False
-            self._seen, self._catalog, self._policies = content, catalog, {}
+            self._seen, self._catalog, self._policies, self._by_method = content, catalog, {}, {}
             for name, live in self._live.items():
                 live.current = self._policy(name)
         telemetry.logger.info("reloaded %s", printable(self._path))
@@ -124,6 +142,9 @@ class Config:
         finally:
             stop.set()
             thread.join()
+
+    def _is_for_methods(self) -> bool:
+        return _is_json(self._path) or any("/" in name or name == service_config.DEFAULT for name in self.names)
 
     def _read(self, content: bytes | None) -> Catalog:
         catalog = Catalog(None if content is None else parse(content, self._shown_path or ""), self._env)
