@@ -1,0 +1,76 @@
+"""grpcio channels, sync and aio, whose unary and server-streaming calls are retried.
+
+The channel is wrapped, not intercepted: an interceptor cannot turn gRPC's own retries off, and a sync one makes
+`.future()` block until the last attempt.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+from holdoff import extras
+
+with extras.required("grpc"):
+    import grpc
+
+from holdoff.adapters.grpc import aio_channel, sync_channel
+from holdoff.adapters.grpc.rpc import PolicyFor
+from holdoff.config.load import Config
+from holdoff.core.policy import PolicySource
+from holdoff.drivers.run import Hook, Options, source_of
+from holdoff.gates.limiter import refuse_async_limiter
+
+__all__ = ["retrying_channel"]
+
+C = TypeVar("C", bound=grpc.Channel | grpc.aio.Channel)
+
+_OWN_RETRIES = "grpc.enable_retries"
+
+
+def retrying_channel(
+    policy: PolicySource | Config,
+    open_channel: Callable[..., C],
+    /,
+    *args: Any,
+    options: Iterable[tuple[str, Any]] | None = None,
+    recover: Callable[[Any], Any] | None = None,
+    on_retry: Hook | None = None,
+    on_give_up: Hook | None = None,
+    **kwargs: Any,
+) -> C:
+    """Call `open_channel(*args, options=..., **kwargs)` with gRPC's own retries off, and retry under `policy`.
+
+        channel = retrying_channel(policy, grpc.aio.secure_channel, "example.com:443", credentials)
+
+    A `Config`, such as a loaded service config, gives each method its own policy. `recover` and the hooks are
+    those of `holdoff.retry`.
+    """
+    policy_for = _policy_for(policy)
+    if not callable(open_channel):
+        raise TypeError(
+            "gRPC's own retries can be turned off only as a channel is opened, so give the function that opens it:"
+            " retrying_channel(policy, grpc.insecure_channel, target)"
+        )
+    options = list(options or ())
+    if any(name == _OWN_RETRIES and value for name, value in options):
+        raise ValueError(f"{_OWN_RETRIES} would multiply gRPC's own retries with the policy's; leave it out")
+    channel = open_channel(*args, options=[*options, (_OWN_RETRIES, 0)], **kwargs)
+    hooks = Options(on_retry=on_retry, on_give_up=on_give_up, recover=recover)
+    if isinstance(channel, grpc.aio.Channel):
+        return cast(C, aio_channel.Channel(channel, policy_for, hooks))
+    if not isinstance(channel, grpc.Channel):
+        raise TypeError(f"expected a function that returns a gRPC channel, but it returned {type(channel).__name__}")
+    if not isinstance(policy, Config):
+        refuse_async_limiter(policy.current)
+    return cast(C, sync_channel.Channel(channel, policy_for, hooks))
+
+
+def _policy_for(policy: PolicySource | Config) -> PolicyFor:
+    if not isinstance(policy, Config):
+        source = source_of(policy)
+        return lambda method: source
+    if not policy._is_for_methods():
+        raise ValueError(
+            "this configuration names no gRPC method, so nothing would be retried: give one of its policies, as in"
+            " config.policy('grpc'), or name a policy 'package.Service/Method', 'package.Service/*' or 'default'"
+        )
+    return policy.for_method

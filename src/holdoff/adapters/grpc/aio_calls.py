@@ -1,0 +1,214 @@
+"""What an aio caller holds: a call that behaves as grpcio's own, and stands for all attempts. One task drives it."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Generator
+from typing import Any, Self
+
+import grpc
+
+from holdoff.adapters.grpc.rpc import CANCELLED_DETAILS, EMPTY_HEADERS_SECONDS, Rpc
+
+
+def _local_error(code: grpc.StatusCode, details: str) -> grpc.aio.AioRpcError:
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details, details)
+
+
+class Call(grpc.aio.Call):
+    def __init__(self, rpc: Rpc, invoke: Callable[..., Any]) -> None:
+        rpc.keep_request()
+        self._rpc, self._invoke = rpc, invoke
+        self._attempt: Any = None  # the latest
+        self._value: Any = None
+        self._error: Exception | None = None
+        self._cancelled = False
+        self._ended = asyncio.Event()
+        self._task = asyncio.get_event_loop().create_task(self._drive())
+        self._task.add_done_callback(self._finish)
+
+    async def _drive(self) -> None:
+        rpc = self._rpc
+        try:
+            while await rpc.run.begin_async():
+                try:
+                    self._attempt = rpc.send(self._invoke)
+                    value = await self._follow(self._attempt)
+                except Exception as error:
+                    rpc.raised(error)
+                else:
+                    rpc.run.returned(value)
+            self._value = rpc.result(_local_error)
+        except Exception as error:
+            self._error = error  # kept out of the task, which would complain if nobody asked for it
+
+    async def _follow(self, attempt: Any) -> Any:
+        """The attempt's response, or its error."""
+        raise NotImplementedError
+
+    def _finish(self, task: "asyncio.Task[None]") -> None:
+        self._cancelled |= task.cancelled()
+        if self._attempt is not None:
+            self._attempt.cancel()
+        self._rpc.close()
+        self._ended.set()
+
+    def cancel(self) -> bool:
+        if self.done():
+            return False
+        self._cancelled = True
+        return self._task.cancel()
+
+    def cancelled(self) -> bool:
+        return self._cancelled
+
+    def done(self) -> bool:
+        return self._cancelled or self._task.done()
+
+    def time_remaining(self) -> float | None:
+        return self._rpc.time_remaining()
+
+    def add_done_callback(self, callback: Callable[[Any], object]) -> None:
+        if self._ended.is_set():
+            callback(self)
+        else:
+            self._task.add_done_callback(lambda _: callback(self))
+
+    async def initial_metadata(self) -> Any:
+        return await self._status("initial_metadata")
+
+    async def trailing_metadata(self) -> Any:
+        return await self._status("trailing_metadata")
+
+    async def code(self) -> Any:
+        return await self._status("code")
+
+    async def details(self) -> Any:
+        return await self._status("details")
+
+    async def debug_error_string(self) -> Any:
+        return await self._status("debug_error_string")
+
+    async def wait_for_connection(self) -> None:
+        await self._result()
+
+    async def _status(self, part: str) -> Any:
+        await self._ended.wait()
+        error = _local_error(grpc.StatusCode.CANCELLED, CANCELLED_DETAILS) if self._cancelled else self._error
+        if error is None and self._attempt is not None:
+            return await getattr(self._attempt, part)()
+        if not isinstance(error, grpc.aio.AioRpcError):
+            error = _local_error(grpc.StatusCode.UNKNOWN, repr(error))
+        return getattr(error, part)()
+
+    async def _result(self) -> Any:
+        try:
+            await self._ended.wait()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        if self._cancelled:
+            raise asyncio.CancelledError
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+
+class UnaryCall(Call, grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._result().__await__()
+
+    async def _follow(self, attempt: Any) -> Any:
+        return await attempt
+
+
+class StreamCall(Call, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
+    """Reads ahead to the first message, which commits the call. The caller reads the rest for itself."""
+
+    def __init__(self, rpc: Rpc, invoke: Callable[..., Any]) -> None:
+        self._messages: Any = None  # of the attempt that gave that message
+        self._unread: tuple[Any, ...] = ()
+        self._headers: Any = None  # of an attempt that the server has taken up, until it fails
+        self._readable, self._answered = asyncio.Event(), asyncio.Event()
+        super().__init__(rpc, invoke)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if (message := await self.read()) is grpc.aio.EOF:
+            raise StopAsyncIteration
+        return message
+
+    async def read(self) -> Any:
+        try:
+            await self._readable.wait()
+            if self._messages is not None and not self._cancelled:
+                unread, self._unread = self._unread, ()
+                with contextlib.suppress(StopAsyncIteration, grpc.RpcError):  # the task reports how it ended
+                    return unread[0] if unread else await anext(self._messages)
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        await self._result()
+        return grpc.aio.EOF
+
+    async def initial_metadata(self) -> Any:
+        """Those of the first attempt that the server takes up. Handing them out commits the call."""
+        while not self._answered.is_set():  # it is cleared again if that attempt fails
+            await self._answered.wait()
+        if self._headers is None:
+            return await super().initial_metadata()
+        self._rpc.committed = True
+        return self._headers
+
+    async def wait_for_connection(self) -> None:
+        await self.initial_metadata()
+        if self.done():
+            await self._result()
+
+    async def _follow(self, attempt: Any) -> None:
+        try:
+            async with asyncio.timeout(self._rpc.run.policy.progress_timeout) as patience:
+                await self._read_first(attempt)
+        except Exception:
+            attempt.cancel()
+            if patience.expired():
+                raise self._rpc.stalled() from None
+            raise
+        if (code := await attempt.code()) is not grpc.StatusCode.OK:
+            if attempt.cancelled():
+                raise asyncio.CancelledError
+            raise grpc.aio.AioRpcError(
+                code,
+                await attempt.initial_metadata(),
+                await attempt.trailing_metadata(),
+                await attempt.details(),
+                await attempt.debug_error_string(),
+            )
+
+    async def _read_first(self, attempt: Any) -> None:
+        await attempt.wait_for_connection()  # raises if it could not be sent, when no headers would ever come
+        headers, messages = await attempt.initial_metadata(), aiter(attempt)
+        offer = asyncio.get_running_loop().call_later(0 if headers else EMPTY_HEADERS_SECONDS, self._offer, headers)
+        try:
+            self._unread = (await anext(messages),)
+            self._messages, self._rpc.committed = messages, True
+            self._rpc.run.progress()
+            self._offer(headers)
+            self._readable.set()
+        except StopAsyncIteration:
+            pass
+        finally:
+            offer.cancel()
+            if not self._rpc.committed:
+                self._headers = None
+                self._answered.clear()
+
+    def _offer(self, headers: Any) -> None:
+        self._headers = headers
+        self._answered.set()
+
+    def _finish(self, task: "asyncio.Task[None]") -> None:
+        super()._finish(task)
+        self._readable.set()
+        self._answered.set()
