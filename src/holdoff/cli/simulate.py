@@ -16,16 +16,18 @@ import json
 import shutil
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import attrs
 
 from holdoff.analysis.simulate import Fleet, Outage, simulate
-from holdoff.analysis.simulate.workloads import Workload
+from holdoff.analysis.simulate.workloads import DAY, Workload
 from holdoff.cli import add_config_option, complain
 from holdoff.config.load import open_catalog
 from holdoff.core import values
 
 _OUTAGE, _FLEET = attrs.fields_dict(Outage), attrs.fields_dict(Fleet)
+_SPELLINGS: dict[str, Callable[[Any], str]] = {"TIME": values.spell, "RATE": lambda rate: f"{rate * DAY:g}/d"}
 _BAR_WIDTH = 30
 
 
@@ -85,8 +87,11 @@ def _option(setting: str) -> str:
 
 
 def _defaults(setting: str) -> str:
-    defaults = [fields[setting].default for fields in (_OUTAGE, _FLEET) if setting in fields]
-    shown = dict.fromkeys(str(default) for default in defaults if type(default) in (int, str))
+    shown = dict.fromkeys(
+        _SPELLINGS.get(field.metadata["metavar"], str)(field.default)
+        for field in (_OUTAGE.get(setting), _FLEET.get(setting))
+        if field is not None and isinstance(field.default, int | float | str)
+    )
     return f" Default: {', or for a fleet '.join(shown)}." if shown else ""
 
 

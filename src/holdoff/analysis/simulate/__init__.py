@@ -1,7 +1,7 @@
 """Policies side by side under one workload, in virtual time.
 
-`workloads` holds the settings, and `models` says what becomes of each attempt. `processes` takes clients through
-the real step and copies of the real gates, as the drivers do. `engine` joins them, and `report` and `plot` show
+`workloads` holds the settings, and `models` says what becomes of each attempt. `process` and `drivers` take
+clients through the real step and copies of the real gates. `engine` joins them, and `report` and `plot` show
 what happened.
 """
 

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from random import Random
 
 from holdoff.analysis.simulate.agenda import Agenda
+from holdoff.analysis.simulate.drivers import Calls, Queue
 from holdoff.analysis.simulate.gates import GateCopier, is_shared, label
 from holdoff.analysis.simulate.models import Cluster, Service
-from holdoff.analysis.simulate.processes import Calls, Client, Process, Queue, Tally, World
+from holdoff.analysis.simulate.process import Client, Process
 from holdoff.analysis.simulate.report import GateUse, Result, Simulation
 from holdoff.analysis.simulate.workloads import Fleet, Outage, Workload
+from holdoff.analysis.simulate.world import Tally, World
 from holdoff.core import values
 from holdoff.core.gate import ROLES
 from holdoff.core.policy import Policy, PolicySource
@@ -58,7 +60,7 @@ def run(policy: Policy, workload: Workload, seed: int, on_progress: Callable[[fl
     )
     agenda, tally, arrivals = Agenda(), Tally(), model.arrivals
     world = World(policy, model, agenda, tally, Random(seed).random)
-    copier = GateCopier(policy, lambda: agenda.now, tally.breaker_changed)
+    copier = GateCopier(policy, agenda, tally.breaker_changed)
     processes: list[Process] = []
 
     def arrive(index: int) -> None:

@@ -9,10 +9,11 @@ from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.values import spell
 
+HOUR, DAY = 3600, 86400
 DRIVERS = ("call", "queue")
 MOST_CLIENTS = 10_000_000
 # An attempt must move the time on, at any time that a run can reach, or a retry with no wait would stop the clock.
-SHORTEST_ATTEMPT, LONGEST_RUN = 1e-3, 3650 * 86400.0
+SHORTEST_ATTEMPT, LONGEST_RUN = 1e-3, 3650 * DAY
 
 
 def population(value: int | str) -> int:
@@ -72,17 +73,17 @@ class Outage:
     clients: int = attrs.field(
         default=3000, converter=population, metadata=_about("N", "Clients, each with one request to make.")
     )
-    spread: float = attrs.field(default="1m", converter=values.duration, metadata=_SPREAD)
+    spread: float = attrs.field(default=60, converter=values.duration, metadata=_SPREAD)
     capacity: float = attrs.field(
         default=attrs.Factory(_twice_the_traffic, takes_self=True),
         converter=capacity_rate,
         metadata=_about("RATE", "Attempts served in each second; the rest fail. By default, twice the traffic."),
     )
     down_at: float = attrs.field(
-        default="10s", converter=values.duration, metadata=_about("TIME", "When the outage starts.")
+        default=10, converter=values.duration, metadata=_about("TIME", "When the outage starts.")
     )
     down_for: float = attrs.field(
-        default="20s", converter=values.duration, metadata=_about("TIME", "How long it lasts; 0 is no outage.")
+        default=20, converter=values.duration, metadata=_about("TIME", "How long it lasts; 0 is no outage.")
     )
     hang: float = attrs.field(
         default=0,
@@ -90,7 +91,7 @@ class Outage:
         metadata=_about("TIME", "Attempts in the outage hang this long, and fail."),
     )
     latency: float = attrs.field(
-        default="50ms", converter=attempt_length, metadata=_about("TIME", "How long an answer takes, good or bad.")
+        default=0.05, converter=attempt_length, metadata=_about("TIME", "How long an answer takes, good or bad.")
     )
     error: Failure | None = attrs.field(
         default=None,
@@ -115,7 +116,7 @@ class Outage:
     )
     processes: int = attrs.field(default=1, converter=values.positive_count, metadata=_PROCESSES)
     groups: int = attrs.field(default=1, converter=values.positive_count, metadata=_GROUPS)
-    until: float = attrs.field(default="1d", converter=run_length, metadata=_UNTIL)
+    until: float = attrs.field(default=DAY, converter=run_length, metadata=_UNTIL)
 
     def __attrs_post_init__(self) -> None:
         if self.workers is not None and self.driver != "queue":
@@ -139,23 +140,27 @@ class Fleet:
     """Long jobs that crash and are preempted at random. When a gate refuses a launch, the job waits."""
 
     jobs: int = attrs.field(default=1000, converter=population, metadata=_about("N", "Jobs to run."))
-    spread: float = attrs.field(default="1h", converter=values.duration, metadata=_SPREAD)
+    spread: float = attrs.field(default=HOUR, converter=values.duration, metadata=_SPREAD)
     work: float = attrs.field(
-        default="4h", converter=values.positive_duration, metadata=_about("TIME", "How long a job must run.")
+        default=4 * HOUR, converter=values.positive_duration, metadata=_about("TIME", "How long a job must run.")
     )
     startup: float = attrs.field(
-        default="30s",
+        default=30,
         converter=attempt_length,
         metadata=_about("TIME", "From a launch until the job runs, which is progress."),
     )
     checkpoint: float = attrs.field(
-        default="30m", converter=values.duration, metadata=_about("TIME", "How often a job saves its work; 0 is never.")
+        default=HOUR / 2,
+        converter=values.duration,
+        metadata=_about("TIME", "How often a job saves its work; 0 is never."),
     )
     crash_rate: float = attrs.field(
-        default="2/d", converter=values.rate, metadata=_about("RATE", "Crashes of each running job.")
+        default=2 / DAY, converter=values.rate, metadata=_about("RATE", "Crashes of each running job.")
     )
     preemption_rate: float = attrs.field(
-        default="12/d", converter=values.rate, metadata=_about("RATE", "Preemptions of each job, running or starting.")
+        default=12 / DAY,
+        converter=values.rate,
+        metadata=_about("RATE", "Preemptions of each job, running or starting."),
     )
     broken: float = attrs.field(
         default=0, converter=fraction, metadata=_about("SHARE", "Jobs that always crash as soon as they run.")
@@ -172,11 +177,11 @@ class Fleet:
     )
     processes: int = attrs.field(default=1, converter=values.positive_count, metadata=_PROCESSES)
     groups: int = attrs.field(default=1, converter=values.positive_count, metadata=_GROUPS)
-    until: float = attrs.field(default="7d", converter=run_length, metadata=_UNTIL)
+    until: float = attrs.field(default=7 * DAY, converter=run_length, metadata=_UNTIL)
 
     def __str__(self) -> str:
         broken = f" {self.broken * 100:.3g}% are broken." if self.broken else ""
-        crashes, preemptions = self.crash_rate * 86400, self.preemption_rate * 86400
+        crashes, preemptions = self.crash_rate * DAY, self.preemption_rate * DAY
         return (
             f"{counted(self.jobs, 'job')} of {spell(self.work)} {_arriving(self.spread)}."
             f" Each has {crashes:,.6g} crashes and {preemptions:,.6g} preemptions a day.{broken}"
