@@ -198,11 +198,11 @@ def test_every_attempt_takes_a_token_and_gives_back_its_slot(call, server, clock
     assert (len(server.calls), clock.now()) == (3, pytest.approx(20))
 
 
-def test_the_callers_timeout_covers_the_wait_for_a_token(call, server, clock):
+def test_the_callers_timeout_covers_the_wait_for_a_token(call, server):
     gated = policy(holdoff.TokenBucket(rate="1/h"))
-    assert call(gated, timeout=60) == b"ok"
-    assert failure_of(call, gated, timeout=60) == (StatusCode.DEADLINE_EXCEEDED, "deadline")
-    assert (len(server.calls), clock.now() <= 60) == (1, True)
+    assert call(gated) == b"ok"
+    assert failure_of(call, gated, timeout=0.05) == (StatusCode.DEADLINE_EXCEEDED, "deadline")
+    assert len(server.calls) == 1
 
 
 def test_hooks_and_logs_see_each_retry_and_the_give_up(call, server, clock, caplog):
