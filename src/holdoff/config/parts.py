@@ -13,13 +13,14 @@ from holdoff.gates.breaker import CircuitBreaker
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.budget import GrpcBudget, RetryBudget
 from holdoff.gates.concurrency import ConcurrencyLimit
+from holdoff.gates.shared import SharedGate, SharedGrpcBudget, SharedRetryBudget, SharedTokenBucket
 from holdoff.rules import BUILT_IN
 
 BACKENDS = ("holdoff", "aiolimiter")
 # By role. A table gives the first class that has all of its keys.
 GATES: dict[str, tuple[type[Any], ...]] = {
-    "limiter": (TokenBucket,),
-    "budget": (RetryBudget, GrpcBudget),
+    "limiter": (TokenBucket, SharedTokenBucket),
+    "budget": (RetryBudget, GrpcBudget, SharedRetryBudget, SharedGrpcBudget),
     "breaker": (CircuitBreaker,),
     "concurrency": (ConcurrencyLimit,),
 }
@@ -37,6 +38,11 @@ def fields_of(cls: type[Any]) -> "dict[str, attrs.Attribute[Any]]":
     """The settings of a rule or gate. The first is its shorthand."""
     fields = sorted(attrs.fields(cls), key=lambda field: field.kw_only)
     return {field.alias: field for field in fields if field.init and field.name != "name"}
+
+
+def parser_of(field: "attrs.Attribute[Any]") -> Any:
+    """The function that reads a setting, which tells tools what sort of value it is. None if there is none."""
+    return field.metadata.get("parse") or field.converter
 
 
 def rule_type(entry: Entry) -> type[Rule]:
@@ -64,14 +70,20 @@ def build_rule(name: str, cls: type[Rule], layers: list[Entry]) -> Part:
     return _build(cls, name, given, layers[-1])
 
 
-def build_gate(role: str, name: str, layers: list[Entry]) -> Part:
+def build_gate(role: str, name: str, layers: list[Entry], policy: str = "") -> Part:
+    """An inline table has no `name`, and belongs to `policy`."""
     keys = list(dict.fromkeys(key for cls in GATES[role] for key in fields_of(cls)))
     given = _settings(layers, keys, extra=("backend",) if role == "limiter" else ())
     used = {key for key, _ in given} - {"backend"}
     cls = next((cls for cls in GATES[role] if used <= fields_of(cls).keys()), None)
     if cls is None:
         layers[-1].refuse(f"the keys {', '.join(sorted(used))} belong to different sorts of {role}")
-    part = _build(cls, name, given, layers[-1])
+    defaults = {}
+    if issubclass(cls, SharedGate) and "url" not in used:
+        cls = _in_process(role, cls, given)
+    elif issubclass(cls, SharedGate) and policy:
+        defaults["key"] = f"policy:{values.fold(policy)}"  # no gate's name has a colon
+    part = _build(cls, name, given, layers[-1], **defaults)
     backends = [entry.parse(lambda value: values.choice(value, BACKENDS)) for key, entry in given if key == "backend"]
     if backends[-1:] != ["aiolimiter"] or part.value is None:
         return part
@@ -80,6 +92,15 @@ def build_gate(role: str, name: str, layers: list[Entry]) -> Part:
     from aiolimiter import AsyncLimiter
 
     return Part(AsyncLimiter(part.value.burst, part.value.burst / part.value.rate), part.entries)
+
+
+def _in_process(role: str, shared: type[Any], given: list[tuple[str, Entry]]) -> type[Any]:
+    """The class for a table that is ready to share, but has no url. That often comes from a variable."""
+    fields = fields_of(shared)
+    for key, entry in given:
+        if key in fields and fields[key].kw_only:
+            _argument(fields[key], entry)
+    return next(cls for cls in GATES[role] if fields_of(cls).keys() <= fields.keys())
 
 
 def _settings(layers: Iterable[Entry], keys: list[str], extra: tuple[str, ...]) -> list[tuple[str, Entry]]:
@@ -93,8 +114,8 @@ def _settings(layers: Iterable[Entry], keys: list[str], extra: tuple[str, ...]) 
     return given
 
 
-def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Entry) -> Part:
-    fields, entries, arguments = fields_of(cls), dict(given), {}
+def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Entry, **arguments: Any) -> Part:
+    fields, entries = fields_of(cls), dict(given)
     first = next(iter(fields))
     for key, entry in given:  # overridden ones too: a mistake must not lie hidden until a variable is unset
         if key in fields and not (key == first and entry.is_unlimited):
@@ -108,6 +129,8 @@ def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Ent
             return Part(cls(**arguments, name=name), entries)
         except values.SettingError as error:
             entries.get(error.setting, table).refuse(error.problem if error.setting in entries else str(error))
+        except ModuleNotFoundError as error:  # an extra; a reload must survive that too
+            table.refuse(str(error))
 
 
 def _argument(field: "attrs.Attribute[Any]", entry: Entry) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from typing import ClassVar
 
 import attrs
@@ -22,6 +23,7 @@ class Budget(Gate):
     role: ClassVar[str] = "budget"
 
     _lock: threading.Lock = attrs.field(init=False, repr=False, factory=threading.Lock)
+    _now: Callable[[], float] = attrs.field(init=False, repr=False, default=clock.now)  # a simulation has its own
     _dry_since: float | None = attrs.field(init=False, repr=False, default=None)
 
     def _requested(self) -> None:
@@ -37,7 +39,7 @@ class Budget(Gate):
     def _allow(self, *, patient: bool = False) -> bool:
         """May one retry go? `patient` is for a driver that will wait if it may not."""
         with self._lock:
-            now = clock.current.now()
+            now = self._now()
             return self._or_trickle(self._spend(now), patient, now)
 
     async def _allow_async(self, *, patient: bool = False) -> bool:
@@ -72,18 +74,21 @@ class RetryBudget(Budget):
 
     def _requested(self) -> None:
         with self._lock:
-            self._recent.add(clock.current.now(), self.window, marked=False)
+            self._recent.add(self._now(), self.window, marked=False)
 
     def _spend(self, now: float) -> bool:
+        return self._spend_with_floor(now, self.floor)
+
+    def _spend_with_floor(self, now: float, floor: float) -> bool:
         recent = self._recent
         recent.forget_old(now, self.window)
         if recent.marked + 1 <= self.ratio * (recent.events - recent.marked) + 1e-9:
             recent.add(now, self.window, marked=True)
             return True
-        if not self.floor:
+        if not floor:
             return False
         # The floor saves up one second's worth, or one retry if that is more.
-        free_at = max(self._floor_free_at, now - max(1.0, 1 / self.floor)) + 1 / self.floor
+        free_at = max(self._floor_free_at, now - max(1.0, 1 / floor)) + 1 / floor
         if free_at > now + 1e-6:
             return False
         self._floor_free_at = free_at
@@ -112,12 +117,17 @@ class GrpcBudget(Budget):
 
     @property
     def tokens(self) -> float:
-        return max(0, round(self.max_tokens * 1000) - self._missing) / 1000
+        return max(0, self._ceiling() - self._missing) / 1000
+
+    def _ceiling(self) -> int:
+        return round(self.max_tokens * 1000)
+
+    def _cost(self, healthy: bool) -> int:
+        return -round(self.token_ratio * 1000) if healthy else 1000
 
     def _answered(self, healthy: bool) -> None:
         with self._lock:
-            missing = self._missing + (-round(self.token_ratio * 1000) if healthy else 1000)
-            self._missing = min(max(missing, 0), round(self.max_tokens * 1000))
+            self._missing = min(max(self._missing + self._cost(healthy), 0), self._ceiling())
 
     def _spend(self, now: float) -> bool:
-        return 2 * self._missing < round(self.max_tokens * 1000)
+        return 2 * self._missing < self._ceiling()

@@ -22,6 +22,11 @@ class Limiter(Gate):
         """Block the thread until it has `n` tokens."""
         raise NotImplementedError
 
+    def _acquire_by(self, limit: float) -> bool:
+        """As `acquire_sync`, but False, with no token taken, if the clock reaches `limit` first."""
+        self.acquire_sync()
+        return True
+
     def _grab(self) -> bool:
         """Take a token if that needs no waiting and no I/O. Only ever a short cut."""
         return False

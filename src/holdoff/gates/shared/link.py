@@ -1,0 +1,204 @@
+"""One gate's connection to its server.
+
+A sync caller that finds the connection idle uses it. Every other request joins a line, which a thread sends on
+in one pipeline. So no event loop owns the connection or waits for the network, and a busy loop is never mistaken
+for a slow server. Once the server is lost every call returns None at once, while another thread tries again.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from holdoff import extras, telemetry
+from holdoff.core import values
+from holdoff.gates.shared.address import Address
+
+with extras.required("redis"):
+    import redis
+    from redis.connection import parse_url
+
+RECONNECT_SECONDS = 0.5
+_IDLE_SECONDS = 2.0  # after which the line's thread ends
+_LONGEST_PIPELINE = 256
+_LONGEST_TIMEOUT = 3600.0  # the platform's timers overflow on huge ones
+
+Arguments = tuple[float, ...]
+Reply = float | None  # None: the server is lost
+Request = tuple[Arguments, Callable[[Reply], object], Callable[[], bool]]  # and how to deliver, and if it is cancelled
+
+
+class Link:
+    """Runs one script on one key. Its arguments are `settings`, then each call's own.
+
+    With `settings` alone the script must write the key and spend nothing. That tests each new connection, so a
+    server that answers PING but refuses the script stays lost.
+    """
+
+    def __init__(self, gate: str, address: Address, timeout: float, script: str, key: str, settings: Arguments) -> None:
+        self.lost = False
+        self._gate, self._address, self._timeout = gate, address, min(timeout, _LONGEST_TIMEOUT)
+        digest = hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
+        rest = [str(part).encode() for part in (1, key, *settings)]
+        self._by_digest, self._in_full = (b"EVALSHA", digest.encode(), *rest), (b"EVAL", script.encode(), *rest)
+        self._closed = False
+        self._turn = threading.Lock()  # held by whoever is using the connection
+        self._connection: Any = None
+        self._line: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._hiring = threading.Lock()  # guards `_served`
+        self._served = False  # a thread is serving the line
+        try:
+            self._unconnected()
+        except Exception:  # its text may quote the URL
+            raise values.SettingError("url", "has an option after '?' that redis-py does not take") from None
+
+    def call(self, *arguments: float) -> Reply:
+        if self.lost:
+            return None
+        if self._turn.acquire(blocking=False):
+            try:
+                return self._exchange([arguments])[0]
+            finally:
+                self._turn.release()
+        reply: Future[Reply] = Future()
+        self._join_line((arguments, reply.set_result, reply.cancelled))
+        return reply.result()
+
+    async def call_async(self, *arguments: float) -> Reply:
+        if self.lost:
+            return None
+        loop = asyncio.get_running_loop()
+        reply: asyncio.Future[Reply] = loop.create_future()
+
+        def settle(value: Reply) -> None:
+            if not reply.done():
+                reply.set_result(value)
+
+        self._join_line((arguments, lambda value: loop.call_soon_threadsafe(settle, value), reply.cancelled))
+        return await reply
+
+    def close(self) -> None:
+        """Never waits. Calls that are under way still get their replies."""
+        self._closed = True
+        if self._turn.acquire(blocking=False):
+            self._hang_up()
+            self._turn.release()
+
+    def _join_line(self, request: Request) -> None:
+        with self._hiring:
+            if not self._served:
+                _in_background(self._serve_line)
+                self._served = True
+            self._line.put(request)
+
+    def _serve_line(self) -> None:
+        while True:
+            try:
+                self._serve([self._line.get(timeout=_IDLE_SECONDS)])
+            except queue.Empty:
+                with self._hiring:
+                    if self._line.empty():
+                        self._served = False
+                        return
+
+    def _serve(self, requests: list[Request]) -> None:
+        with self._turn:
+            while len(requests) < _LONGEST_PIPELINE and not self._line.empty():
+                requests.append(self._line.get())
+            wanted = [(arguments, deliver) for arguments, deliver, is_cancelled in requests if not is_cancelled()]
+            replies = self._exchange([arguments for arguments, _ in wanted])
+        for (_, deliver), reply in zip(wanted, replies, strict=True):
+            with contextlib.suppress(RuntimeError):  # its loop has closed
+                deliver(reply)
+
+    def _exchange(self, calls: Sequence[Arguments]) -> list[Reply]:
+        """One round trip. A connection that was closed while idle, or a flushed script, earns a second."""
+        replies: list[Reply] = []
+        for command in () if self.lost else (self._by_digest, self._in_full):
+            connection = self._connection
+            try:
+                connection = self._connection = connection or self._open_in_time()
+                unanswered = [(*command, *arguments) for arguments in calls[len(replies) :]]
+                connection.send_packed_command(connection.pack_commands(unanswered), check_health=False)
+                for _ in unanswered:
+                    replies.append(float(connection.read_response()))
+                return replies
+            except BaseException as error:
+                self._hang_up()  # or a late reply would answer the next call
+                if not isinstance(error, Exception):
+                    raise
+                if connection is None or command is self._in_full or isinstance(error, redis.TimeoutError):
+                    self._lose(error)
+                    break
+        return replies + [None] * (len(calls) - len(replies))
+
+    def _lose(self, error: Exception) -> None:
+        self.lost = True
+        try:
+            _in_background(self._recover)
+        except RuntimeError:  # no thread to be had, so the next call tries instead
+            self.lost = False
+        with contextlib.suppress(Exception):  # a faulty log filter must not end the thread that callers wait on
+            cause = self._address.censor(f"{type(error).__name__}: {error}")
+            telemetry.server_lost(self._gate, str(self._address), cause)
+
+    def _recover(self) -> None:
+        while True:
+            time.sleep(RECONNECT_SECONDS)
+            if self._closed:
+                return
+            try:
+                connection = self._open()
+            except Exception:
+                continue
+            with self._turn:
+                self._connection, self.lost = connection, False
+            telemetry.server_found(self._gate, str(self._address))
+            return
+
+    def _open_in_time(self) -> Any:
+        """In a thread, because looking up a host's name has no time-out of its own."""
+        opened: Future[Any] = Future()
+
+        def attempt() -> None:
+            try:
+                opened.set_result(self._open())
+            except Exception as error:
+                opened.set_exception(error)
+
+        _in_background(attempt).join(self._timeout)
+        if not opened.done():
+            raise TimeoutError(f"no connection within {values.spell(self._timeout)}")
+        return opened.result()
+
+    def _open(self) -> Any:
+        connection = self._unconnected()
+        try:
+            connection.send_command(*self._in_full, check_health=False)
+            float(connection.read_response())
+        except BaseException:
+            connection.disconnect()
+            raise
+        return connection
+
+    def _unconnected(self) -> Any:
+        # Under protocol 3 a server may tell redis-py to lengthen its time-outs.
+        options = {"protocol": 2, **parse_url(self._address.whole)}  # type: ignore[no-untyped-call]
+        options |= {"socket_timeout": self._timeout, "socket_connect_timeout": self._timeout, "retry_on_timeout": False}
+        return options.pop("connection_class", redis.Connection)(**options)
+
+    def _hang_up(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.disconnect()
+
+
+def _in_background(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="holdoff-shared", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,82 @@
+"""The Lua that runs on the server. Each script is atomic, reads only the server's clock, and lets its key expire.
+
+Times are microseconds. A reply is text, because the server would cut a number down to a whole one.
+"""
+
+_PRELUDE = """
+local time = redis.call('TIME')
+local now = time[1] * 1e6 + time[2]
+local function argument(n) return tonumber(ARGV[n]) or 0 end
+local function expire_after(seconds)
+  redis.call('PEXPIRE', KEYS[1], string.format('%.0f', math.min(seconds, 1e9) * 1000 + 1000))
+end
+"""
+
+# Replies with the seconds until the tokens are free. They are taken if that is 0, or on credit.
+BUCKET = (
+    _PRELUDE
+    + """
+local rate, burst, tokens, on_credit = argument(1), argument(2), argument(3), argument(4) == 1
+local stored = redis.call('HMGET', KEYS[1], 'balance', 'at')
+local balance = burst
+if stored[1] then
+  balance = math.min(burst, stored[1] + math.max(0, now - stored[2]) / 1e6 * rate)
+end
+local wait = 0
+if balance < tokens - 1e-9 then wait = (tokens - balance) / rate end
+if wait == 0 or on_credit then balance = balance - tokens end
+redis.call('HSET', KEYS[1], 'balance', balance, 'at', now)
+expire_after((burst - balance) / rate)
+return tostring(wait)
+"""
+)
+
+# Adds first attempts, and replies 1 if a retry was wanted and is allowed. Each twentieth of the window is a
+# field, named for its start, that holds its first attempts and its retries.
+RETRY_BUDGET = (
+    _PRELUDE
+    + """
+local ratio, floor, window, wanted, fresh = argument(1), argument(2), argument(3), argument(4) == 1, argument(5)
+local current = string.format('%.0f', now - now % math.ceil(window * 1e6 / 20))
+local stored, free_at = redis.call('HGETALL', KEYS[1]), -math.huge
+local firsts, retries, current_firsts, current_retries = fresh, 0, fresh, 0
+for i = 1, #stored, 2 do
+  local start = tonumber(stored[i])
+  if not start then
+    free_at = math.min(now, tonumber(stored[i + 1]))
+  elseif start > now or now - start >= window * 1e6 then
+    redis.call('HDEL', KEYS[1], stored[i])
+  else
+    local first, retried = string.match(stored[i + 1], '(%d+) (%d+)')
+    firsts, retries = firsts + first, retries + retried
+    if stored[i] == current then current_firsts, current_retries = fresh + first, tonumber(retried) end
+  end
+end
+local allowed, saved_up = 0, floor > 0 and math.max(1, 1 / floor) or 0
+if wanted and retries + 1 <= ratio * firsts + 1e-9 then
+  allowed, current_retries = 1, current_retries + 1
+elseif wanted and floor > 0 then
+  free_at = math.max(free_at, now - saved_up * 1e6) + 1e6 / floor
+  if free_at <= now + 1 then
+    allowed = 1
+    redis.call('HSET', KEYS[1], 'floor_free_at', free_at)
+  end
+end
+redis.call('HSET', KEYS[1], current, string.format('%.0f %.0f', current_firsts, current_retries))
+expire_after(math.max(window, saved_up))
+return tostring(allowed)
+"""
+)
+
+# Applies a batch of answers (see `_Answers`), and replies with the thousandths that the counter is below its ceiling.
+GRPC_BUDGET = (
+    _PRELUDE
+    + """
+local ceiling, shift, least, most = argument(1), argument(2), argument(3), tonumber(ARGV[4]) or math.huge
+local missing = (redis.call('HGET', KEYS[1], 'missing') or 0) + shift
+missing = math.min(math.max(missing, least), most, ceiling)
+redis.call('HSET', KEYS[1], 'missing', missing)
+expire_after(3600)
+return tostring(missing)
+"""
+)
