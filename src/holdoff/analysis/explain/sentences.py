@@ -1,0 +1,165 @@
+"""What each built-in rule and gate does. They are found by their exact class: a subclass may do anything."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from holdoff.analysis.explain.words import counted, duration, listing, number, percent, rate
+from holdoff.core.backoff import Backoff, Delay
+from holdoff.core.gate import AsyncLimiter
+from holdoff.core.policy import Policy
+from holdoff.core.rule import Rule
+from holdoff.gates.breaker import CircuitBreaker
+from holdoff.gates.bucket import TokenBucket
+from holdoff.gates.budget import GrpcBudget, RetryBudget
+from holdoff.gates.concurrency import ConcurrencyLimit
+from holdoff.gates.shared import SharedGate, SharedGrpcBudget, SharedRetryBudget, SharedTokenBucket
+from holdoff.rules.limits import ConsecutiveLimit, Deadline, TotalLimit, WindowLimit
+from holdoff.rules.schedule import Schedule
+
+_JITTERS = {
+    "none": "There is no jitter.",
+    "equal": "Jitter makes each wait from half to the whole of that.",
+    "full": "Jitter makes each wait from nothing to the whole of that.",
+    "grpc": "Jitter makes each wait from 0.8 to 1.2 times that.",
+    "decorrelated": "Jitter draws each wait afresh, from the shortest of those up to 3 times the wait before.",
+}
+
+
+def describe(part: Any) -> str:
+    if type(part) in _SENTENCES:
+        return _SENTENCES[type(part)](part)
+    if isinstance(part, AsyncLimiter):
+        per_second = part.max_rate / part.time_period
+        return f"{_tokens(per_second, part.max_rate)} It is aiolimiter's, and works only in async code."
+    cls = type(part)
+    own_words = " ".join(inspect.cleandoc(cls.__doc__ or "").partition("\n\n")[0].split())
+    origin = f"This is {cls.__module__}.{cls.__qualname__}, which is not part of holdoff."
+    return f'{origin} Its own description: "{own_words}"' if own_words else origin
+
+
+def scope(rule: Rule, policy: Policy) -> str:
+    """Which of the kinds that can occur the rule sees, unless it sees them all."""
+    kinds = sorted(policy.classify._reachable())
+    seen, unseen = [kind for kind in kinds if rule.sees(kind)], [kind for kind in kinds if not rule.sees(kind)]
+    if not seen:
+        return "It sees no kind that can occur."
+    if not unseen:
+        return ""
+    return f"It sees only {listing(seen)} failures." if rule.only else f"It does not see {listing(unseen)} failures."
+
+
+def option(name: str, policy: Policy) -> str:
+    value = getattr(policy, name)
+    match name:
+        case "attempt_timeout" if value:
+            return f"An attempt that runs for {duration(value)} fails as timeout:attempt."
+        case "attempt_timeout":
+            return "An attempt may run for any length of time."
+        case "progress_timeout" if value:
+            return f"An attempt with no progress after {duration(value)} fails as timeout:progress."
+        case "progress_timeout":
+            return "An attempt may take any length of time to make progress."
+        case "max_hint":
+            return f"A server may ask for a wait of {'any length' if value is None else 'up to ' + duration(value)}."
+        case "long_hint":
+            return f"A hint above max_hint {'is cut to it' if value == 'cut' else 'gives up, by rule server'}."
+        case "endless" if kinds := sorted(value & policy.classify._reachable()):
+            return f"Failures of kind {listing(kinds)} need no total or deadline, and may be retried for ever."
+        case "endless":
+            return "No kind may be retried for ever."
+    raise LookupError(name)
+
+
+def _retries(rule: ConsecutiveLimit | TotalLimit | WindowLimit) -> str:
+    return counted(rule.retries, "retry", "retries")
+
+
+def _progress(ran_for: float) -> str:
+    return "An attempt that makes progress" + (f" and then runs for {duration(ran_for)}" if ran_for else "")
+
+
+def _consecutive(rule: ConsecutiveLimit) -> str:
+    return f"Allows {_retries(rule)} in a row. {_progress(rule.min_progress)} resets the count."
+
+
+def _backoff(rule: Backoff) -> str:
+    first, longest = rule._range()
+    if not first:
+        return "Does not wait."
+    growth = f"Waits {duration(first)}, then {number(rule.factor)} times as long each time, up to {duration(longest)}."
+    series = f"Waits {duration(first)} each time." if first == longest or rule.factor == 1 else growth
+    hint = " A server's hint replaces the wait, and starts the waits again." if rule.restart_on_hint else ""
+    return f"{series} {_jitter_and_reset(rule)}{hint}"
+
+
+def _schedule(rule: Schedule) -> str:
+    *first, last = map(duration, rule.delays)
+    return f"Waits {', '.join([*first, f'then {last}' if first else last])} each time. {_jitter_and_reset(rule)}"
+
+
+def _jitter_and_reset(rule: Delay) -> str:
+    reset_after = rule._range()[1] if rule.reset_after is None else rule.reset_after
+    return f"{_JITTERS[rule.jitter]} {_progress(reset_after)} starts the waits again."
+
+
+def _tokens(per_second: float, burst: float) -> str:
+    return f"Lets attempts start at {rate(per_second)}, and {number(burst)} at once. First attempts count too."
+
+
+def _budget(gate: RetryBudget) -> str:
+    floor = f", plus {rate(gate.floor)}" if gate.floor else ""
+    return (
+        f"Allows retries up to {percent(gate.ratio)} of the first attempts in the last {duration(gate.window)}{floor}."
+    )
+
+
+def _grpc_budget(gate: GrpcBudget) -> str:
+    return (
+        f"Allows retries while it holds more than half of its {counted(gate.max_tokens, 'token')}."
+        f" A failure costs 1, and a success earns {number(gate.token_ratio)}."
+    )
+
+
+def _breaker(gate: CircuitBreaker) -> str:
+    return (
+        f"Opens when {percent(gate.failure_rate)} of at least {counted(gate.min_calls, 'attempt')} in"
+        f" {duration(gate.window)} have failed. After {duration(gate.open_for)} it lets"
+        f" {counted(gate.probes, 'probe')} through, and closes if none fails."
+    )
+
+
+def _shared(gate: SharedGate, alone: str) -> str:
+    return (
+        f"{describe(gate._local())} That is over all processes that use the key {gate._server_key()} on {gate.url}."
+        f" While that server is lost, each process {alone}."
+    )
+
+
+def _shared_budget(gate: SharedRetryBudget) -> str:
+    floor = gate.floor if gate.fallback is None else gate.fallback
+    return _shared(gate, f"counts its own first attempts, with a floor of {rate(floor)}")
+
+
+_SENTENCES: dict[type, Callable[[Any], str]] = {
+    ConsecutiveLimit: _consecutive,
+    TotalLimit: lambda rule: f"Allows {_retries(rule)} in the work's lifetime. Nothing resets the count.",
+    WindowLimit: lambda rule: f"Allows {_retries(rule)} in any {duration(rule.per)}.",
+    Deadline: lambda rule: f"Allows no retry that would start {duration(rule.after)} or more after the first event.",
+    Backoff: _backoff,
+    Schedule: _schedule,
+    TokenBucket: lambda gate: _tokens(gate.rate, gate.burst),
+    RetryBudget: _budget,
+    GrpcBudget: _grpc_budget,
+    CircuitBreaker: _breaker,
+    ConcurrencyLimit: lambda gate: (
+        f"Allows {counted(gate.limit, 'attempt')} in flight at once{' for each group' if gate.per_group else ''}."
+    ),
+    SharedTokenBucket: lambda gate: _shared(gate, f"allows itself {rate(gate.fallback or gate.rate)}"),
+    SharedRetryBudget: _shared_budget,
+    SharedGrpcBudget: lambda gate: _shared(gate, "goes on alone from the last count that it saw"),
+}
+
+
+def is_built_in(part: object) -> bool:
+    return type(part) in _SENTENCES

@@ -1,0 +1,181 @@
+"""A policy's kinds, rules, options and gates, each setting with its source."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from holdoff.analysis.explain import sentences, words
+from holdoff.config import parts
+from holdoff.config.definition import OPTIONS, Definition
+from holdoff.config.entries import Entry
+from holdoff.core import values
+from holdoff.core.classify import ENDING, RETRIED, Classify
+from holdoff.core.gate import ROLES, AsyncLimiter, Gate
+from holdoff.core.pattern import Pattern, Predicate
+from holdoff.core.policy import Policy
+from holdoff.gates.shared.address import address
+from holdoff.gates.shared.bucket import fallback_rate
+from holdoff.gates.shared.budgets import fallback_floor
+from holdoff.rules.schedule import durations
+
+DEFAULT = "default"
+GIVEN = "given"  # a Policy object does not know who set it
+
+_DURATIONS = values.duration, values.optional_duration, values.positive_duration, values.timeout, durations
+_SPELLERS: dict[Any, Callable[[Any], str]] = {
+    **dict.fromkeys(_DURATIONS, words.duration),
+    **dict.fromkeys([values.rate, values.positive_rate, fallback_rate, fallback_floor], words.rate),
+}
+_OUTCOMES = {
+    "success": "the work is done",
+    "success_on_retry": "the work is done if an earlier attempt failed, and otherwise gives up",
+    "fatal": "gives up at once",
+}
+
+
+@attrs.frozen
+class Setting:
+    name: str
+    value: Any  # as JSON has it: durations in seconds, and rates per second
+    text: str
+    source: str  # a file, a variable, `default` or `given`
+
+
+@attrs.frozen
+class Item:
+    """A rule, an option or a gate."""
+
+    name: str
+    type: str
+    summary: str
+    settings: tuple[Setting, ...]
+
+
+@attrs.frozen
+class Kind:
+    name: str
+    outcome: str
+    patterns: tuple[str, ...]
+    source: str
+
+
+def kinds(policy: Policy, defined: Definition | None) -> tuple[Kind, ...]:
+    table: list[tuple[Pattern | Predicate, str]] = [*policy.classify._predicates, *policy.classify._patterns.items()]
+    found = []
+    for kind in dict.fromkeys([*_OUTCOMES, *ENDING, *RETRIED, *sorted(policy.classify._retried)]):
+        # A list replaces all of its kind's patterns, so they have one source.
+        if own := [pattern for pattern, given in table if given == kind]:
+            texts = tuple(map(pattern_text, own))
+            found.append(Kind(kind, _OUTCOMES.get(kind, "retried"), texts, pattern_source(own[0], defined)))
+    return tuple(found)
+
+
+def pattern_text(pattern: Pattern | Predicate) -> str:
+    if isinstance(pattern, Pattern):
+        return str(pattern)
+    return f"the predicate {getattr(pattern, '__name__', type(pattern).__name__)}"
+
+
+def pattern_source(pattern: Pattern | Predicate, defined: Definition | None) -> str:
+    if defined is None or defined.patterns is None or not isinstance(pattern, Pattern):
+        return GIVEN
+    return defined.patterns[pattern][1].origin
+
+
+def rules(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
+    items = []
+    for _, rule in sorted(policy._remembering, key=lambda keyed: keyed[1].paces):
+        summary = f"{sentences.describe(rule)} {sentences.scope(rule, policy)}".strip()
+        if any(rule is written for written in policy.rules):
+            settings = _settings(rule, defined and defined.rules[values.fold(rule.name)].entries)
+        else:
+            summary, settings = f"The default, for kinds that no delay rule sees. {summary}", _settings(rule, {})
+        narrowing = tuple(s for s in settings if s.source != DEFAULT or s.name not in ("only", "exempt"))
+        items.append(Item(rule.name, rule.type_name or type(rule).__name__, summary, narrowing))
+    return (*items, *_turned_off(defined.rules if defined else {}))
+
+
+def options(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
+    plain, items = Policy(Classify(), endless=True), []
+    for name in OPTIONS:
+        value, default = getattr(policy, name), frozenset() if name == "endless" else getattr(plain, name)
+        source = _source(name, defined and defined.options, is_default=value == default)
+        setting = _setting(attrs.fields_dict(Policy)[name], value, source, unset="unlimited")
+        items.append(Item(name, "option", sentences.option(name, policy), (setting,)))
+    return tuple(items)
+
+
+def gates(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
+    items = []
+    for role in filter(policy.gates.__contains__, ROLES):
+        gate, entries = policy.gates[role], defined and defined.gates[role].entries
+        summary, label = sentences.describe(gate), gate._label() if isinstance(gate, Gate) else role
+        settings = _settings(gate, entries) if isinstance(gate, Gate) else _aiolimiter_settings(gate, entries)
+        if defined and (identity := defined.gate_identity(role))[1:-1] != ("inline",):
+            label = label if isinstance(gate, Gate) else f"{role}.{identity[-1]}"
+            summary += f" Policies that name it share it; this one does in {defined.gate_layers[role][0].origin}."
+        if idle := sorted(set(entries or ()) - {setting.name for setting in settings} - {"backend"}):
+            summary += f" It has no url, so it stays in this process, and ignores {words.listing(idle)}."
+        items.append(Item(label, role, summary, settings))
+    return (*items, *_turned_off(defined.gates if defined else {}))
+
+
+def _turned_off(configured: Mapping[str, parts.Part]) -> list[Item]:
+    return [
+        Item(name, "off", "Turned off.", (Setting(key, None, "unlimited", entry.origin),))
+        for name, part in configured.items()
+        if part.value is None
+        for key, entry in part.entries.items()
+        if entry.is_unlimited
+    ]
+
+
+def _aiolimiter_settings(limiter: AsyncLimiter, entries: Mapping[str, Entry] | None) -> tuple[Setting, ...]:
+    rate, burst = limiter.max_rate / limiter.time_period, limiter.max_rate
+    return (
+        Setting("rate", rate, words.rate(rate), _source("rate", entries)),
+        Setting("burst", burst, words.number(burst), _source("burst", entries)),
+        Setting("backend", "aiolimiter", "aiolimiter", _source("backend", entries)),
+    )
+
+
+def _settings(part: Any, entries: Mapping[str, Entry] | None) -> tuple[Setting, ...]:
+    settings = []
+    for key, field in parts.fields_of(type(part)).items():
+        value, default = getattr(part, field.name), field.default
+        if isinstance(default, attrs.Factory):  # type: ignore[arg-type]
+            default = default.factory(part) if default.takes_self else default.factory()  # type: ignore[union-attr]
+        source = _source(key, entries, is_default=value == default)
+        settings.append(_setting(field, value if field.repr else "(hidden)", source))
+    return tuple(settings)
+
+
+def _source(key: str, entries: Mapping[str, Entry] | None, *, is_default: bool = False) -> str:
+    if entries is None:
+        return DEFAULT if is_default else GIVEN
+    return entries[key].origin if key in entries else DEFAULT
+
+
+def _setting(field: "attrs.Attribute[Any]", value: Any, source: str, unset: str = "not set") -> Setting:
+    parser = parts.parser_of(field)
+    value = str(value) if parser is address else _as_json(value)
+    spell = _SPELLERS.get(parser, _spell) if field.repr else _spell
+    if isinstance(value, list):
+        return Setting(field.alias, value, f"[{', '.join(map(spell, value))}]", source)
+    return Setting(field.alias, value, unset if value is None else spell(value), source)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return words.number(value) if isinstance(value, float) else str(value)
+
+
+def _as_json(value: Any) -> Any:
+    """Another package's rule may hold anything."""
+    if isinstance(value, frozenset | set | tuple | list):
+        return [_as_json(item) for item in (value if isinstance(value, tuple | list) else sorted(value, key=str))]
+    is_plain = value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_plain else repr(value)

@@ -1,0 +1,133 @@
+"""Which pattern decides a failure's kind, and why the others do not."""
+
+from collections.abc import Iterator
+
+import attrs
+
+from holdoff.analysis.explain.settings import pattern_source, pattern_text
+from holdoff.config.definition import Definition
+from holdoff.core import codes, pattern, values
+from holdoff.core.classify import Match
+from holdoff.core.decision import RETRY
+from holdoff.core.events import Failed
+from holdoff.core.failure import Failure
+from holdoff.core.pattern import Pattern
+from holdoff.core.policy import Policy
+from holdoff.core.state import State
+from holdoff.readers.exceptions import read
+
+
+@attrs.frozen
+class Rival:
+    """A pattern that fits the code, and did not decide."""
+
+    pattern: str
+    kind: str
+    reason: str
+
+
+@attrs.frozen
+class Verdict:
+    failure: str
+    kind: str
+    pattern: str | None
+    source: str | None  # of the pattern
+    reason: str
+    passed_over: tuple[Rival, ...]
+    seen_by: tuple[str, ...]  # rules
+    decision: str  # if it is the work's first failure
+    outcome: str  # the same, in words
+
+
+def failure_of(error: str | Failure | BaseException, message: str) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, BaseException):
+        return read(error)
+    if not isinstance(error, str):
+        raise TypeError(f"error: {values.shown(error)} is not a code, a Failure or an exception")
+    if "~" in error:
+        raise ValueError(f"{values.shown(error)} is a pattern; give the code alone, and the message apart")
+    namespace, name = codes.parse(error)
+    codes.refuse_misspelt(namespace, name)
+    if "*" in name or (namespace == "http" and name.endswith("xx")):
+        raise ValueError(f"{values.shown(error)} is a pattern; give one code, such as http:503")
+    return Failure(f"{namespace}:{name}", message)
+
+
+def verdict_on(failure: Failure, policy: Policy, defined: Definition | None) -> Verdict:
+    match, link = policy.classify._match(failure)
+    low, high = (policy.step(State(), Failed(failure), 0.0, draw)[1] for draw in (lambda: 0.0, lambda: 1.0))
+    if low.action is RETRY:
+        waits = dict.fromkeys(values.spell(decision.delay or 0.0) for decision in (low, high) if not decision.final)
+        outcome = f"it is retried after {' to '.join(waits)}"
+    else:
+        outcome = f"the policy gives up by rule {low.rule}" if low.rule else "the work is done"
+    plan = policy._plans.get(match.kind)
+    return Verdict(
+        failure=str(failure),
+        kind=match.kind,
+        pattern=match.pattern and pattern_text(match.pattern),
+        source=match.pattern and pattern_source(match.pattern, defined),
+        reason=_reason(match, link, failure),
+        passed_over=tuple(_rivals(match, link, policy)),
+        seen_by=tuple(rule.name for _, rule in plan.voters) if plan else (),
+        decision=low.action.value,
+        outcome=outcome,
+    )
+
+
+def _reason(match: Match, link: Failure, failure: Failure) -> str:
+    found, reasons = match.pattern, []
+    if isinstance(found, Pattern):
+        contains = f", and the message contains {found.text!r}" if found.text else ""
+        reasons.append(_how_it_fits(found) + contains)
+    elif found is not None:
+        reasons.append("it returned true, and predicates are tried before patterns")
+    if link is not failure:
+        reasons.append(f"the deciding link is {link.code}")
+    if match.reason:
+        reasons.append(match.reason)
+    namespace, _, name = link.code.partition(":")
+    if namespace == "python" and link._origin is None and not pattern.classes_named(name)[0].startswith("builtins."):
+        reasons.append("a name does not tell a class's bases, and a pattern for one of those may match the real error")
+    return "; ".join(reasons)
+
+
+def _how_it_fits(found: Pattern) -> str:
+    if found.namespace == "*":
+        return "it takes what no other pattern matches"
+    if found.name == "*":
+        return f"it covers every {found.namespace} code"
+    if found.namespace == "python":
+        return "it names the error's class, or a base of it"
+    return "it covers that class of status" if found.namespace == "http" and "x" in found.name else "it names the code"
+
+
+def _rivals(match: Match, link: Failure, policy: Policy) -> Iterator[Rival]:
+    namespace, _, name = codes.canonical(link.code).partition(":")
+    classes = (link._origin.classes if link._origin else ()) or (
+        pattern.classes_named(name) if namespace == "python" else ()
+    )
+    for rival, kind in policy.classify._patterns.items():
+        if rival == match.pattern or not (rival.namespace == "*" or rival.fit(namespace, name, classes)):
+            continue
+        if rival.text.casefold() not in link.message.casefold():
+            reason = f"the message does not contain {rival.text!r}"
+        elif isinstance(winner := match.pattern, Pattern):
+            reason = _why_it_loses(rival, winner, *(each.fit(namespace, name, classes) for each in (rival, winner)))
+        else:
+            reason = match.reason or "predicates are tried first"
+        yield Rival(str(rival), kind, reason)
+
+
+def _why_it_loses(rival: Pattern, winner: Pattern, *fits: tuple[int, ...] | None) -> str:
+    if rival.namespace == "*" and winner.namespace != "*":
+        return "* applies only if nothing else matches"
+    if len(winner.text) > len(rival.text):
+        return "the longer text wins" if rival.text else "a pattern with text beats one without"
+    if fits[0] == fits[1]:
+        return "the two fit equally well, so fatal wins, or else the kinds' names decide"
+    if rival.namespace == "python" and rival.name != "*":
+        return "the nearer class wins" if winner.namespace == "python" else "a protocol's code beats a class"
+    return "the more exact pattern wins"
