@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,3 +34,12 @@ def shared():
     if not path.is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing")
     return path
+
+
+@pytest.fixture
+def switching_threads():
+    """Threads take turns as often as they can, so that a race shows."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(usual)

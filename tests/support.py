@@ -1,5 +1,9 @@
 """What the tests of several drivers share."""
 
+import asyncio
+import functools
+from collections import Counter
+
 import holdoff
 from holdoff import Backoff, Classify, Failure, FailureError, Policy, TotalLimit
 
@@ -37,3 +41,32 @@ class Flaky:
 
     async def later(self, *args, **kwargs):
         return self()
+
+
+def virtual(test):
+    """Runs an async test under the virtual clock, which it must take as `clock`."""
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        fixtures["clock"].run(asyncio.wait_for(test(**fixtures), 10**7))
+
+    return run
+
+
+class Handler:
+    """Takes `seconds`, and fails an item as many times as `failures` says."""
+
+    def __init__(self, clock, seconds=0, **failures):
+        self.clock, self.seconds, self.failures, self.starts = clock, seconds, Counter(failures), []
+
+    async def __call__(self, item):
+        self.starts.append((item, self.clock.now()))
+        await asyncio.sleep(self.seconds)
+        if self.failures[item] > 0:
+            self.failures[item] -= 1
+            raise ConnectionError(item)
+        return item
+
+
+def submit(queue, item, **options):
+    return asyncio.create_task(queue.submit(item, **options))

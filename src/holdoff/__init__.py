@@ -10,6 +10,11 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from holdoff.analysis.check import check as check
+    from holdoff.analysis.explain import explain as explain
+    from holdoff.analysis.simulate import Fleet as Fleet
+    from holdoff.analysis.simulate import Outage as Outage
+    from holdoff.analysis.simulate import simulate as simulate
     from holdoff.config.entries import ConfigError as ConfigError
     from holdoff.config.load import Config as Config
     from holdoff.config.load import load as load
@@ -49,8 +54,12 @@ if TYPE_CHECKING:
     from holdoff.gates.budget import GrpcBudget as GrpcBudget
     from holdoff.gates.budget import RetryBudget as RetryBudget
     from holdoff.gates.concurrency import ConcurrencyLimit as ConcurrencyLimit
+    from holdoff.gates.shared import SharedGrpcBudget as SharedGrpcBudget
+    from holdoff.gates.shared import SharedRetryBudget as SharedRetryBudget
+    from holdoff.gates.shared import SharedTokenBucket as SharedTokenBucket
     from holdoff.readers.exceptions import read as read
     from holdoff.readers.http import read_response as read_response
+    from holdoff.readers.pod import read_pod as read_pod
     from holdoff.readers.process import read_exit as read_exit
     from holdoff.rules.limits import ConsecutiveLimit as ConsecutiveLimit
     from holdoff.rules.limits import Deadline as Deadline
@@ -87,6 +96,7 @@ _MODULES = {
     "gates.shared": "SharedGrpcBudget SharedRetryBudget SharedTokenBucket",
     "readers.exceptions": "read",
     "readers.http": "read_response",
+    "readers.pod": "read_pod",
     "readers.process": "read_exit",
     "rules.limits": "ConsecutiveLimit Deadline TotalLimit WindowLimit",
     "rules.schedule": "Schedule",

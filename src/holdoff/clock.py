@@ -51,3 +51,11 @@ class Clock:
 
 
 current = Clock()
+
+
+def now() -> float:
+    return current.now()
+
+
+def call_later(seconds: float, callback: Callable[[], object]) -> Timer:
+    return current.call_later(seconds, callback)

@@ -41,6 +41,9 @@ class _Instruments:
         self.give_ups = meter.create_counter("holdoff.give_ups", "{give_up}", "Work given up on.")
         self.refusals = meter.create_counter("holdoff.gate.refusals", "{refusal}", "Attempts that a gate held back.")
         self.changes = meter.create_counter("holdoff.breaker.changes", "{change}", "Times a breaker opened or closed.")
+        self.server_changes = meter.create_counter(
+            "holdoff.server.changes", "{change}", "Times a shared gate lost or found its server."
+        )
         self.delay = meter.create_histogram(
             "holdoff.retry.delay", "s", "The wait before a retry.", explicit_bucket_boundaries_advisory=_SECONDS
         )
@@ -52,7 +55,13 @@ class _Instruments:
         )
 
 
-_instruments = functools.cache(_Instruments)
+_active: _Instruments | None = None
+
+
+def _instruments() -> _Instruments:
+    global _active
+    _active = _active or _Instruments()
+    return _active
 
 
 def retried(policy: str, decision: Decision, subject: object = None) -> None:
@@ -80,6 +89,19 @@ def breaker_changed(gate: str, state: str) -> None:
     attributes = {"holdoff.gate": gate, "holdoff.state": state}
     _instruments().changes.add(1, attributes)
     logger.log(logging.WARNING if state == "open" else logging.INFO, "%s is %s", gate, state, extra=attributes)
+
+
+def server_lost(gate: str, server: str, cause: str) -> None:
+    attributes = {"holdoff.gate": gate, "holdoff.state": "lost"}
+    _instruments().server_changes.add(1, attributes)
+    message = "%s lost %s, and limits this process alone until it is back: %s"
+    logger.warning(message, gate, server, printable(cause), extra=attributes)
+
+
+def server_found(gate: str, server: str) -> None:
+    attributes = {"holdoff.gate": gate, "holdoff.state": "found"}
+    _instruments().server_changes.add(1, attributes)
+    logger.info("%s is shared through %s again", gate, server, extra=attributes)
 
 
 def hook_failed(policy: str, error: BaseException) -> None:

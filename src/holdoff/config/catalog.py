@@ -1,6 +1,7 @@
 """Every policy and named gate that one file and one environment define."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 
 from holdoff.config import definition, parts, sources
 from holdoff.config.definition import Definition
@@ -25,7 +26,8 @@ class Catalog:
         for source in [*filter(None, [root]), *sources.read_variables(env)]:
             for section in source.children():
                 for table in self._tables_in(section):
-                    self._tables[values.fold(section.key)].setdefault(values.fold(table.key), []).append(table)
+                    tables = self._tables[values.fold(section.key)]
+                    tables.setdefault(_name_meant(table, tables), []).append(table)
         self._shipped = {values.fold(name): name for name in sources.shipped_names()}
         self._built: dict[str, tuple[Policy, Definition]] = {}
         self._gates: dict[tuple[str, str], Part] = {}
@@ -121,6 +123,17 @@ class Catalog:
 
     def _unknown_policy(self, name: str) -> str:
         return values.unknown("policy", name, {*self.names(), *self._shipped.values()})
+
+
+def _name_meant(table: Entry, known: Collection[str]) -> str:
+    """A variable's name has only letters, digits and `_`, so there `PKG_SERVICE_GET` is `pkg.Service/Get`."""
+    name = values.fold(table.key)
+    if not table.is_variable or name in known:
+        return name
+    meant = [other for other in known if re.sub(r"\W+", "_", other).strip("_") == name]
+    if len(meant) > 1:
+        table.refuse(f"could mean {' or '.join(meant)}")
+    return meant[0] if meant else name
 
 
 def _with_key(entries: Iterable[Entry], key: str) -> list[Entry]:

@@ -77,7 +77,7 @@ class Definition:
             self.rules[name] = parts.build_rule(name if name in BUILT_IN else layers[0].key, cls, layers)
         for role, layers in self.gate_layers.items():
             self.gates[role] = (
-                named_gate(role, layers[0]) if _is_name(layers[0]) else parts.build_gate(role, "", layers)
+                named_gate(role, layers[0]) if _is_name(layers[0]) else parts.build_gate(role, "", layers, self.name)
             )
         kinds: dict[str, list[Any]] = {kind: [] for kind in (*ENDING, *RETRIED, *sorted(self.custom_kinds))}
         for found, (kind, _) in self.patterns.items():

@@ -205,8 +205,16 @@ class Policy:
         )
 
     def _with_gates(self, gates: Mapping[str, Any]) -> "Policy":
+        return self._twin(gates=gates)
+
+    def _without_timeouts(self) -> "Policy":
+        """For an adapter whose client enforces them itself."""
+        return self._twin(attempt_timeout=None, progress_timeout=None)
+
+    def _twin(self, **changes: object) -> "Policy":
         twin = copy.copy(self)
-        object.__setattr__(twin, "gates", gates)
+        for name, value in changes.items():
+            object.__setattr__(twin, name, value)
         return twin
 
     @property

@@ -66,6 +66,8 @@ def settings(cls: type, fields: "list[attrs.Attribute[Any]]") -> "list[attrs.Att
 def shown(value: object) -> str:
     """A value as an error message quotes it."""
     text = "a huge number" if isinstance(value, int) and abs(value) > LARGEST else repr(value)
+    if "://" in text:  # a URL may hold a password
+        text = text[: text.index("://") + 3] + "..." + text[-1]
     return text if len(text) <= 80 else text[:77] + "..."
 
 

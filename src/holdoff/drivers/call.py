@@ -194,6 +194,11 @@ def _is(function: Any, test: Callable[[Any], bool]) -> bool:
 
 def _is_async(function: Any) -> bool:
     # A grpc.aio stub method is known in advance, so that even its first attempt never blocks the loop.
-    return _is(function, inspect.iscoroutinefunction) or _is(
-        function, lambda it: type(it).__module__.startswith("grpc.aio") and "UnaryMulti" in type(it).__name__
+    return _is(function, inspect.iscoroutinefunction) or _is(function, _is_aio_stub_method)
+
+
+def _is_aio_stub_method(function: Any) -> bool:
+    return any(
+        cls.__module__.startswith("grpc.aio") and cls.__name__ == "UnaryUnaryMultiCallable"
+        for cls in type(function).__mro__
     )

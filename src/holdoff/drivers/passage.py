@@ -1,5 +1,6 @@
 """One attempt's way through a policy's gates: a slot, then the breaker, then a token."""
 
+import math
 import threading
 from collections.abc import Hashable
 
@@ -43,29 +44,34 @@ class Passage:
                 return False
         return True
 
-    def enter(self) -> bool:
-        """Block until the attempt may start. False if the breaker refuses it."""
-        if self.slots is not None and not self.claim_slot((granted := threading.Event()).set):
-            granted.wait()
+    def enter(self, limit: float = math.inf) -> bool:
+        """Block until the attempt may start. False if the breaker refuses it; `TimeoutError` at the time `limit`."""
+        if self.slots is not None:
+            granted = threading.Event()
+            if not (self.claim_slot(granted.set) or granted.wait(_seconds_until(limit))):
+                raise TimeoutError
         if not self.pass_breaker():
             return False
         if self.limiter is not None and not self.grab_token():
             began = clock.current.now()
-            self.limiter.acquire_sync()
+            if not self.limiter._acquire_by(limit):
+                raise TimeoutError
             telemetry.limiter_waited(self.policy, clock.current.now() - began)
         return True
 
-    async def enter_async(self) -> bool:
-        if self.slots is not None:
-            import asyncio
+    async def enter_async(self, limit: float = math.inf) -> bool:
+        import asyncio
 
+        if self.slots is not None:
             loop, granted = asyncio.get_running_loop(), asyncio.Event()
             if not self.claim_slot(lambda: loop.call_soon_threadsafe(granted.set)):
-                await granted.wait()
+                async with asyncio.timeout(_seconds_until(limit)):
+                    await granted.wait()
         if not self.pass_breaker():
             return False
         if not self.grab_token():
-            await self.wait_for_token()
+            async with asyncio.timeout(_seconds_until(limit)):
+                await self.wait_for_token()
         return True
 
     def grab_token(self) -> bool:
@@ -102,6 +108,11 @@ class Passage:
             self.ticket = None
         if self.slots is not None:
             self.slots._leave(self.group, self)
+
+
+def _seconds_until(limit: float) -> float | None:
+    seconds = limit - clock.current.now()
+    return None if seconds > threading.TIMEOUT_MAX else max(0.0, seconds)
 
 
 def health(decision: Decision) -> bool | None:

@@ -63,7 +63,7 @@ class RetryQueue(Generic[T, R]):
         self._timetable = Timetable[Entry](self._wake)
         self._lines = {gate: Line[Entry](self._wake) for gate in ("breaker", "budget")}
         self._workers: dict[asyncio.Task[None], Worker] = {}
-        self._want_room: OrderedDict[asyncio.Future[None], None] = OrderedDict()
+        self._want_room: OrderedDict[asyncio.Event, None] = OrderedDict()
 
     async def __aenter__(self) -> Self:
         if self._open or self._workers:
@@ -84,8 +84,7 @@ class RetryQueue(Generic[T, R]):
                 self.cancel(key)
             for worker in self._workers.values():
                 worker.cancel()
-            for room in self._want_room:
-                room.cancel()
+            self._offer_room()
             for line in self._lines.values():
                 line.clear()
             self._timetable.clear()
@@ -104,7 +103,7 @@ class RetryQueue(Generic[T, R]):
     ) -> None:
         """Queue an item without waiting for it. `after` puts off its first attempt."""
         entry = self._new_entry(item, key, after)
-        if len(self._entries) >= self._max_size and entry.key not in self._entries:
+        if not self._has_room(entry.key):
             raise asyncio.QueueFull(f"the queue holds its max_size of {self._max_size} keys; submit waits for room")
         entry.hooks = (on_give_up,) if on_give_up else ()
         self._put(entry)
@@ -116,7 +115,7 @@ class RetryQueue(Generic[T, R]):
         """
         entry = self._new_entry(item, key, after)
         key = entry.key
-        if len(self._entries) >= self._max_size:
+        if self._want_room or not self._has_room(key):
             await self._wait_for_room(key)
         outcome: asyncio.Future[R] = self._loop.create_future()
         entry.submitters = [outcome]
@@ -290,22 +289,27 @@ class RetryQueue(Generic[T, R]):
                 elif current is not None:
                     current.again = None
 
+    def _has_room(self, key: Hashable) -> bool:
+        return len(self._entries) < self._max_size or key in self._entries
+
     async def _wait_for_room(self, key: Hashable) -> None:
-        while len(self._entries) >= self._max_size and key not in self._entries:
-            room = self._loop.create_future()
-            self._want_room[room] = None
-            try:
-                await room
-            finally:
-                del self._want_room[room]
-                self._loop.call_soon(self._offer_room)  # in case this one does not use it
-                self._quiet.set()
-            if not self._open:
-                raise asyncio.CancelledError
+        """In turn, so that an older item never replaces a newer one with the same key."""
+        woken = asyncio.Event()
+        self._want_room[woken] = None
+        try:
+            while self._open and not (next(iter(self._want_room)) is woken and self._has_room(key)):
+                woken.clear()
+                await woken.wait()
+        finally:
+            del self._want_room[woken]
+            self._offer_room()
+            self._quiet.set()
+        if not self._open:
+            raise asyncio.CancelledError
 
     def _offer_room(self) -> None:
-        if self._want_room and len(self._entries) < self._max_size and not (room := next(iter(self._want_room))).done():
-            room.set_result(None)
+        if self._want_room:
+            next(iter(self._want_room)).set()
 
     def _census(self) -> tuple[str, dict[str, int]]:
         running, waiting = sum(worker.running for worker in list(self._workers.values())), self._waiting

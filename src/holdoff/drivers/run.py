@@ -96,8 +96,10 @@ class Run:
         if policy.gates:
             self.passage = passage = Passage(policy, self.group)
             try:
-                if not passage.enter():
+                if not passage.enter(self._latest_start()):
                     self._refuse(passage.breaker)
+            except TimeoutError:
+                self._run_out_of_time()
             except BaseException:
                 self.close()
                 raise
@@ -119,8 +121,10 @@ class Run:
         if policy.gates:
             self.passage = passage = Passage(policy, self.group)
             try:
-                if not await passage.enter_async():
+                if not await passage.enter_async(self._latest_start()):
                     self._refuse(passage.breaker)
+            except TimeoutError:
+                self._run_out_of_time()
             except BaseException:
                 self.close()
                 raise
@@ -269,11 +273,22 @@ class Run:
         assert gate is not None
         if self.passage is None:  # a passage reports its own refusals
             telemetry.refused(self.policy.name, gate._label())
+        self._give_up(gate._label(), Failure("breaker:open", f"{gate._label()} is open, so nothing was sent"))
+
+    def _latest_start(self) -> float:
+        cutoff = self.policy._cutoff(self.state) if self.number else None
+        return self._until if cutoff is None else min(cutoff, self._until)
+
+    def _run_out_of_time(self) -> None:
+        self.state = self.policy._expire(self.state, self._latest_start())
+        if not self.state.decision.final:
+            self._give_up("deadline", Failure("timeout:attempt", "the time ran out at a gate, so nothing was sent"))
+
+    def _give_up(self, rule: str, if_nothing_was_sent: Failure) -> None:
         if not self.number:
-            failure = Failure("breaker:open", f"{gate._label()} is open, so nothing was sent")
-            self.last, self.last_raised = FailureError(failure), True
-            self.state = State(decision=Decision(failure=failure))
-        self.state = give_up(self.state, gate._label())
+            self.last, self.last_raised = FailureError(if_nothing_was_sent), True
+            self.state = State(decision=Decision(failure=if_nothing_was_sent))
+        self.state = give_up(self.state, rule)
 
 
 def raise_as_it_was(error: BaseException) -> NoReturn:

@@ -73,8 +73,12 @@ class Line(Generic[W]):
     little while the gate is shut and empties quickly once it opens.
     """
 
-    def __init__(self, wake: Callable[[W], None]) -> None:
-        self._wake = wake
+    def __init__(
+        self,
+        wake: Callable[[W], None],
+        call_later: Callable[[float, Callable[[], object]], clock.Timer] = clock.call_later,
+    ) -> None:
+        self._wake, self._call_later = wake, call_later
         self._line: deque[tuple[int | None, W]] = deque()
         self._timer: clock.Timer | None = None
         self._batch = 1
@@ -92,7 +96,7 @@ class Line(Generic[W]):
     def _set_timer(self, seconds: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = clock.current.call_later(seconds, self._let_out) if self._line else None
+        self._timer = self._call_later(seconds, self._let_out) if self._line else None
 
     def _let_out(self) -> None:
         left = self._batch

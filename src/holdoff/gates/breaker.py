@@ -1,6 +1,7 @@
 """A circuit breaker: closed until too many attempts fail, then open, then a few probes decide."""
 
 import threading
+from collections.abc import Callable
 from typing import ClassVar
 
 import attrs
@@ -45,6 +46,9 @@ class CircuitBreaker(Gate):
         default=3, converter=values.positive_count, metadata={"doc": "Attempts that must succeed to close it."}
     )
 
+    # A simulation gives its copy another time, and keeps it quiet.
+    _now: Callable[[], float] = attrs.field(init=False, repr=False, default=clock.now)
+    _report: Callable[[str, str], object] = attrs.field(init=False, repr=False, default=telemetry.breaker_changed)
     _lock: threading.Lock = attrs.field(init=False, repr=False, factory=threading.Lock)
     # Failures are marked. It is replaced on every change of state, and doubles as the ticket of a closed
     # breaker, so an attempt admitted before a change has no say after it.
@@ -60,10 +64,11 @@ class CircuitBreaker(Gate):
 
     def _open_for_another(self) -> float:
         opened_at = self._opened_at
-        return 0.0 if opened_at is None else max(0.0, opened_at + self.open_for - clock.current.now())
+        return 0.0 if opened_at is None else max(0.0, opened_at + self.open_for - self._now())
 
     def _ask_again_in(self) -> float:
-        return self._open_for_another() or min(_ASK_AGAIN_SECONDS, self.open_for)
+        left = self._open_for_another()
+        return max(left, 1e-3) if left else min(_ASK_AGAIN_SECONDS, self.open_for)  # a rounding error is no wait
 
     def _enter(self) -> object | None:
         """A ticket for one attempt, or None if it is refused."""
@@ -73,7 +78,7 @@ class CircuitBreaker(Gate):
             if self._open_for_another():
                 return None
             # A probe that never reports back gives up its place after `open_for`, so none can wedge the breaker.
-            now = clock.current.now()
+            now = self._now()
             out = sum(now - left < self.open_for for left in self._probing.values())
             if out >= max(1, self.probes - self._passed):
                 return None
@@ -87,7 +92,7 @@ class CircuitBreaker(Gate):
             was_probe = self._probing.pop(ticket, None) is not None
             if healthy is None or not (was_probe or ticket is self._recent):
                 return
-            now, recent = clock.current.now(), self._recent
+            now, recent = self._now(), self._recent
             if was_probe:
                 self._passed += healthy
                 if healthy and self._passed < self.probes:
@@ -98,4 +103,4 @@ class CircuitBreaker(Gate):
                     return
             closes = was_probe and healthy
             self._opened_at, self._recent, self._probing, self._passed = (None if closes else now, Recent(), {}, 0)
-        telemetry.breaker_changed(self._label(), "closed" if closes else "open")
+        self._report(self._label(), "closed" if closes else "open")

@@ -89,17 +89,20 @@ class TokenBucket(Limiter):
                 timer.cancel()
 
     def acquire_sync(self, n: float = 1) -> None:
-        if n == 1 and self._grab():
-            return
+        if not (n == 1 and self._grab()):
+            self._acquire_by(math.inf, n)
+
+    def _acquire_by(self, limit: float, n: float = 1) -> bool:
         hurried = threading.Event()
         waiter = _Waiter(n, hurried.set)
         refund = self._join(waiter)
         try:
-            while clock.current.wait(hurried, max(0.0, waiter.due - clock.current.now())):
+            while clock.current.wait(hurried, max(0.0, min(waiter.due, limit) - clock.current.now())):
                 hurried.clear()
-            refund = 0
+            refund = 0 if waiter.due <= limit else refund
         finally:
             self._leave(waiter, refund)
+        return not refund
 
     async def __aenter__(self) -> None:
         if not self._grab():

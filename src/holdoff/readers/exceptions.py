@@ -9,7 +9,7 @@ import attrs
 from holdoff.core import pattern
 from holdoff.core.failure import Failure, FailureError, Origin, first_hint
 from holdoff.core.outcome import why
-from holdoff.readers import grpc, http, process
+from holdoff.readers import grpc, http, monarch, process
 
 Reader = Callable[[Any], Failure | None]
 
@@ -21,6 +21,7 @@ _READERS: dict[str, Reader] = {
     "requests.exceptions.HTTPError": http.read_error_with_response,
     "aiohttp.client_exceptions.ClientResponseError": http.read_response,
     "urllib.error.HTTPError": http.read_response,
+    "monarch._rust_bindings.monarch_hyperactor.supervision.SupervisionError": monarch.read_supervision_error,
     "subprocess.CalledProcessError": process.read_called_process_error,
 }
 
@@ -81,13 +82,16 @@ def _read_link(error: BaseException, cause: Failure | None, predicates: object, 
     if isinstance(error, BaseExceptionGroup):
         above = groups_above | {id(error)}
         return _group(code, origin, [_read_chain(leaf, predicates, above) for leaf in _leaves(error)])
-    return attrs.evolve(reader(error) or Failure(code, _message(error)), cause=cause, _origin=origin)
+    found = reader(error) or Failure(code, _message(error))
+    return attrs.evolve(found, cause=found.cause or cause, _origin=origin)
 
 
 @functools.lru_cache(maxsize=1024)
 def _about(cls: type) -> tuple[str, Origin, Reader | None]:
     classes = pattern.class_names(cls)
     reader = next((_READERS[name] for name in classes if name in _READERS), None)
+    if issubclass(cls, BaseExceptionGroup):  # a pattern for `Exception` is about the leaves, not the group
+        classes = tuple(name for name in classes if name not in ("builtins.Exception", "builtins.BaseException"))
     if issubclass(cls, FailureError | BaseExceptionGroup):
         reader = read
     return f"python:{pattern.class_code(cls)}", Origin(classes), reader

@@ -89,6 +89,10 @@ class VirtualClock(clock.Clock):
         if seconds:
             self.waits.append(seconds)
 
+    def _reach(self, moment: float) -> None:
+        with self._lock:
+            self._now = max(self._now, moment)
+
     def _jump(self, loop: asyncio.AbstractEventLoop, turns: int) -> None:
         timers = self._timers[loop]
         while timers and timers[0].callback is None:
@@ -98,8 +102,7 @@ class VirtualClock(clock.Clock):
             return
         loop.call_soon(self._jump, loop, turns - 1 if turns else _SETTLING_TURNS)
         if not turns:
-            with self._lock:
-                self._now = max(self._now, timers[0].due)
+            self._reach(timers[0].due)
             while timers and timers[0].due <= self._now:
                 loop.call_soon(heapq.heappop(timers).fire)
 
@@ -142,6 +145,13 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self) -> float:
         return self._virtual.now()
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
+        def on_time() -> None:
+            self._virtual._reach(when)  # asyncio fires a hair early, and here no real time makes up for that
+            callback(*args)
+
+        return super().call_at(when, on_time, context=context)
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
         """Time stands still while a thread works for the loop."""

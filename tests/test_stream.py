@@ -1,0 +1,174 @@
+import asyncio
+import contextlib
+
+import pytest
+
+import holdoff
+from holdoff import Classify, ConsecutiveLimit, Failure, stream, why
+from holdoff.drivers import stream as stream_module
+from tests.support import policy
+
+WATCH = Classify(transient=[ConnectionError, "stream:ended"])
+
+
+class Server:
+    """Each connection is a list: items, exceptions to raise, and `Pause`s. The last connection repeats."""
+
+    def __init__(self, clock, is_async):
+        self.clock, self.is_async, self.resumes, self.open = clock, is_async, [], 0
+
+    def read(self, connections, under, got=None, **options):
+        got = [] if got is None else got
+
+        def connect(resume):
+            self.resumes.append(resume)
+            return self.send(connections[min(len(self.resumes), len(connections)) - 1])
+
+        async def connect_async(resume):
+            with contextlib.closing(connect(resume)) as items:
+                for item in items:
+                    yield item
+
+        async def main():
+            async for item in stream(connect_async, under, **options):
+                got.append(item)
+
+        if self.is_async:
+            self.clock.run(main())
+        else:
+            got.extend(stream(connect, under, **options))
+        return got
+
+    def send(self, script):
+        self.open += 1
+        try:
+            for part in script:
+                if isinstance(part, type):
+                    raise part
+                if isinstance(part, Pause):
+                    self.clock.advance(part)
+                else:
+                    yield part
+        finally:
+            self.open -= 1
+
+
+class Pause(float):
+    pass
+
+
+@pytest.fixture(params=[False, True], ids=["sync", "async"])
+def server(request, clock):
+    return Server(clock, request.param)
+
+
+def same(item):
+    return item
+
+
+def test_the_factory_is_told_where_to_resume(server):
+    assert server.read([["a", "", ConnectionError], ["b"]], policy(), position=same) == ["a", "", "b"]
+    assert server.resumes == [holdoff.Resume(), holdoff.Resume("", "a", Failure("python:ConnectionError"))]
+
+
+def test_a_replayed_item_is_neither_delivered_twice_nor_progress(server):
+    got, connections = [], [[0, 1, ConnectionError], [0, 1, 2, ConnectionError]]
+    with pytest.raises(ConnectionError) as caught:
+        server.read(connections, policy(ConsecutiveLimit(2), retries=99), got, position=same)
+    assert (got, why(caught.value).rule, len(server.resumes)) == ([0, 1, 2], "consecutive", 4)
+
+
+def test_without_positions_every_item_is_progress(server):
+    got = []
+    with pytest.raises(ConnectionError) as caught:
+        server.read([[1, ConnectionError]], policy(ConsecutiveLimit(1)), got)
+    assert (got, why(caught.value).rule) == ([1] * 4, "total")
+
+
+def test_positions_need_no_order(server):
+    assert server.read([["9", ConnectionError], ["10", "9", "7"]], policy(), position=same) == ["9", "10", "7"]
+
+
+def test_numbers_are_known_as_replays_after_they_are_forgotten(server, monkeypatch):
+    monkeypatch.setattr(stream_module, "REMEMBERED_POSITIONS", 3)
+    assert server.read([[*range(9), ConnectionError], range(11)], policy(), position=same) == list(range(11))
+
+
+@pytest.mark.parametrize(("uptime", "rule"), [(29, "consecutive"), (30, "total")])
+def test_a_quiet_connection_that_stayed_up_has_made_progress(server, uptime, rule):
+    with pytest.raises(ConnectionError) as caught:
+        server.read([[Pause(uptime), ConnectionError]], policy(ConsecutiveLimit(1)), healthy_after="30s")
+    assert why(caught.value).rule == rule
+
+
+def test_a_clean_end_is_the_end_unless_the_policy_names_it(server):
+    assert server.read([[1]], policy(Classify(transient="*"))) == [1]
+
+
+def test_a_server_that_sends_one_snapshot_and_hangs_up_causes_a_growing_backoff(server, clock):
+    with pytest.raises(holdoff.FailureError) as caught:
+        server.read([["snapshot"]], policy(WATCH, retries=5))
+    assert (clock.waits, why(caught.value).failure.code) == ([1, 2, 4, 8, 16], "stream:ended")
+
+
+def test_the_shipped_watch_slows_down_and_recovers(server, clock):
+    connections = [["snapshot"]] * 6 + [["snapshot", Pause(30)], [KeyError]]
+    with pytest.raises(KeyError):
+        server.read(connections, holdoff.load().policy("flyte-watch"))
+    assert clock.waits == [2, 4, 8, 16, 30, 30, 2]
+
+
+def test_errors_of_position_are_not_retried_and_close_the_connection(server):
+    def position(item):
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        server.read([[1, 2]], policy(), position=position)
+    assert (len(server.resumes), server.open) == (1, 0)
+
+
+def test_an_error_of_the_factory_is_retried_and_it_may_be_async(clock):
+    async def numbers():
+        yield 1
+
+    async def connect(resume):
+        if not resume.failure:
+            raise ConnectionError
+        return numbers()
+
+    async def main():
+        return [item async for item in stream(connect, policy())]
+
+    assert clock.run(main()) == [1]
+
+
+def test_leaving_early_closes_the_connection_and_frees_the_slot(clock):
+    server, under = Server(clock, False), policy(holdoff.ConcurrencyLimit(1))
+    for _ in range(2):
+        assert next(iter(stream(lambda resume: server.send([1, 2]), under))) == 1
+    assert server.open == 0
+
+
+def test_timeouts_interrupt_the_connection_and_never_the_consumer(clock):
+    async def connect(resume):
+        if resume.failure is None:
+            await asyncio.sleep(99)
+        yield resume.failure.code
+        if resume.failure.code == "timeout:progress":
+            await asyncio.sleep(99)
+
+    async def main():
+        got = []
+        async for item in stream(connect, policy(progress_timeout=5, attempt_timeout=20)):
+            await asyncio.sleep(50)
+            got.append((item, clock.now()))
+        return got
+
+    assert clock.run(main()) == [("timeout:progress", 56), ("timeout:attempt", 108)]
+
+
+def test_misuse_is_refused():
+    with pytest.raises(TypeError, match="a function that opens the stream"):
+        stream(iter([]), policy())
+    with pytest.raises(ValueError, match="healthy_after: -1 is negative"):
+        stream(list, policy(), healthy_after=-1)
