@@ -111,8 +111,10 @@ async def test_an_aio_call_looks_like_grpcios_own(server, ending, streams):
         call.add_done_callback(lambda done: seen.append(done is call))
         return [*seen, call.done(), call.cancelled(), call.cancel()]
 
+    # grpcio may drop the headers of a stream whose status follows at once.
+    answer = ENDINGS[ending][1:] if streams and ending == "failure" else ENDINGS[ending]
     async with grpc.aio.insecure_channel(server.target) as plain, aio(server) as retrying:
-        assert await observe(retrying, UNAVAILABLE, ENDINGS[ending]) == await observe(plain, ENDINGS[ending])
+        assert await observe(retrying, UNAVAILABLE, answer) == await observe(plain, answer)
 
 
 def test_with_call_gives_the_last_attempts_call(server):

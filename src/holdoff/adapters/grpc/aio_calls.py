@@ -15,6 +15,8 @@ def _local_error(code: grpc.StatusCode, details: str) -> grpc.aio.AioRpcError:
 
 
 class Call(grpc.aio.Call):
+    _channel = None  # to close any channel, older grpcio searches all tasks for calls, and fails on one without this
+
     def __init__(self, rpc: Rpc, invoke: Callable[..., Any]) -> None:
         rpc.keep_request()
         self._rpc, self._invoke = rpc, invoke
