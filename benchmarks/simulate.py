@@ -7,6 +7,7 @@ costs clearly more there. Times are processor time: the simulator has one thread
 an idle machine would take.
 """
 
+import gc
 import sys
 import time
 
@@ -15,7 +16,7 @@ from holdoff import Backoff, CircuitBreaker, Classify, ConcurrencyLimit, Fleet, 
 
 SMALL, LARGE = 10_000, 100_000
 MOST_SECONDS = 60
-MOST_RATIO = 2.5  # linear cost gives 1, a little more for the heap and the caches; quadratic cost gives 10
+MOST_RATIO = 3  # linear cost gives 1, up to 2 with the garbage collector and the caches; quadratic cost gives 10
 
 
 def shipped(name):
@@ -44,6 +45,7 @@ CASES = {
 
 def measure(policy, workload):
     """Attempts, seconds, and seconds for each attempt."""
+    gc.collect()  # or this run would pay for the last one's garbage
     began = time.process_time()
     (result,) = holdoff.simulate(policy, workload=workload).results.values()
     seconds = time.process_time() - began
