@@ -157,7 +157,7 @@ def test_what_a_child_leaves_behind_ends_with_it(child):
 
 
 def test_a_killed_keeper_takes_its_children_along(child):
-    job = child("sleep 100 & echo $PPID $$ $! > pids; wait").launch()
+    job = child('rm -r "${NOTIFY_SOCKET%/notify}"; sleep 100 & echo $PPID $$ $! > pids; wait').launch()
     keeper, *family = pids()
     os.kill(keeper, signal.SIGKILL)
     assert job.ended().failure.code == "launch:gone"
@@ -276,10 +276,12 @@ def test_the_stored_sample_is_read(child):
 
 
 @pytest.mark.parametrize("damage", ["", "[]", "{}", {"version": 2}, {"returncode": "9"}])
-def test_a_damaged_record_is_an_error(child, damage):
-    job = child("exit 1").launch()
-    job.ended()
+def test_a_damaged_record_is_an_error_and_can_still_be_discarded(child, damage):
+    job = child(WAIT).launch()
+    alive = pids()[0]
     record = job.folder / "1.json"
     record.write_text(damage if isinstance(damage, str) else json.dumps(json.loads(record.read_text()) | damage))
     with pytest.raises(StateError, match=r"1\.json is not a usable record"):
         job.observe()
+    job.discard(1)
+    assert not is_alive(alive)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import itertools
+import resource
 import shutil
 import sqlite3
 import subprocess
@@ -134,13 +135,46 @@ def test_a_full_disk_loses_no_count(path):
         reconciler = Reconciler(policy(wait=0), store=store, launcher=(launcher := MemoryLauncher()))
         await reconciler.reconcile("job")
         launcher.end("job", Failure("UNAVAILABLE", "x" * 5000))  # its record needs a new page
-        await store._run(lambda db: db.execute("PRAGMA max_page_count = 1").fetchall())  # lasts until it reconnects
+        await store._run(lambda db: db.execute("PRAGMA max_page_count = 1").fetchall())
         with pytest.raises(OSError, match="disk is full") as raised:
             await reconciler.reconcile("job")
         assert (raised.value.errno, launcher.launched) == (errno.ENOSPC, [("job", 1)])
+        await store.close()  # which lifts that limit
         await reconciler.reconcile("job")
         assert (await store.load("job")).state.tallies == {"transient": 1}
         assert launcher.launched == [("job", 1), ("job", 2)]
+
+    using(path, check)
+
+
+def test_reads_go_on_while_the_system_refuses_writes(path):
+    async def check(store):
+        await put(store, "job", "old")
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        try:
+            with pytest.raises(OSError, match="disk I/O error"):
+                await put(store, "job", "lost")
+            assert (await store.load("job")).data == "old"
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        await put(store, "job", "new")
+
+    using(path, check)
+
+
+def test_damage_while_it_is_open_is_an_error_until_the_file_is_put_back(path):
+    using(path, lambda store: put(store, "job", "kept"))
+    good = path.read_bytes()
+
+    async def check(store):
+        await store._run(lambda db: db.execute("PRAGMA shrink_memory").fetchall())  # so that it reads the file
+        path.write_bytes(good[:4096] + bytes(len(good) - 4096))
+        for _ in range(2):
+            with pytest.raises(StateError, match="is damaged"):
+                await store.load("job")
+        path.write_bytes(good)
+        assert (await store.load("job")).data == "kept"
 
     using(path, check)
 

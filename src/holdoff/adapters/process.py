@@ -165,7 +165,7 @@ class ProcessLauncher:
                 fence.touch()
             kept = [n for n in set(doomed().values()) if folder.ask(n, bytes([process_keeper.STOP]))]
             # A keeper that has written the exit status is on its own way out, and need not be waited for.
-            if any((folder.read(n) or {}).get("returncode") is None for n in kept):
+            if any(folder.returncode(n) is None for n in kept):
                 return False
             for file in doomed().keys() - {fence}:
                 self._remove(file)
@@ -214,6 +214,13 @@ class _Folder:
         except (ValueError, KeyError, TypeError) as error:
             raise StateError(f"{path} is not a usable record of an attempt: {error}") from None
         return record
+
+    def returncode(self, attempt: int) -> int | None:
+        """None unless it is known. A damaged record must not stand in the way of a discard."""
+        try:
+            return (self.read(attempt) or {}).get("returncode")
+        except StateError:
+            return None
 
     def ask(self, attempt: int, request: bytes) -> bool:
         """Send a request to the attempt's keeper. False if there is none."""

@@ -96,7 +96,7 @@ class SqliteStore:
         try:
             return work(self._connection or self._connect())
         except sqlite3.Error as error:
-            if not _is_busy(error):
+            if _is_damage(error):
                 self._disconnect()  # the next call sees the file afresh, in case someone has mended it
             raise
 
@@ -141,7 +141,7 @@ class SqliteStore:
         if _is_busy(error):
             waited = values.spell(self._timeout)
             return TimeoutError(f"{self._path}: another connection kept the database locked for {waited}")
-        if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        if _is_damage(error):
             return self._unusable(f"is damaged ({error})")
         number = errno.ENOSPC if _code(error) == sqlite3.SQLITE_FULL else errno.EIO
         if not self._path.parent.is_dir():
@@ -172,3 +172,7 @@ def _code(error: sqlite3.Error) -> int:
 
 def _is_busy(error: sqlite3.Error) -> bool:
     return _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
+
+
+def _is_damage(error: sqlite3.Error) -> bool:
+    return _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)

@@ -50,8 +50,8 @@ class Child(ProcessLauncher):
         return seen is not None and seen.phase in ("pending", "running")
 
     def _remove(self, file: Path) -> None:
-        if file.suffix == ".json" and (record := self.folder.read(int(file.stem))):
-            code = record["returncode"]
+        if file.suffix == ".json":
+            code = self.folder.returncode(int(file.stem))
             self.status = code if code is None or code >= 0 else 128 - code
         super()._remove(file)
 
@@ -79,9 +79,15 @@ class Supervisor:
 
     async def run(self) -> None:
         """Until the work has ended, or a signal has stopped it. No child is left."""
-        for number in (signal.SIGCHLD, *_FORWARDED):
-            if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        loop = asyncio.get_running_loop()
+        heard = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]  # nohup holds
+        with contextlib.ExitStack() as stack:
+            for number in (signal.SIGCHLD, *heard):
+                loop.add_signal_handler(number, self._on_signal, number)
+                stack.callback(loop.remove_signal_handler, number)  # a loop that is closing cannot take a signal
+            await self._supervise()
+
+    async def _supervise(self) -> None:
         if self._is_new or (not self.state.decision.final and self._child.folder.fence() >= self.state.attempt):
             await self._discard(None)  # the file was deleted, or an older one put back
         self._store(self.state)  # nothing starts unless it can be counted
