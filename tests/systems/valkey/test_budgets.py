@@ -77,7 +77,6 @@ def test_a_short_lived_program_reports_before_it_exits(server):
     program = f"""
 import holdoff
 budget = holdoff.SharedRetryBudget(url={server.url!r}, name="api", window="1h", timeout=20)
-budget._allow()
 holdoff.retry(holdoff.Policy(holdoff.Classify(), holdoff.TotalLimit(1), budget))(int)()
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -185,7 +185,7 @@ def test_a_key_lives_until_its_bucket_is_full_again(server, gate, clock):
 def test_keys_expire(server, gate):
     gate(rate=100).acquire_sync()
     gate(holdoff.SharedRetryBudget, window="1s")._allow()
-    wait_until(lambda: server.client.keys() == [])
+    wait_until(lambda: server.client.dbsize() == 0)
     assert server.client.info("stats")["expired_keys"] >= 2
     gate(holdoff.SharedGrpcBudget)._allow()
     assert hours([server.client.ttl("holdoff:v1:grpc-budget:api")]) == [1]

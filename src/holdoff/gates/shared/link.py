@@ -171,7 +171,10 @@ class Link:
             except Exception as error:
                 opened.set_exception(error)
 
-        _in_background(attempt).join(self._timeout)
+        try:
+            _in_background(attempt).join(self._timeout)
+        except RuntimeError:  # early releases of Python 3.12 start no thread once the main one has ended
+            attempt()
         if not opened.done():
             raise TimeoutError(f"no connection within {values.spell(self._timeout)}")
         return opened.result()
