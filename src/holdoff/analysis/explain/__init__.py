@@ -42,7 +42,7 @@ def explain(
         raise TypeError("message= goes with error=CODE")
     return Explanation(
         policy=current.name,
-        source=defined and defined.home.origin,
+        source=defined.home.origin if defined else None,
         kinds=settings.kinds(current, defined),
         rules=settings.rules(current, defined),
         options=settings.options(current, defined),

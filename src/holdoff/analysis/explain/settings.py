@@ -89,7 +89,7 @@ def rules(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
     for _, rule in sorted(policy._remembering, key=lambda keyed: keyed[1].paces):
         summary = f"{sentences.describe(rule)} {sentences.scope(rule, policy)}".strip()
         if any(rule is written for written in policy.rules):
-            settings = _settings(rule, defined and defined.rules[values.fold(rule.name)].entries)
+            settings = _settings(rule, defined.rules[values.fold(rule.name)].entries if defined else None)
         else:
             summary, settings = f"The default, for kinds that no delay rule sees. {summary}", _settings(rule, {})
         narrowing = tuple(s for s in settings if s.source != DEFAULT or s.name not in ("only", "exempt"))
@@ -101,7 +101,7 @@ def options(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
     plain, items = Policy(Classify(), endless=True), []
     for name in OPTIONS:
         value, default = getattr(policy, name), frozenset() if name == "endless" else getattr(plain, name)
-        source = _source(name, defined and defined.options, is_default=value == default)
+        source = _source(name, defined.options if defined else None, is_default=value == default)
         setting = _setting(attrs.fields_dict(Policy)[name], value, source, unset="unlimited")
         items.append(Item(name, "option", sentences.option(name, policy), (setting,)))
     return tuple(items)
@@ -110,7 +110,7 @@ def options(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
 def gates(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
     items = []
     for role in filter(policy.gates.__contains__, ROLES):
-        gate, entries = policy.gates[role], defined and defined.gates[role].entries
+        gate, entries = policy.gates[role], defined.gates[role].entries if defined else None
         summary, label = sentences.describe(gate), gate._label() if isinstance(gate, Gate) else role
         settings = _settings(gate, entries) if isinstance(gate, Gate) else _aiolimiter_settings(gate, entries)
         if defined and (identity := defined.gate_identity(role))[1:-1] != ("inline",):
@@ -159,12 +159,12 @@ def _source(key: str, entries: Mapping[str, Entry] | None, *, is_default: bool =
 
 
 def _setting(field: "attrs.Attribute[Any]", value: Any, source: str, unset: str = "not set") -> Setting:
-    parser = parts.parser_of(field)
+    name, parser = field.alias or field.name, parts.parser_of(field)
     value = str(value) if parser is address else _as_json(value)
     spell = _SPELLERS.get(parser, _spell) if field.repr else _spell
     if isinstance(value, list):
-        return Setting(field.alias, value, f"[{', '.join(map(spell, value))}]", source)
-    return Setting(field.alias, value, unset if value is None else spell(value), source)
+        return Setting(name, value, f"[{', '.join(map(spell, value))}]", source)
+    return Setting(name, value, unset if value is None else spell(value), source)
 
 
 def _spell(value: Any) -> str:

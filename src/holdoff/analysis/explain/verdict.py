@@ -67,8 +67,8 @@ def verdict_on(failure: Failure, policy: Policy, defined: Definition | None) -> 
     return Verdict(
         failure=str(failure),
         kind=match.kind,
-        pattern=match.pattern and pattern_text(match.pattern),
-        source=match.pattern and pattern_source(match.pattern, defined),
+        pattern=None if match.pattern is None else pattern_text(match.pattern),
+        source=None if match.pattern is None else pattern_source(match.pattern, defined),
         reason=_reason(match, link, failure),
         passed_over=tuple(_rivals(match, link, policy)),
         seen_by=tuple(rule.name for _, rule in plan.voters) if plan else (),
