@@ -26,7 +26,7 @@ async def woken_keys():
         yield await woken.get()
 
 
-async def reconcile_tasks(api):
+def task_reconciler(api):
     tasks = ResourceStore(api, f"{GROUP}/{VERSION}", "tasks")
 
     async def wanted(key):
@@ -43,8 +43,7 @@ async def reconcile_tasks(api):
         return not run["spec"]["ended"] and "deletionTimestamp" not in run["metadata"]
 
     pods = PodLauncher(tasks, keep_last=True)
-    reconciler = holdoff.Reconciler(POLICY, store=tasks, launcher=pods, wanted=wanted, poll="30s")
-    await reconciler.run(woken_keys())
+    return holdoff.Reconciler(POLICY, store=tasks, launcher=pods, wanted=wanted, poll="30s")
 
 
 # Pods are watched for their own sake too: one whose Task was deleted still has a finalizer to remove.
@@ -95,7 +94,7 @@ async def start(settings, memo, **_):
     settings.scanning.disabled = True  # these two would need more rights
     settings.posting.enabled = False
     memo.api = client.ApiClient(await cluster())
-    memo.reconciling = asyncio.create_task(reconcile_tasks(memo.api))
+    memo.reconciling = asyncio.create_task(task_reconciler(memo.api).run(woken_keys()))
 
 
 @kopf.on.cleanup()

@@ -127,8 +127,9 @@ class Cluster:
         return path
 
     def _spawn(self, program, *arguments):
+        env = {**self.env, "GOGC": "500"}  # spends memory to save the processor, which the tests are short of
         with (self.folder / f"{program}.log").open("w") as log:
-            self.processes.append(subprocess.Popen([BIN / program, *arguments], env=self.env, stdout=log, stderr=log))
+            self.processes.append(subprocess.Popen([BIN / program, *arguments], env=env, stdout=log, stderr=log))
 
     def _is_ready(self):
         for process in self.processes:

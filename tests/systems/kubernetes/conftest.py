@@ -15,6 +15,7 @@ def cluster(tmp_path_factory):
         cluster.kubectl("apply", "-f", EXAMPLE / "crds.yaml")
         for plural in ("tasks", "runs"):
             until(lambda path=f"/apis/{API_VERSION}/{plural}": cluster.serves(path), f"{plural} are served")
+        cluster.kubectl("wait", "--for", "condition=established", "-f", EXAMPLE / "crds.yaml")
         yield cluster
     finally:
         cluster.stop()
@@ -36,7 +37,7 @@ class Operators:
     """Replicas of the example, as its docstring starts them, under the shipped service account."""
 
     def __init__(self, namespace, log):
-        self.namespace, self.log, self.running = namespace, log, []
+        self.namespace, self.log, self.running, self.started = namespace, log, [], 0
 
     def start(self, backoff="10ms"):
         env = {
@@ -49,7 +50,11 @@ class Operators:
         with self.log.open("a") as log:
             process = subprocess.Popen([sys.executable, "-m", "kopf", *command], env=env, stdout=log, stderr=log)
         self.running.append(process)
+        self.started += 1
         return process
+
+    def wait_until_up(self):
+        until(lambda: self.log.read_text().count("Initial authentication has finished") == self.started, "all are up")
 
     def kill(self, process):
         assert process.poll() is None, "the operator had died by itself"

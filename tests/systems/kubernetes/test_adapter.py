@@ -5,6 +5,8 @@ import copy
 import inspect
 import itertools
 import json
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -407,3 +409,11 @@ def test_bad_arguments_are_named(replica):
         PodLauncher(one.store, patience=-1)
     with pytest.raises(ValueError, match=r"metadata\.uid"):
         key_of({"metadata": {"namespace": "a", "name": "b"}})
+
+
+def test_without_the_client_the_error_gives_the_install_command():
+    program = "import sys; sys.modules['kubernetes_asyncio'] = None; import holdoff.adapters.kubernetes"
+    assert (
+        'pip install ".[kubernetes]"'
+        in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    )

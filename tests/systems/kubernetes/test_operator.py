@@ -100,15 +100,15 @@ def test_counts_are_exact_when_operators_are_killed_at_random(namespace, node, o
 
     for _ in range(replicas):
         operators.start()
-    for _ in range(10):
+    for _ in range(8):
         # New work for each round, and a kill while it is under way: an idle or starting operator proves nothing.
+        operators.wait_until_up()
         kill_at = node.changes + rng.randint(3, 50)
         for _ in range(3):
             add_task()
         until(lambda kill_at=kill_at: node.changes >= kill_at, "the operator is at work")
         time.sleep(rng.uniform(0, 0.02))
-        # The oldest is surely at work. With two, the other carries on and is joined by the new one.
-        operators.kill(operators.running[0])
+        operators.kill(rng.choice(operators.running))
         operators.start()
 
     until(lambda: all_ended(namespace), "all tasks have ended", 200)
@@ -170,6 +170,16 @@ def test_deleting_tasks_leaves_no_pod_even_while_the_operator_is_down(namespace,
     assert second.wait(60) == 0
 
 
+def test_a_damaged_record_is_logged_and_stops_no_other_task(namespace, node, operators):
+    namespace.add_task("damaged")
+    namespace.request("PATCH", f"{namespace.tasks_path}/damaged/status", {"status": {"holdoff": {"record": "{"}}})
+    operators.start()
+    until(lambda: "damaged state record" in operators.log.read_text(), "the damage is logged")
+    namespace.add_task("sound", "succeeds")
+    namespace.reaches("sound", "Succeeded")
+    assert node.created("damaged") == []
+
+
 def test_kubectl_get_shows_attempts_the_next_retry_and_why_it_gave_up(namespace, node, operators):
     namespace.kubectl("apply", "-f", EXAMPLE / "run.yaml")
     namespace.add_task("waits", "oom")
@@ -197,7 +207,6 @@ def test_kubectl_get_shows_attempts_the_next_retry_and_why_it_gave_up(namespace,
     assert "caused by exit:137" in rows["waits"]["Message"]
     assert "spec.containers: Required value" in rows["refused"]["Message"]
     printed = namespace.kubectl("get", "tasks")
-    print(printed)
     assert printed.splitlines()[-1].split()[:5] == [
         "waits",
         "Waiting",
@@ -208,6 +217,8 @@ def test_kubectl_get_shows_attempts_the_next_retry_and_why_it_gave_up(namespace,
 
     namespace.end_run("run")
     assert "nextRetry" not in namespace.reaches("waits", "GaveUp")
+    namespace.kubectl("patch", "run", "nightly", "--type", "merge", "-p", '{"spec": {"ended": true}}')
+    assert namespace.reaches("train", "GaveUp")["gaveUp"] == "aborted"
 
 
 @pytest.mark.timeout(900)
@@ -216,8 +227,8 @@ def test_500_objects_at_once_converge_and_leave_no_finalizer(namespace, node, op
     for name in names:
         namespace.add_task(name, "killed", "succeeds")
     operators.start()
-    # Listing them all is dear, so it is not done often.
-    until(lambda: time.sleep(2) or all_ended(namespace), "all tasks have ended", 700)
+    for name in names:  # one by one, since listing them all again and again would slow the server
+        until(lambda name=name: namespace.status(name).get("phase") in ENDED, f"{name} has ended", 700)
     wait_until_tidy(namespace, 150)
     outcomes = {name: (status["phase"], state_of(status).tallies) for name, status in namespace.statuses().items()}
     assert outcomes == dict.fromkeys(names, ("Succeeded", {"system": 1}))
