@@ -20,16 +20,18 @@ class Timer(Protocol):
 class Clock:
     """Real time. asyncio is imported on first use, since a program that is all sync should not pay for it."""
 
-    def now(self) -> float:
-        return time.monotonic()
+    def __init__(self) -> None:
+        # On every hot path, so it is the function itself and not a method that calls it.
+        self.now: Callable[[], float] = time.monotonic
 
     def utc(self) -> float:
         return time.time()
 
     def sleep(self, seconds: float) -> None:
-        while seconds > 0:
-            time.sleep(min(seconds, _LONGEST_SLEEP))
+        while seconds > _LONGEST_SLEEP:
+            time.sleep(_LONGEST_SLEEP)
             seconds -= _LONGEST_SLEEP
+        time.sleep(seconds)
 
     def wait(self, event: "threading.Event", seconds: float) -> bool:
         """Sleep, unless the event is set first. True if it was, or if the wait must be taken up again."""

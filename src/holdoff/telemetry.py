@@ -9,11 +9,13 @@ import logging
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from holdoff.core import codes
 from holdoff.core.decision import Decision
 from holdoff.core.failure import Failure, printable
+from holdoff.core.ledger import Ledger
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import Observation
@@ -33,10 +35,10 @@ _queues: "weakref.WeakSet[Queue]" = weakref.WeakSet()
 
 class _Instruments:
     def __init__(self) -> None:
-        from opentelemetry import metrics, trace
+        from opentelemetry import context, metrics, trace
 
         meter = metrics.get_meter("holdoff")
-        self.current_span = trace.get_current_span
+        self.current_context, self.current_span = context.get_current, trace.get_current_span
         self.retries = meter.create_counter("holdoff.retries", "{retry}", "Retries decided.")
         self.give_ups = meter.create_counter("holdoff.give_ups", "{give_up}", "Work given up on.")
         self.refusals = meter.create_counter("holdoff.gate.refusals", "{refusal}", "Attempts that a gate held back.")
@@ -53,6 +55,10 @@ class _Instruments:
         meter.create_observable_up_down_counter(
             "holdoff.queue.items", [_count_items], "{item}", "Items in retry queues: ready, waiting or running."
         )
+        # The API's stand-in has None here until a provider is set, which lets the hot paths skip their metrics.
+        # With a real instrument, or should that internal change, they are always recorded.
+        is_stand_in = hasattr(self.retries, "_real_instrument")
+        self.probe: Any = self.retries if is_stand_in else SimpleNamespace(_real_instrument=self.retries)
 
 
 _active: _Instruments | None = None
@@ -64,21 +70,27 @@ def _instruments() -> _Instruments:
     return _active
 
 
-def retried(policy: str, decision: Decision, subject: object = None) -> None:
-    instruments, attributes = _instruments(), _attributes(policy, decision)
-    instruments.retries.add(1, attributes)
-    instruments.delay.record(decision.delay or 0.0, attributes)
-    _tell("holdoff.retry", logging.INFO, decision, attributes, subject)
+def retried(policy: str, retry: Decision | Ledger, subject: object = None) -> None:
+    instruments = _active or _instruments()
+    if instruments.probe._real_instrument is not None:
+        attributes = _attributes(policy, retry.failure, retry.kind)
+        instruments.retries.add(1, attributes)
+        instruments.delay.record(retry.delay or 0.0, attributes)
+    if instruments.current_context() or logger.isEnabledFor(logging.INFO):  # an empty context has no span
+        decision = retry.decision() if isinstance(retry, Ledger) else retry
+        _tell("holdoff.retry", logging.INFO, decision, _attributes(policy, retry.failure, retry.kind), subject)
 
 
 def gave_up(policy: str, decision: Decision, subject: object = None) -> None:
-    attributes = _attributes(policy, decision)
+    attributes = _attributes(policy, decision.failure, decision.kind, decision.rule)
     _instruments().give_ups.add(1, attributes)
     _tell("holdoff.give_up", logging.WARNING, decision, attributes, subject)
 
 
 def limiter_waited(policy: str, seconds: float) -> None:
-    _instruments().limiter_wait.record(seconds, {"holdoff.policy": policy})
+    instruments = _active or _instruments()
+    if instruments.probe._real_instrument is not None:
+        instruments.limiter_wait.record(seconds, {"holdoff.policy": policy})
 
 
 def refused(policy: str, gate: str) -> None:
@@ -134,12 +146,11 @@ def _tell(event: str, level: int, decision: Decision, attributes: dict[str, str]
         logger.log(level, "policy %s%s: %s", attributes["holdoff.policy"], about, str(decision), extra=fields)
 
 
-def _attributes(policy: str, decision: Decision) -> dict[str, str]:
-    failure = decision.failure
+def _attributes(policy: str, failure: Failure | None, kind: str | None, rule: str | None = None) -> dict[str, str]:
     code = status = failure.code if failure else ""
     if failure and failure.cause:
         code, status = _telling_codes(failure)
-    return _attributes_of(policy, decision.kind, decision.rule, code, status)
+    return _attributes_of(policy, kind, rule, code, status)
 
 
 def _telling_codes(failure: Failure) -> tuple[str, str]:

@@ -9,9 +9,8 @@ from holdoff.core import outcome, values
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.call import call, call_async
-from holdoff.drivers.run import Hook, Options, Run, source_of
+from holdoff.drivers.run import Hook, Options, Run, refuse_async_limiter, source_of
 from holdoff.drivers.watchdog import AttemptTimeout, timed_out
-from holdoff.gates.limiter import refuse_async_limiter
 from holdoff.readers.http import read_response
 
 with extras.required("httpx"):

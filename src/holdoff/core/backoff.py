@@ -40,10 +40,15 @@ class Delay(Rule):
         """The shortest and the longest wait of the series."""
         raise NotImplementedError
 
+    def _yields_to_hints(self) -> bool:
+        return False
+
     def after_progress(self, memory: int | None, ran_for: float) -> Memory:
         return 0 if ran_for >= (self._range()[1] if self.reset_after is None else self.reset_after) else memory
 
     def vote(self, memory: int | None, turn: Turn) -> tuple[Memory, float]:
+        if turn.hint is not None and self._yields_to_hints():
+            return 0, 0.0
         earlier = memory or 0
         wait, jitter = self._series(earlier), self.jitter
         if jitter == "equal":
@@ -89,10 +94,8 @@ class Backoff(Delay):
         metadata={"doc": "A server's hint replaces the wait and restarts the series, as in gRPC's own retries."},
     )
 
-    def vote(self, memory: int | None, turn: Turn) -> tuple[Memory, float]:
-        if self.restart_on_hint and turn.hint is not None:
-            return 0, 0.0
-        return Delay.vote(self, memory, turn)
+    def _yields_to_hints(self) -> bool:
+        return self.restart_on_hint
 
     def _series(self, earlier: int) -> float:
         try:

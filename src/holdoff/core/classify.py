@@ -97,6 +97,12 @@ class Classify:
 
     def kind(self, failure: Failure) -> str:
         """The kind that this table gives a failure."""
+        origin = failure._origin
+        # Most failures are one link whose code alone decides.
+        if failure.cause is None and not self._predicates and not (origin and origin.leaves):
+            code = self._codes.get((failure.code, origin.classes if origin else ()))
+            if code is not None and code.without_text is not None and not (code.with_text or code.is_interrupt):
+                return code.without_text.kind
         return self._match(failure)[0].kind
 
     def _match(self, failure: Failure, wrapped: bool = False) -> tuple[Match, Failure]:

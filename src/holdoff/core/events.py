@@ -11,17 +11,20 @@ def _attempt_number(value: int | None) -> int | None:
 
 
 @attrs.frozen
-class Started:
+class _Numbered:
+    attempt: int | None = attrs.field(default=None, converter=_attempt_number)
+
+
+class Started(_Numbered):
     """An attempt was launched. That is never progress."""
 
-    attempt: int | None = attrs.field(default=None, converter=_attempt_number)
+    __slots__ = ()
 
 
-@attrs.frozen
-class Progress:
+class Progress(_Numbered):
     """An attempt did real work: a pod ran, a stream gave an item."""
 
-    attempt: int | None = attrs.field(default=None, converter=_attempt_number)
+    __slots__ = ()
 
 
 @attrs.frozen
@@ -32,18 +35,16 @@ class Failed:
     attempt: int | None = attrs.field(default=None, converter=_attempt_number)
 
 
-@attrs.frozen
-class Succeeded:
+class Succeeded(_Numbered):
     """An attempt finished the work."""
 
-    attempt: int | None = attrs.field(default=None, converter=_attempt_number)
+    __slots__ = ()
 
 
-@attrs.frozen
-class Aborted:
+class Aborted(_Numbered):
     """The work is no longer wanted. It is never a repeat."""
 
-    attempt: int | None = attrs.field(default=None, converter=_attempt_number)
+    __slots__ = ()
 
 
 Event = Started | Progress | Failed | Succeeded | Aborted

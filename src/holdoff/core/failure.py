@@ -1,6 +1,5 @@
 """A failure is plain data: what happened, where, what the server asked for, and what caused it."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,6 +49,13 @@ class Failure:
         while link is not None:
             yield link
             link = link.cause
+
+    def _with_message(self, message: str) -> "Failure":
+        """A copy, made without the constructor's checks, which would cost a fifth of a retry."""
+        twin, fields = object.__new__(Failure), self.__dict__.copy()
+        fields["message"] = message
+        object.__setattr__(twin, "__dict__", fields)
+        return twin
 
     def __str__(self) -> str:
         """The whole chain on one line, with control characters escaped."""
@@ -114,7 +120,7 @@ def for_storage(failure: Failure) -> Failure:
                 ran_for=link.ran_for,
             )
         assert cut is not None
-        if room < 8 or len(json.dumps(to_dict(cut))) <= STORED_BYTES:
+        if room < 8 or _json_size(to_dict(cut)) <= STORED_BYTES:
             return cut
         room = room * 3 // 4
 
@@ -122,9 +128,15 @@ def for_storage(failure: Failure) -> Failure:
 def _cut(text: str, size: int) -> str:
     """`text`, shortened until JSON writes it in `size` bytes."""
     kept = text[:size]
-    while (written := len(json.dumps(kept)) - 2) > size:
+    while (written := _json_size(kept) - 2) > size:
         kept = kept[: len(kept) * size // written]
     return text if len(kept) == len(text) else kept[:-3] + "..."
+
+
+def _json_size(data: object) -> int:
+    import json  # slow to import, and a short failure never needs it
+
+    return len(json.dumps(data))
 
 
 def to_dict(failure: Failure) -> dict[str, Any]:

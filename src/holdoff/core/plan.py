@@ -21,6 +21,13 @@ class Plan:
     cutoffs: tuple[tuple[float, str], ...]  # seconds and rule names, by name
     hint_spread: float  # the share that a winning hint may gain
 
+    def missed(self, since: float, start: float) -> tuple[str, float, float] | None:
+        """The deadline that a retry at `start` would miss: its rule, the seconds gone by, and its limit."""
+        for after, name in self.cutoffs:
+            if start >= since + after:
+                return name, float(start - since), float(after)
+        return None
+
 
 def with_default_backoff(rules: Sequence[Rule], kinds: Collection[str]) -> list[Rule]:
     unpaced = [kind for kind in kinds if not any(rule.paces and rule.sees(kind) for rule in rules)]

@@ -1,6 +1,6 @@
 """The step: `(state, event, now, random) -> (state, decision)`. Every decision is made in this file.
 
-`step` drops what is final or a repeat, and notes starts and progress. `_fail` classifies a failure and lets the
+`step` drops what is final or a repeat, and notes starts and progress. `_count` classifies a failure and lets the
 rules vote. Drivers own the clock, the waiting and the gates.
 """
 
@@ -14,11 +14,12 @@ import attrs
 
 from holdoff.core import plan, values
 from holdoff.core.classify import Classify
-from holdoff.core.decision import DONE, GIVE_UP, NOTHING, RETRY, Decision
+from holdoff.core.decision import DONE, GIVE_UP, NOTHING, Decision
 from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure, first_hint, for_storage
 from holdoff.core.gate import AsyncLimiter, Gate
-from holdoff.core.rule import Exceeded, Rule, Turn
+from holdoff.core.ledger import Ledger
+from holdoff.core.rule import Exceeded, Rule
 from holdoff.core.state import State, StateError
 
 Random = random_module.Random | Callable[[], float] | None
@@ -89,74 +90,71 @@ class Policy:
 
     def _fail(self, state: State, failure: Failure, attempt: int | None, now: float, draw: float) -> State:
         """Count a failure that is not a repeat. The decision is in the new state."""
-        kind = self.classify._match(failure)[0].kind
-        standing = state.decision
-        attempts = standing.attempts + 1
+        ledger = Ledger(state)
+        return self._count(ledger, failure, attempt, now, draw) or ledger.freeze()
+
+    def _count(self, ledger: Ledger, failure: Failure, attempt: int | None, now: float, draw: float) -> State | None:
+        """The final state if the failure ends the work. Otherwise None, and the retry is in the ledger."""
+        kind = ledger.kind = self.classify.kind(failure)
         hinted = failure if failure.cause is None else first_hint(failure)
-        hint, ran_for, stamp = hinted.retry_after, failure.ran_for, state.progress
-        failure = for_storage(failure)  # only now: the kind and the hint come from the whole of it
+        ledger.failure = for_storage(failure)  # only now: the kind and the hint come from the whole of it
+        ledger.now, ledger.draw, ledger.last_delay = now, draw, ledger.delay
+        ledger.counted = attempt or ledger.counted
+        ledger.attempts += 1
+        if ledger.since is None:
+            ledger.since = now
 
         # Some failures end the work whatever the rules say.
         if (planned := self._plans.get(kind)) is None:
-            if kind == "success" or (kind == "success_on_retry" and attempts > 1):
-                return _end(state, attempt, Decision(DONE, failure, "success", attempts - 1))
-            return _end(state, attempt, Decision(GIVE_UP, failure, "fatal", attempts, rule="fatal"))
+            if kind == "success" or (kind == "success_on_retry" and ledger.attempts > 1):
+                return _end(ledger.freeze(), attempt, Decision(DONE, ledger.failure, "success", ledger.attempts - 1))
+            ledger.kind = "fatal"
+            return give_up(ledger.freeze(), "fatal", attempt=attempt)
         if hinted.no_retry:
-            return _end(state, attempt, Decision(GIVE_UP, failure, kind, attempts, rule="server"))
+            return give_up(ledger.freeze(), "server", attempt=attempt)
+        hint = ledger.hint = hinted.retry_after
         if hint is not None and self.max_hint is not None and hint > self.max_hint:
             if self.long_hint == "give_up":
-                refusal = Decision(GIVE_UP, failure, kind, attempts, rule="server", count=hint, limit=self.max_hint)
-                return _end(state, attempt, refusal)
-            hint = self.max_hint
+                return give_up(ledger.freeze(), "server", hint, self.max_hint, attempt)
+            hint = ledger.hint = self.max_hint
 
-        # Progress belongs to its own attempt, and resets rules whichever kind ended that attempt.
-        if stamp is not None and (attempt is None or stamp[0] is None or stamp[0] <= attempt):
-            if ran_for is None and (attempt is None or stamp[0] in (None, attempt)):
-                ran_for = max(0.0, now - stamp[1])
-            stamp = None
-        memory, tallies = {**state.memory}, {**state.tallies}
+        # Progress resets rules whichever kind ended the attempt. Then the rules that see this kind vote:
+        # the first give-up by name wins, or else the longest delay.
+        ran_for = failure.ran_for if ledger.progress is None else _use_stamp(ledger, attempt, failure.ran_for)
+        memory, tallies = ledger.memory, ledger.tallies
         tallies[kind] = tallies.get(kind, 0) + 1
-        turn = Turn(failure, kind, now, tallies, hint, standing.delay or 0.0, draw)
-
-        # The rules vote. The first give-up by name wins, or else the longest delay.
         delay, exceeded, ended_by = 0.0, None, None
         try:
-            for key, rule in self._remembering if ran_for is not None else ():
-                if key in memory:
-                    memory[key] = rule.after_progress(memory[key], ran_for or 0.0)
+            if ran_for is not None:
+                for key, rule in self._remembering:
+                    if key in memory:
+                        memory[key] = rule.after_progress(memory[key], ran_for)
             for key, rule in planned.voters:
-                remembered, vote = rule.vote(memory.get(key), turn)
+                remembered, vote = rule.vote(memory.get(key), ledger)
                 if remembered is not None or key in memory:
                     memory[key] = remembered
                 if vote is None:
                     continue
-                if not isinstance(vote, Exceeded):
+                if type(vote) is float or not isinstance(vote, Exceeded):
                     delay = vote if vote > delay else delay
                 elif exceeded is None:
                     exceeded, ended_by = vote, rule.name
         except TypeError as error:
-            raise StateError(f"rule {rule.name} cannot use its memory {state.memory.get(key)!r}: {error}") from error
-        if hint is not None and hint >= delay:
-            delay = hint * (1 + planned.hint_spread * draw)
-
-        since = now if state.since is None else state.since
-        decision = Decision(RETRY, failure, kind, attempts, delay, now + delay)
-        state = State(
-            attempt or state.counted, state.started, state.started_at, since, stamp, tallies, memory, decision
-        )
+            raise StateError(f"rule {rule.name} cannot use its memory {memory.get(key)!r}: {error}") from error
         if exceeded is not None:
-            return give_up(state, ended_by, exceeded.count, exceeded.limit, attempt)
-        # Deadlines are judged last, since they need the delay.
-        return self._expire(state, now + delay, attempt) if planned.cutoffs else state
+            return give_up(ledger.freeze(), ended_by, exceeded.count, exceeded.limit, attempt)
+        ledger.delay = hint * (1 + planned.hint_spread * draw) if hint is not None and hint >= delay else delay
 
-    def _expire(self, state: State, start: float, attempt: int | None = None) -> State:
+        # Deadlines are judged last, since they need the delay.
+        if planned.cutoffs and (missed := planned.missed(ledger.since, now + ledger.delay)):
+            return give_up(ledger.freeze(), *missed, attempt)
+        return None
+
+    def _expire(self, state: State, start: float) -> State:
         """Give up if the standing retry, started at `start`, would miss a deadline."""
         planned = self._plans.get(state.decision.kind or "")
-        if planned is not None and state.since is not None:
-            for after, name in planned.cutoffs:
-                if start >= state.since + after:
-                    return give_up(state, name, float(start - state.since), float(after), attempt)
-        return state
+        missed = planned and state.since is not None and planned.missed(state.since, start)
+        return give_up(state, *missed) if missed else state
 
     def _cutoff(self, state: State) -> float | None:
         """The time from which no retry of the last failure's kind may start."""
@@ -204,6 +202,11 @@ class Policy:
             any(rule.cutoff() is not None for rule in rules),
         )
 
+    @property
+    def _is_plain(self) -> bool:
+        """Whether a driver has nothing to do around an attempt: no gate, no time-out, no deadline."""
+        return not (self.gates or self.attempt_timeout or self.progress_timeout or self._has_deadline)
+
     def _with_gates(self, gates: Mapping[str, Any]) -> "Policy":
         return self._twin(gates=gates)
 
@@ -245,6 +248,17 @@ def _end(state: State, attempt: int | None, decision: Decision) -> State:
     # Unless a numbered attempt ended the work, the next one may have been launched and not yet recorded.
     started = max(state.started, attempt or counted + 1)
     return State(counted, started, state.started_at, state.since, None, state.tallies, state.memory, decision)
+
+
+def _use_stamp(ledger: Ledger, attempt: int | None, ran_for: float | None) -> float | None:
+    """How long the failed attempt ran for. Progress belongs to its own attempt; a missing number matches any."""
+    assert ledger.progress is not None
+    stamped, at = ledger.progress
+    if attempt is not None and stamped is not None and stamped > attempt:
+        return ran_for
+    ledger.progress = None
+    is_its_own = attempt is None or stamped in (None, attempt)
+    return max(0.0, ledger.now - at) if ran_for is None and is_its_own else ran_for
 
 
 def drawer(random: Random) -> Callable[[], float]:

@@ -1,6 +1,6 @@
 """The protocol that every rule type follows, inside this package or out."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import attrs
@@ -17,7 +17,7 @@ class Turn:
     failure: Failure
     kind: str
     now: float
-    tallies: Mapping[str, int]  # lifetime failures by kind, this one included
+    tallies: dict[str, int]  # lifetime failures by kind, this one included
     hint: float | None  # how long the server asked us to wait
     last_delay: float  # the wait before this attempt, or 0
     draw: float  # from 0 to 1, drawn once for this failure

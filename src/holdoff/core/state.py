@@ -1,6 +1,5 @@
 """All that a policy remembers about one key, and its JSON record."""
 
-import json
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -40,6 +39,8 @@ class State:
         return max(self.counted, self.started) if self.decision.final else self.counted + 1
 
     def to_json(self) -> str:
+        import json  # slow to import, and in-process drivers never need it
+
         decision = {name: value for name, value in vars(self.decision).items() if value is not None}
         if self.decision.failure:
             decision["failure"] = failure.to_dict(self.decision.failure)
@@ -51,6 +52,8 @@ class State:
     @classmethod
     def from_json(cls, text: str | bytes) -> "State":
         """Read a record. One that is damaged or too new raises `StateError`; it never starts from zero."""
+        import json
+
         try:
             if len(text) > MAX_RECORD_SIZE:
                 raise ValueError(f"it is larger than {MAX_RECORD_SIZE} bytes")

@@ -4,8 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterat
 
 from holdoff.core.decision import GIVE_UP
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.run import Hook, Options, Run, refuse_awaitable, settle, source_of
-from holdoff.gates.limiter import refuse_async_limiter
+from holdoff.drivers.run import Hook, Options, Run, refuse_async_limiter, refuse_awaitable, settle, source_of
 
 
 class Attempt:

@@ -13,9 +13,7 @@ from holdoff.core.classify import Classify, Patterns
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.core.state import State
-from holdoff.drivers.run import Hook, Options, Run, source_of
-from holdoff.gates.limiter import refuse_async_limiter
-from holdoff.rules.limits import TotalLimit
+from holdoff.drivers.run import Hook, Options, Run, refuse_async_limiter, source_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -49,6 +47,8 @@ def retry(
     if policy is None and on is None and read_result is None:
         raise TypeError("say what to retry: give a policy, or on=")
     if policy is None:
+        from holdoff.rules.limits import TotalLimit  # as little as possible is imported up front
+
         total = TotalLimit(3 if retries is None else retries)
         policy = Policy(Classify(transient=() if on is None else on), total, Backoff())
     source, options = source_of(policy), Options(on_retry, on_give_up, recover, read_result)
@@ -77,7 +77,7 @@ def call(run: Run, function: Function, args: tuple[Any, ...], kwargs: dict[str, 
         except BaseException as error:
             run.raised(error)
         else:
-            if inspect.isawaitable(value):
+            if hasattr(value, "__await__") and inspect.isawaitable(value):
                 return _take_over(run, value, function, args, kwargs)
             run.returned(value)
     return run.result()

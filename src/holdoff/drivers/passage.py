@@ -99,6 +99,9 @@ class Passage:
             self.breaker._leave(self.ticket, True)
             self.ticket = None
 
+    def leave_after(self, decision: Decision) -> None:
+        self.leave(health(decision))
+
     def leave(self, healthy: bool | None = None) -> None:
         """`healthy` is what the attempt showed about the service, if anything."""
         if self.budget is not None and healthy is not None:

@@ -103,7 +103,7 @@ class RetryQueue(Generic[T, R]):
     ) -> None:
         """Queue an item without waiting for it. `after` puts off its first attempt."""
         entry = self._new_entry(item, key, after)
-        if not self._has_room(entry.key):
+        if len(self._entries) >= self._max_size and entry.key not in self._entries:
             raise asyncio.QueueFull(f"the queue holds its max_size of {self._max_size} keys; submit waits for room")
         entry.hooks = (on_give_up,) if on_give_up else ()
         self._put(entry)
@@ -172,7 +172,9 @@ class RetryQueue(Generic[T, R]):
 
     def _put(self, entry: Entry) -> None:
         known = self._entries.setdefault(entry.key, entry)
-        if known is entry:
+        if known is entry and not entry.due:
+            self._make_ready(entry)
+        elif known is entry:
             self._schedule(entry)
         elif known.worker is not None and (known.worker.running or known.worker.cancelled):
             if known.again is None:

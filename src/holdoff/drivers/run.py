@@ -22,14 +22,15 @@ from holdoff.core.decision import DONE, GIVE_UP, RETRY, Decision
 from holdoff.core.events import Progress
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.gate import Gate
+from holdoff.core.ledger import Ledger
 from holdoff.core.policy import Policy, PolicySource, give_up
 from holdoff.core.state import State
-from holdoff.drivers.passage import Passage, health
-from holdoff.gates.budget import Budget
 from holdoff.readers.exceptions import read_for
 
 if TYPE_CHECKING:
+    from holdoff.drivers.passage import Passage
     from holdoff.drivers.watchdog import Watchdog
+    from holdoff.gates.budget import Budget
 
 Hook = Callable[[Any, Decision], object]
 
@@ -57,16 +58,23 @@ def source_of(policy: object) -> PolicySource:
     return policy  # type: ignore[return-value]
 
 
+def refuse_async_limiter(policy: Policy) -> None:
+    if not isinstance(policy.gates.get("limiter"), Gate | None):
+        cure = 'use a TokenBucket (backend = "holdoff") for sync code'
+        raise TypeError(f"policy {policy.name}: an AsyncLimiter works only in async code; {cure}")
+
+
 class Run:
     """Belongs to one thread or task. `within` is a caller's own time limit for all attempts together."""
 
     # Defaults live on the class, so that making a Run costs little.
-    state = FRESH
+    _state = FRESH
+    _ledger: Ledger | None = None  # set, and newer than `_state`, from a retried failure until `state` is asked for
     number = 0  # of the current attempt
     timeout: float | None = None  # how long it should take at most
     last: Any = None  # what the last attempt raised or returned
     last_raised = False
-    passage: Passage | None = None
+    passage: "Passage | None" = None
     watchdog: "Watchdog | None" = None
     _progressed = 0
     _announced = False
@@ -74,13 +82,34 @@ class Run:
     def __init__(
         self, source: PolicySource, options: Options, group: Hashable = None, within: float | None = None
     ) -> None:
-        self.source, self.policy, self.options, self.group = source, source.current, options, group
+        self.source, self.options, self.group = source, options, group
+        self.policy = policy = source.current
         self._ambient = sys.exception()  # what the caller was already handling
         self._within = within
         self._until = math.inf if within is None else clock.current.now() + within
+        # Then a retry is no more than a report and a sleep.
+        self._only_sleeps = source is policy and policy._is_plain and within is None and options.on_retry is None
+
+    @property
+    def state(self) -> State:
+        if self._ledger is not None:
+            self._state, self._ledger = self._ledger.freeze(), None
+        return self._state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._state, self._ledger = state, None
 
     def begin(self) -> bool:
         """Wait until the next attempt may start. False once the work has ended."""
+        if self._only_sleeps and (ledger := self._ledger) is not None:
+            telemetry.retried(self.policy.name, ledger, self.options.subject)
+            if ledger.delay:
+                clock.current.sleep(ledger.delay)
+            self.number, self.last = self.number + 1, None
+            return True
+        if self._state is SUCCEEDED:
+            return False
         if self.policy.gates and (budget := self._budget_to_ask()) and not budget._allow():
             self._refuse(budget)
         if (decision := self.state.decision).action is RETRY:
@@ -94,7 +123,7 @@ class Run:
             return self._end()
         policy = self.policy = self.source.current
         if policy.gates:
-            self.passage = passage = Passage(policy, self.group)
+            passage = self._new_passage()
             try:
                 if not passage.enter(self._latest_start()):
                     self._refuse(passage.breaker)
@@ -106,6 +135,14 @@ class Run:
         return self._start(policy) or self._end()
 
     async def begin_async(self) -> bool:
+        if self._only_sleeps and (ledger := self._ledger) is not None:
+            telemetry.retried(self.policy.name, ledger, self.options.subject)
+            if ledger.delay or not self.number % _YIELD_EVERY:
+                await clock.current.sleep_async(ledger.delay)
+            self.number, self.last = self.number + 1, None
+            return True
+        if self._state is SUCCEEDED:
+            return False
         if self.policy.gates and (budget := self._budget_to_ask()) and not await budget._allow_async():
             self._refuse(budget)
         if (decision := self.state.decision).action is RETRY:
@@ -119,7 +156,7 @@ class Run:
             return await self._end_async()
         policy = self.policy = self.source.current
         if policy.gates:
-            self.passage = passage = Passage(policy, self.group)
+            passage = self._new_passage()
             try:
                 if not await passage.enter_async(self._latest_start()):
                     self._refuse(passage.breaker)
@@ -159,9 +196,9 @@ class Run:
         try:
             failure = self.options.read_result and self.options.read_result(value)
             if failure:
-                self.failed(failure if isinstance(failure, Failure) else _REJECTED)
+                self._failed(failure if isinstance(failure, Failure) else _REJECTED)
             else:
-                self.state = SUCCEEDED
+                self._state, self._ledger = SUCCEEDED, None
                 self.close(healthy=True)
         except BaseException:
             self.close()
@@ -178,21 +215,23 @@ class Run:
                 raise_as_it_was(error)
             self.last, self.last_raised = error, True
             failure = read_for(error, self.policy.classify._predicates)
-            self.failed(failure if ran_for is None else attrs.evolve(failure, ran_for=ran_for))
+            self._failed(failure if ran_for is None else attrs.evolve(failure, ran_for=ran_for))
         except BaseException:
             self.close()
             raise
 
-    def failed(self, failure: Failure) -> None:
-        state = self.state = self.policy._fail(self.state, failure, self.number, clock.current.now(), random())
+    def _failed(self, failure: Failure) -> None:
+        ledger = self._ledger = self._ledger or Ledger(self._state)
+        if final := self.policy._count(ledger, failure, self.number, clock.current.now(), random()):
+            self.state = final
         if self.passage is not None:
-            self.passage.leave(health(state.decision))
+            self.passage.leave_after(self.state.decision)
             self.passage = None
-        if state.decision.action is RETRY:
+        if not final:
             if self.options.veto and (reason := self.options.veto(self.last)):
-                self.state = give_up(state, reason)
+                self.state = give_up(self.state, reason)
             elif self._within is not None:
-                self._check_callers_limit(state.decision.retry_at or 0.0)
+                self._check_callers_limit(ledger.now + ledger.delay)
 
     def announce(self) -> object:
         """Report the end of the work, once. Returns what `on_give_up` returned, which may need awaiting."""
@@ -209,6 +248,8 @@ class Run:
     def result(self) -> Any:
         """What the caller gets once the work has ended: its own last value or exception."""
         last, self.last = self.last, None
+        if self._state is SUCCEEDED:
+            return last
         decision = self.state.decision
         if decision.action is GIVE_UP and self.last_raised:
             raise_as_it_was(last)
@@ -223,6 +264,12 @@ class Run:
             self.passage = None
         if self.watchdog is not None:
             self.watchdog.close()
+
+    def _new_passage(self) -> "Passage":
+        from holdoff.drivers.passage import Passage  # a policy with no gates never pays for importing them
+
+        self.passage = Passage(self.policy, self.group)
+        return self.passage
 
     def _start(self, policy: Policy) -> bool:
         if policy._has_deadline or self._within is not None:
@@ -262,7 +309,7 @@ class Run:
         if self._within is not None and start >= self._until and self.state.decision.action is RETRY:
             self.state = give_up(self.state, "deadline", start - self._until + self._within, float(self._within))
 
-    def _budget_to_ask(self) -> Budget | None:
+    def _budget_to_ask(self) -> "Budget | None":
         """Gates judge a retry before its wait, so that a caller who will be refused is told at once."""
         decision, breaker = self.state.decision, self.policy.gates.get("breaker")
         if decision.action is RETRY and breaker and breaker._open_for_another() > (decision.delay or 0.0):

@@ -12,8 +12,7 @@ from holdoff import clock
 from holdoff.core import values
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.run import Hook, Options, Run, settle, source_of
-from holdoff.gates.limiter import refuse_async_limiter
+from holdoff.drivers.run import Hook, Options, Run, refuse_async_limiter, settle, source_of
 
 T = TypeVar("T")
 

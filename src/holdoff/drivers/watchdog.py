@@ -1,7 +1,7 @@
 """`attempt_timeout` and `progress_timeout` for async work."""
 
 import asyncio
-import math
+from math import inf
 from typing import Any
 
 from holdoff.core.failure import Failure, FailureError
@@ -25,24 +25,28 @@ class Watchdog:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = self._attempt_at = self._progress_at = math.inf
-        self._limits: tuple[float | None, float | None] = (None, None)
+        self._timer_at = self._attempt_at = self._progress_at = inf
+        self._attempt_timeout: float | None = None
+        self._progress_timeout: float | None = None
         self._task: asyncio.Task[Any] | None = None  # only while it runs the attempt's own code
         self._cancelling = 0
         self._fired: Failure | None = None
 
     def start(self, attempt_timeout: float | None, progress_timeout: float | None) -> None:
         now = self._loop.time()
-        self._limits = attempt_timeout, progress_timeout
-        self._attempt_at = math.inf if attempt_timeout is None else now + attempt_timeout
-        self._progress_at = math.inf if progress_timeout is None else now + progress_timeout
+        self._attempt_timeout, self._progress_timeout = attempt_timeout, progress_timeout
+        self._attempt_at = now + attempt_timeout if attempt_timeout else inf
+        self._progress_at = now + progress_timeout if progress_timeout else inf
 
     def progress(self) -> None:
-        self._progress_at = math.inf
+        self._progress_at = inf
 
     def watch(self, task: "asyncio.Task[Any] | None" = None) -> None:
-        self._task = task = task or asyncio.current_task()
-        self._cancelling = task.cancelling() if task else 0
+        """Watch the current task, or else the given one, which nobody has asked to cancel."""
+        self._cancelling = 0
+        if task is None and (task := asyncio.current_task()):
+            self._cancelling = task.cancelling()
+        self._task = task
         if self._attempt_at < self._timer_at or self._progress_at < self._timer_at:
             self._set_timer()
 
@@ -62,12 +66,12 @@ class Watchdog:
     def close(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer, self._timer_at = None, math.inf
+        self._timer, self._timer_at = None, inf
 
     def _set_timer(self) -> None:
         self.close()
         self._timer_at = min(self._attempt_at, self._progress_at)
-        if self._timer_at < math.inf:
+        if self._timer_at < inf:
             self._timer = self._loop.call_at(self._timer_at, self._ring)
 
     def _ring(self) -> None:
@@ -79,5 +83,7 @@ class Watchdog:
             self._set_timer()
             return
         late = self._attempt_at <= self._progress_at
-        self._fired = timed_out("attempt", self._limits[0]) if late else timed_out("progress", self._limits[1])
+        self._fired = (
+            timed_out("attempt", self._attempt_timeout) if late else timed_out("progress", self._progress_timeout)
+        )
         self._task.cancel()

@@ -16,7 +16,7 @@ from holdoff.core.policy import Policy
 from holdoff.core.state import State
 from holdoff.drivers.attempts import Attempt
 from holdoff.drivers.entry import Entry
-from holdoff.drivers.passage import Passage, health
+from holdoff.drivers.passage import Passage
 from holdoff.drivers.run import FRESH, settle
 from holdoff.drivers.watchdog import Watchdog
 from holdoff.gates.budget import ASK_AGAIN_SECONDS
@@ -25,13 +25,15 @@ from holdoff.readers.exceptions import read_for
 if TYPE_CHECKING:
     from holdoff.drivers.queue import RetryQueue
 
+_STOPS = (asyncio.CancelledError, KeyboardInterrupt, SystemExit, GeneratorExit)
+
 
 class Worker:
     """Lives while entries are ready. Cancelling an item cancels its worker, and the queue starts another."""
 
     def __init__(self, queue: "RetryQueue[Any, Any]") -> None:
         self._queue, self._watchdog = queue, Watchdog()
-        self._policy: Policy = queue._source.current
+        self._adopt(queue._source.current)
         self._state = FRESH  # of the entry in hand
         self.running = False  # the handler has been called and has not returned
         self.cancelled = False
@@ -66,9 +68,7 @@ class Worker:
                 try:
                     await self._attempt(entry)
                 except BaseException as error:  # a cancellation, or a fault in a predicate, rule or `recover`
-                    stopping = isinstance(
-                        error, asyncio.CancelledError | KeyboardInterrupt | SystemExit | GeneratorExit
-                    )
+                    stopping = isinstance(error, _STOPS)
                     if entry.worker is self:
                         queue._end(entry, None, asyncio.CancelledError() if stopping else error)
                         if not stopping:
@@ -82,15 +82,14 @@ class Worker:
             self._watchdog.close()
 
     async def _attempt(self, entry: Entry) -> None:
-        queue, policy = self._queue, self._queue._source.current
-        self._policy, self._state = policy, FRESH if entry.history is None else entry.recall()
-        if policy.gates and not self._expired():
-            if entry.passage is None:
-                passage = entry.passage = Passage(policy, entry.group)
-                if passage.slots is not None and not passage.claim_slot(queue._granter(entry)):
-                    return queue._park(entry)
-            passage = entry.passage
-            if (passage.breaker is not None or passage.budget is not None) and not await self._admit(entry, passage):
+        queue = self._queue
+        if queue._source is not self._policy and queue._source.current is not self._policy:
+            self._adopt(queue._source.current)
+        policy = self._policy
+        self._state = FRESH if entry.history is None else entry.recall()
+        if policy.gates and not (policy._has_deadline and self._expired()):
+            passage = self._only_a_token or await self._admit(entry)
+            if passage is None:
                 return None
             if not passage.grab_token():
                 await passage.wait_for_token()
@@ -123,19 +122,29 @@ class Worker:
         finally:
             del error  # its traceback holds this frame
 
-    async def _admit(self, entry: Entry, passage: Passage) -> bool:
-        """A refusal is a wait, and costs the key no retry."""
-        breaker, budget, is_retry = passage.breaker, passage.budget, entry.history is not None
-        if breaker is not None and not passage.pass_breaker():
-            self._queue._hold(entry, "breaker", breaker._ask_again_in(), self._deadline())
-            return False
-        if budget is not None and is_retry and not await budget._allow_async(patient=True):
-            telemetry.refused(passage.policy, budget._label())
-            self._queue._hold(entry, "budget", ASK_AGAIN_SECONDS, self._deadline())
-            return False
+    def _adopt(self, policy: Policy) -> None:
+        self._policy = policy
+        # A passage that has only a limiter holds nothing, so one serves every attempt.
+        self._only_a_token = Passage(policy) if policy.gates.keys() == {"limiter"} else None
+
+    async def _admit(self, entry: Entry) -> Passage | None:
+        """None if the entry has been put aside to wait for a gate, which costs it no retry."""
+        queue, passage, is_retry = self._queue, entry.passage, entry.history is not None
+        if passage is None:
+            passage = entry.passage = Passage(self._policy, entry.group)
+            if passage.slots is not None and not passage.claim_slot(queue._granter(entry)):
+                queue._park(entry)
+                return None
+        if passage.breaker is not None and not passage.pass_breaker():
+            queue._hold(entry, "breaker", passage.breaker._ask_again_in(), self._deadline())
+            return None
+        if passage.budget is not None and is_retry and not await passage.budget._allow_async(patient=True):
+            telemetry.refused(passage.policy, passage.budget._label())
+            queue._hold(entry, "budget", ASK_AGAIN_SECONDS, self._deadline())
+            return None
         if not is_retry:
             passage.dispatch_first()
-        return True
+        return passage
 
     async def _failed(self, entry: Entry, error: Exception) -> None:
         queue, policy, state = self._queue, self._policy, self._state
@@ -143,7 +152,7 @@ class Worker:
         self._state = state = policy._fail(state, failure, state.counted + 1, clock.current.now(), random())
         decision = state.decision
         if entry.passage is not None:
-            entry.passage.leave(health(decision))
+            entry.passage.leave_after(decision)
             entry.passage = None
         if decision.action is DONE:
             queue._end(entry, queue._recover(error) if queue._recover else None, None)

@@ -9,14 +9,14 @@ import contextlib
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Self
 
 import attrs
 
 from holdoff import clock
 from holdoff.core import values
-from holdoff.gates.limiter import Limiter
+from holdoff.gates.limiter import READY, Limiter
 
 _SLACK = 1e-9  # of a token, for rounding: ten tenths make a whole one
 RATE_DOC = "Tokens a second, or text such as 100/s or 600/min."
@@ -104,13 +104,21 @@ class TokenBucket(Limiter):
             self._leave(waiter, refund)
         return not refund
 
-    async def __aenter__(self) -> None:
-        if not self._grab():
-            await self.acquire()
+    def __aenter__(self) -> Awaitable[None]:
+        now, lock = clock.current.now(), self._lock  # `_grab` written out: the call would add a tenth
+        lock.acquire()
+        try:
+            return self.acquire() if self._waiters or self._take(1.0, now, False) else READY
+        finally:
+            lock.release()
 
     def _grab(self) -> bool:
-        with self._lock:
-            return not (self._waiters or self._take(1.0, clock.current.now(), False))
+        now, lock = clock.current.now(), self._lock
+        lock.acquire()  # cheaper than `with`
+        try:
+            return not (self._waiters or self._take(1.0, now, False))
+        finally:
+            lock.release()
 
     async def _poll(self) -> float:
         with self._lock:

@@ -1,11 +1,19 @@
 """What drivers need of a rate limiter, and aiolimiter's `AsyncLimiter` made to fit."""
 
-from typing import ClassVar
+from collections.abc import Awaitable
+from typing import Any, ClassVar
 
 import attrs
 
 from holdoff.core.gate import AsyncLimiter, Gate
 from holdoff.core.policy import Policy
+
+
+class _Ready:
+    __await__: Any = ().__iter__
+
+
+READY: Awaitable[None] = _Ready()
 
 
 @attrs.define(eq=False)
@@ -45,11 +53,12 @@ class Limiter(Gate):
     def __exit__(self, *error: object) -> None:
         pass
 
-    async def __aenter__(self) -> None:
-        await self.acquire()
+    # Not coroutines: making two of them would cost as much as taking a free token.
+    def __aenter__(self) -> Awaitable[None]:
+        return self.acquire()
 
-    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        pass
+    def __aexit__(self, kind: object, error: object, traceback: object) -> Awaitable[None]:
+        return READY
 
 
 @attrs.define(eq=False)
@@ -60,7 +69,7 @@ class _Aiolimiter(Limiter):
         await self.inner.acquire(n)
 
     def acquire_sync(self, n: float = 1) -> None:
-        raise TypeError(_NEEDS_A_LOOP)
+        raise TypeError("an AsyncLimiter works only in async code")  # a reload can bring one to a sync driver
 
     async def _poll(self) -> float:
         if not self.inner.has_capacity():
@@ -72,14 +81,6 @@ class _Aiolimiter(Limiter):
         return self.inner.time_period / self.inner.max_rate
 
 
-_NEEDS_A_LOOP = 'an AsyncLimiter works only in async code; use a TokenBucket (backend = "holdoff") for sync code'
-
-
 def limiter_of(policy: Policy) -> Limiter | None:
     limiter = policy.gates.get("limiter")
     return limiter if limiter is None or isinstance(limiter, Limiter) else _Aiolimiter(limiter)
-
-
-def refuse_async_limiter(policy: Policy) -> None:
-    if isinstance(limiter_of(policy), _Aiolimiter):
-        raise TypeError(f"policy {policy.name}: {_NEEDS_A_LOOP}")

@@ -37,6 +37,13 @@ def read_for(error: BaseException | Failure, predicates: object) -> Failure:
         if not isinstance(error, Failure):
             raise TypeError(f"expected an exception or a Failure, not {type(error).__name__}")
         return error
+    cls: type = type(error)
+    plain, reader = _about(cls)
+    # The usual case is one link. A give-up would be among the error's attributes.
+    if reader is None and error.__cause__ is None and not (predicates or error.__dict__):
+        args = error.args
+        if (len(args) == 1 and type(args[0]) is str) or not _cause_of(error):
+            return plain._with_message(_message(error))
     return _read_chain(error, predicates, set())
 
 
@@ -72,9 +79,9 @@ def _cause_of(error: BaseException) -> tuple[BaseException, ...]:
 
 def _read_link(error: BaseException, cause: Failure | None, predicates: object, groups_above: set[int]) -> Failure:
     cls: type = type(error)
-    code, origin, reader = _about(cls)
-    if predicates:
-        origin = Origin(origin.classes, error=error)
+    plain, reader = _about(cls)
+    assert plain._origin is not None
+    code, origin = plain.code, Origin(plain._origin.classes, error=error) if predicates else plain._origin
     if reader is None:
         return Failure(code, _message(error), cause=cause, _origin=origin)
     if isinstance(error, FailureError):
@@ -87,14 +94,15 @@ def _read_link(error: BaseException, cause: Failure | None, predicates: object, 
 
 
 @functools.lru_cache(maxsize=1024)
-def _about(cls: type) -> tuple[str, Origin, Reader | None]:
+def _about(cls: type) -> tuple[Failure, Reader | None]:
+    """The class as a failure with no message, and its own reader if it needs one."""
     classes = pattern.class_names(cls)
     reader = next((_READERS[name] for name in classes if name in _READERS), None)
     if issubclass(cls, BaseExceptionGroup):  # a pattern for `Exception` is about the leaves, not the group
         classes = tuple(name for name in classes if name not in ("builtins.Exception", "builtins.BaseException"))
     if issubclass(cls, FailureError | BaseExceptionGroup):
         reader = read
-    return f"python:{pattern.class_code(cls)}", Origin(classes), reader
+    return Failure(f"python:{pattern.class_code(cls)}", _origin=Origin(classes)), reader
 
 
 def _message(error: BaseException) -> str:

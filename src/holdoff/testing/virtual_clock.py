@@ -27,6 +27,7 @@ class VirtualClock(clock.Clock):
     """
 
     def __init__(self, start: float = 0.0, *, utc: float = 1_800_000_000.0) -> None:
+        self.now = lambda: self._now  # monotonic seconds, from `start`
         self.waits: list[float] = []
         self._now, self._utc_offset = float(start), utc - start
         self._lock = threading.Lock()
@@ -40,10 +41,6 @@ class VirtualClock(clock.Clock):
 
     def __exit__(self, *error: object) -> None:
         clock.current = self._replaced.pop()
-
-    def now(self) -> float:
-        """Monotonic seconds, from `start`."""
-        return self._now
 
     def utc(self) -> float:
         return self._now + self._utc_offset

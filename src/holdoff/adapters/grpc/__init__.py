@@ -16,8 +16,7 @@ from holdoff.adapters.grpc import aio_channel, sync_channel
 from holdoff.adapters.grpc.rpc import PolicyFor
 from holdoff.config.load import Config
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.run import Hook, Options, source_of
-from holdoff.gates.limiter import refuse_async_limiter
+from holdoff.drivers.run import Hook, Options, refuse_async_limiter, source_of
 
 __all__ = ["retrying_channel"]
 

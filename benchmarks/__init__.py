@@ -1,0 +1,1 @@
+"""holdoff beside its peers. `python -m benchmarks --help` lists the options."""

@@ -1,0 +1,47 @@
+"""Only ratios from one run are judged: the machine's speed cancels out of them."""
+
+import gc
+import time
+from dataclasses import dataclass
+
+from holdoff import Backoff, Classify, ConsecutiveLimit, Policy, TotalLimit
+
+# The short form fails only when a ratio is this many times its target. Noise seen on a busy machine is less.
+MARGIN = 1.5
+
+
+@dataclass
+class Ratio:
+    """holdoff's cost divided by something else's, so lower is better."""
+
+    work: str
+    against: str
+    ratio: float
+    target: float | None
+    margin: float = MARGIN
+
+    @property
+    def verdict(self):
+        if self.target is None:
+            return ""
+        return "met" if self.ratio <= self.target else "missed" if self.ratio <= self.target * self.margin else "FAILED"
+
+
+def policy(*gates, initial=0.1, **options):
+    table = Classify(transient=[ConnectionError, "UNAVAILABLE"], success=["ALREADY_EXISTS"])
+    return Policy(table, ConsecutiveLimit(20), TotalLimit(50), Backoff(initial), *gates, **options)
+
+
+def race(contenders, rounds):
+    """Each contender's best microseconds of CPU for one operation. They take turns, so all meet the same noise.
+
+    A contender is a function that does a batch of operations and returns how many.
+    """
+    best = dict.fromkeys(contenders, float("inf"))
+    for _ in range(rounds):
+        gc.collect()
+        for name, batch in contenders.items():
+            began = time.process_time()
+            operations = batch()
+            best[name] = min(best[name], (time.process_time() - began) / operations * 1e6)
+    return best
