@@ -291,3 +291,13 @@ async def test_an_aio_channels_interceptors_see_each_attempt(server):
         assert await channel.unary_unary(UNARY)(b"hi") == b"ok"
         assert [message async for message in channel.unary_stream(STREAM)(b"hi")] == [b"a", b"b"]
     assert [seen.request for seen in server.calls] == [b"hi!"] * 4
+
+
+@in_a_loop
+async def test_dropping_an_aio_stream_cancels_it_and_frees_its_slot(server):
+    server.answer([b"first", hang])
+    async with aio(server, holdoff.ConcurrencyLimit(1)) as channel:
+        for _ in range(2):
+            async for _message in channel.unary_stream(STREAM)(b""):
+                break
+        await eventually_async(lambda: [call.ended.is_set() for call in server.calls] == [True, True])

@@ -146,6 +146,29 @@ def test_a_servers_own_deadline_exceeded_is_not_taken_for_the_attempt_timeout(ca
     assert server.calls[0].time_remaining == pytest.approx(3600, rel=0.05)
 
 
+@pytest.mark.parametrize("timeout", [0, -1])
+def test_a_call_whose_time_has_already_run_out_is_not_sent(server, timeout):
+    with retrying_channel(policy(), grpc.insecure_channel, server.target) as channel:
+        get = channel.unary_unary(UNARY)
+        get(b"connect")
+        for _ in range(20):
+            with pytest.raises(grpc.RpcError) as caught:
+                get(b"late", timeout=timeout)
+            assert caught.value.code() is StatusCode.DEADLINE_EXCEEDED
+        get(b"last")
+    assert [call.request for call in server.calls] == [b"connect", b"last"]
+
+
+def test_a_sync_channel_refuses_an_async_limiter_in_any_methods_policy(server, tmp_path):
+    path = tmp_path / "retry.toml"
+    text = '[policy."a.B/*"]\nextends = "grpc"\n[policy.%s]\nextends = "flyte-sdk-b30"\n'
+    path.write_text(text % "unused")
+    retrying_channel(holdoff.load(path), grpc.insecure_channel, server.target).close()
+    path.write_text(text % "default")
+    with pytest.raises(TypeError, match="only in async code"):
+        retrying_channel(holdoff.load(path), grpc.insecure_channel, server.target)
+
+
 def test_a_huge_timeout_does_not_overflow(call):
     assert call(policy(attempt_timeout=1e200, progress_timeout=1e200)) == b"ok"
 

@@ -32,6 +32,10 @@ def policy_names(method: str) -> tuple[str, str, str]:
     return f"{service}/{name}", f"{service}/*", DEFAULT
 
 
+def names_methods(policy_name: str) -> bool:
+    return "/" in policy_name or policy_name == DEFAULT
+
+
 def parse(content: bytes, origin: str) -> Entry:
     text = sources.decode(content, origin)
     try:

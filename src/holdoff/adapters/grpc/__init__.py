@@ -13,8 +13,9 @@ with extras.required("grpc"):
     import grpc
 
 from holdoff.adapters.grpc import aio_channel, sync_channel
-from holdoff.adapters.grpc.rpc import PolicyFor
+from holdoff.adapters.grpc.channel import PolicyFor
 from holdoff.config.load import Config
+from holdoff.config.service_config import names_methods
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.run import Hook, Options, refuse_async_limiter, source_of
 
@@ -58,8 +59,8 @@ def retrying_channel(
         return cast(C, aio_channel.Channel(channel, policy_for, hooks))
     if not isinstance(channel, grpc.Channel):
         raise TypeError(f"expected a function that returns a gRPC channel, but it returned {type(channel).__name__}")
-    if not isinstance(policy, Config):
-        refuse_async_limiter(policy.current)
+    for each in map(policy.policy, filter(names_methods, policy.names)) if isinstance(policy, Config) else [policy]:
+        refuse_async_limiter(each.current)
     return cast(C, sync_channel.Channel(channel, policy_for, hooks))
 
 

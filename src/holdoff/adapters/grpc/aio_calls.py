@@ -214,3 +214,15 @@ class StreamCall(Call, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
         super()._finish(task)
         self._readable.set()
         self._answered.set()
+
+
+class HeldStreamCall(StreamCall):
+    """The same call, as an object that only the caller holds. Dropping it cancels the call, and frees its slot."""
+
+    def __init__(self, call: StreamCall) -> None:
+        self.__dict__ = call.__dict__
+
+    def __del__(self) -> None:
+        if not self.done():
+            with contextlib.suppress(RuntimeError):  # its loop has closed
+                self._task.get_loop().call_soon_threadsafe(self._task.cancel)

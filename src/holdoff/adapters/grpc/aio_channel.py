@@ -3,17 +3,42 @@
 import asyncio
 from typing import Any, Self
 
-import attrs
 import grpc
 
-from holdoff.adapters.grpc.aio_calls import Call, StreamCall, UnaryCall
-from holdoff.adapters.grpc.rpc import PolicyFor, Rpc
+from holdoff.adapters.grpc.aio_calls import Call, HeldStreamCall, StreamCall, UnaryCall
+from holdoff.adapters.grpc.channel import Method, PolicyFor, Wrapper
+from holdoff.adapters.grpc.rpc import Rpc
 from holdoff.drivers.run import Options
 
 
-class Channel(grpc.aio.Channel):
+class _Method(Method["Channel"]):
+    def _call(self, kind: type[Call], request: Any, arguments: dict[str, Any]) -> Any:
+        channel = self._channel
+        if channel._closing:
+            raise grpc.aio.UsageError("Channel is closed.")
+        if (source := channel._policy_for(self._method)) is None:
+            return self._inner(request, **arguments)
+        call = kind(Rpc(source, channel._hooks, self._method, request, arguments, kind is StreamCall), self._inner)
+        channel._calls.add(call)
+        call.add_done_callback(channel._calls.discard)
+        return HeldStreamCall(call) if isinstance(call, StreamCall) else call
+
+
+class _UnaryUnary(_Method, grpc.aio.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
+    def __call__(self, request: Any, **arguments: Any) -> Any:
+        return self._call(UnaryCall, request, arguments)
+
+
+class _UnaryStream(_Method, grpc.aio.UnaryStreamMultiCallable):  # type: ignore[type-arg]
+    def __call__(self, request: Any, **arguments: Any) -> Any:
+        return self._call(StreamCall, request, arguments)
+
+
+class Channel(Wrapper, grpc.aio.Channel):
+    _unary_unary, _unary_stream = _UnaryUnary, _UnaryStream
+
     def __init__(self, channel: grpc.aio.Channel, policy_for: PolicyFor, hooks: Options) -> None:
-        self._inner, self._policy_for, self._hooks = channel, policy_for, hooks
+        super().__init__(channel, policy_for, hooks)
         self._calls: set[Call] = set()
         self._closing = False
 
@@ -21,21 +46,9 @@ class Channel(grpc.aio.Channel):
         # Google's generated clients add their interceptors to a channel's private lists.
         return getattr(object.__getattribute__(self, "_inner"), name)
 
-    def unary_unary(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return _UnaryUnary(self, method, self._inner.unary_unary(method, *args, **kwargs))
-
-    def unary_stream(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return _UnaryStream(self, method, self._inner.unary_stream(method, *args, **kwargs))
-
-    # A stream of requests cannot be read twice, so these two are not retried.
-    def stream_unary(self, *args: Any, **kwargs: Any) -> Any:
-        return self._inner.stream_unary(*args, **kwargs)
-
-    def stream_stream(self, *args: Any, **kwargs: Any) -> Any:
-        return self._inner.stream_stream(*args, **kwargs)
-
     def get_state(self, try_to_connect: bool = False) -> grpc.ChannelConnectivity:
-        return self._inner.get_state(try_to_connect)
+        state: grpc.ChannelConnectivity = self._inner.get_state(try_to_connect)
+        return state
 
     async def wait_for_state_change(self, last_observed_state: grpc.ChannelConnectivity) -> None:
         await self._inner.wait_for_state_change(last_observed_state)
@@ -62,31 +75,3 @@ class Channel(grpc.aio.Channel):
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
-
-
-@attrs.frozen(eq=False)
-class _Method:
-    _channel: Channel
-    _method: str
-    _inner: Any
-
-    def _call(self, kind: type[Call], request: Any, arguments: dict[str, Any]) -> Any:
-        channel = self._channel
-        if channel._closing:
-            raise grpc.aio.UsageError("Channel is closed.")
-        if (source := channel._policy_for(self._method)) is None:
-            return self._inner(request, **arguments)
-        call = kind(Rpc(source, channel._hooks, self._method, request, arguments, kind is StreamCall), self._inner)
-        channel._calls.add(call)
-        call.add_done_callback(channel._calls.discard)
-        return call
-
-
-class _UnaryUnary(_Method, grpc.aio.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
-    def __call__(self, request: Any, **arguments: Any) -> Any:
-        return self._call(UnaryCall, request, arguments)
-
-
-class _UnaryStream(_Method, grpc.aio.UnaryStreamMultiCallable):  # type: ignore[type-arg]
-    def __call__(self, request: Any, **arguments: Any) -> Any:
-        return self._call(StreamCall, request, arguments)

@@ -16,7 +16,6 @@ from holdoff.core.policy import PolicySource
 from holdoff.drivers.run import Options, Run
 from holdoff.drivers.watchdog import AttemptTimeout, timed_out
 
-PolicyFor = Callable[[str], PolicySource | None]
 MakeError = Callable[[grpc.StatusCode, str], Exception]
 
 CANCELLED_DETAILS = "Locally cancelled by application!"  # grpcio's own words
@@ -26,6 +25,7 @@ EMPTY_HEADERS_SECONDS = 0.25
 
 _PREVIOUS_ATTEMPTS = "grpc-previous-rpc-attempts"
 _LONGEST_TIMEOUT = 1e9  # gRPC's clock overflows, and then fails the call at once
+_ALREADY_PASSED = -1.0  # gRPC rounds 0 up, and sends the request
 _OWN_STATUS = {"breaker": grpc.StatusCode.UNAVAILABLE, "timeout": grpc.StatusCode.DEADLINE_EXCEEDED}
 
 
@@ -64,7 +64,8 @@ class Rpc:
         if run.number > 1:
             metadata += ((_PREVIOUS_ATTEMPTS, str(run.number - 1)),)
         self._sent_at = time.monotonic()
-        timeout = None if timeout is None else min(timeout, _LONGEST_TIMEOUT)
+        if timeout is not None:
+            timeout = min(timeout, _LONGEST_TIMEOUT) or _ALREADY_PASSED
         return invoke(self._request, timeout=timeout, metadata=metadata or None, **self._arguments)
 
     def raised(self, error: Exception) -> None:

@@ -9,7 +9,8 @@ import attrs
 import grpc
 
 from holdoff import clock
-from holdoff.adapters.grpc.rpc import PolicyFor, Rpc
+from holdoff.adapters.grpc.channel import Method, PolicyFor, Wrapper
+from holdoff.adapters.grpc.rpc import Rpc
 from holdoff.adapters.grpc.sync_calls import Call, StreamCall
 from holdoff.adapters.grpc.sync_worker import LocalError, StreamWorker, Worker
 from holdoff.core.decision import Decision
@@ -19,53 +20,7 @@ _CLOSED_DETAILS = "Channel closed!"  # grpcio's own words
 _ARGUMENTS = ("timeout", "metadata", "credentials", "wait_for_ready", "compression")
 
 
-class Channel(grpc.Channel):
-    def __init__(self, channel: grpc.Channel, policy_for: PolicyFor, hooks: Options) -> None:
-        self._inner, self._policy_for, self._hooks = channel, policy_for, hooks
-        self._closed = threading.Event()
-        self._lock = threading.Lock()
-        self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()
-
-    def unary_unary(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return _UnaryUnary(self, method, self._inner.unary_unary(method, *args, **kwargs))
-
-    def unary_stream(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return _UnaryStream(self, method, self._inner.unary_stream(method, *args, **kwargs))
-
-    # A stream of requests cannot be read twice, so these two are not retried.
-    def stream_unary(self, *args: Any, **kwargs: Any) -> Any:
-        return self._inner.stream_unary(*args, **kwargs)
-
-    def stream_stream(self, *args: Any, **kwargs: Any) -> Any:
-        return self._inner.stream_stream(*args, **kwargs)
-
-    def subscribe(self, *args: Any, **kwargs: Any) -> None:
-        self._inner.subscribe(*args, **kwargs)
-
-    def unsubscribe(self, *args: Any, **kwargs: Any) -> None:
-        self._inner.unsubscribe(*args, **kwargs)
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed.set()
-            workers = list(self._workers)
-        for worker in workers:
-            worker.stop(_CLOSED_DETAILS)
-        self._inner.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-
-@attrs.frozen(eq=False)
-class _Method:
-    _channel: Channel
-    _method: str
-    _inner: Any
-
+class _Method(Method["Channel"]):
     def _rpc(self, request: Any, args: Any, kwargs: Any, stop: threading.Event, streams: bool = False) -> Rpc | None:
         """None if the call is left to grpcio: it has no policy, or grpcio is about to refuse it."""
         channel = self._channel
@@ -124,6 +79,36 @@ class _UnaryStream(_Method, grpc.UnaryStreamMultiCallable):  # type: ignore[type
             return self._inner(request, *args, **kwargs)
         self._start(worker := StreamWorker(rpc, self._inner, stop))
         return StreamCall(worker)
+
+
+class Channel(Wrapper, grpc.Channel):
+    _unary_unary, _unary_stream = _UnaryUnary, _UnaryStream
+
+    def __init__(self, channel: grpc.Channel, policy_for: PolicyFor, hooks: Options) -> None:
+        super().__init__(channel, policy_for, hooks)
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+        self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+
+    def subscribe(self, *args: Any, **kwargs: Any) -> None:
+        self._inner.subscribe(*args, **kwargs)
+
+    def unsubscribe(self, *args: Any, **kwargs: Any) -> None:
+        self._inner.unsubscribe(*args, **kwargs)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            workers = list(self._workers)
+        for worker in workers:
+            worker.stop(_CLOSED_DETAILS)
+        self._inner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
 
 def _wait(stop: threading.Event, on_retry: Hook | None, error: Any, decision: Decision) -> None:

@@ -1,0 +1,44 @@
+"""What the sync and aio channels share."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, TypeVar
+
+import attrs
+
+from holdoff.core.policy import PolicySource
+from holdoff.drivers.run import Options
+
+C = TypeVar("C")
+PolicyFor = Callable[[str], PolicySource | None]
+
+
+@attrs.frozen(eq=False)
+class Method(Generic[C]):
+    """A stub method, around grpcio's own."""
+
+    _channel: C
+    _method: str
+    _inner: Any
+
+
+class Wrapper:
+    """A channel, around grpcio's own."""
+
+    _unary_unary: ClassVar[type[Method[Any]]]
+    _unary_stream: ClassVar[type[Method[Any]]]
+
+    def __init__(self, channel: Any, policy_for: PolicyFor, hooks: Options) -> None:
+        self._inner, self._policy_for, self._hooks = channel, policy_for, hooks
+
+    def unary_unary(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._unary_unary(self, method, self._inner.unary_unary(method, *args, **kwargs))
+
+    def unary_stream(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._unary_stream(self, method, self._inner.unary_stream(method, *args, **kwargs))
+
+    # A stream of requests cannot be read twice, so these two are not retried.
+    def stream_unary(self, *args: Any, **kwargs: Any) -> Any:
+        return self._inner.stream_unary(*args, **kwargs)
+
+    def stream_stream(self, *args: Any, **kwargs: Any) -> Any:
+        return self._inner.stream_stream(*args, **kwargs)
