@@ -255,3 +255,10 @@ def test_mistakes_are_refused():
         RetryTransport(policy(AsyncLimiter(1)))
     with pytest.raises(ValueError, match="also_methods"):
         RetryTransport(policy(), also_methods="POST, PATCH")
+
+
+def test_hooks_can_tell_which_request_failed(send, web, clock):
+    web.answer(503, lose_reply, 200)
+    seen = []
+    send(web_policy(), settings={"on_retry": lambda last, decision: seen.append((type(last), last.request.url))})
+    assert seen == [(httpx.Response, web.url), (httpx.RemoteProtocolError, web.url)]

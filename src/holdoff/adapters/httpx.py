@@ -90,9 +90,10 @@ class RetryTransport(_Retrying, httpx.BaseTransport):
 
             def attempt() -> httpx.Response:
                 discard.close()
-                with _time_limit(run, request):
+                with _naming(request), _time_limit(run, request):
                     response = self._transport.handle_request(request)
                     discard.callback(response.close)
+                    response.request = request
                     if response.status_code >= 400 and not response.is_closed:
                         response.stream = body = _ErrorBody(response.stream)
                         body.read_ahead()
@@ -136,9 +137,10 @@ class AsyncRetryTransport(_Retrying, httpx.AsyncBaseTransport):
 
             async def attempt() -> httpx.Response:
                 await discard.aclose()
-                with _time_limit(run, request):
+                with _naming(request), _time_limit(run, request):
                     response = await self._transport.handle_async_request(request)
                     discard.push_async_callback(response.aclose)
+                    response.request = request
                     if response.status_code >= 400 and not response.is_closed:
                         response.stream = body = _ErrorBody(response.stream)
                         await body.read_ahead_async()
@@ -243,6 +245,16 @@ def _can_be_read_again(body: Any) -> bool:
         files = [field.file for field in body.fields if hasattr(field, "file")]
         return all(isinstance(file, bytes | str) or (hasattr(file, "seekable") and file.seekable()) for file in files)
     return isinstance(body, httpx.ByteStream)
+
+
+@contextlib.contextmanager
+def _naming(request: httpx.Request) -> Iterator[None]:
+    """The client sets `.request` only once the transport has returned, which is too late for the hooks."""
+    try:
+        yield
+    except httpx.RequestError as error:
+        error.request = request
+        raise
 
 
 @contextlib.contextmanager
