@@ -268,3 +268,9 @@ def test_nothing_is_written_when_nothing_has_changed(path):
         assert commits[0] != commits[1] == commits[2]
 
     using(path, check)
+
+
+@pytest.mark.parametrize("name", ["", ":memory:"])
+def test_sqlites_names_for_no_file_are_not_taken_for_files(name):
+    with pytest.raises(ValueError, match="MemoryStore"):
+        SqliteStore(name)

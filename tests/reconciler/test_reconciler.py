@@ -305,3 +305,31 @@ def test_cancelling_run_leaves_attempts_for_the_next_controller(rig):
 def test_one_string_is_not_taken_for_keys(rig):
     with pytest.raises(TypeError, match="not one string"):
         rig.run(keys="job")
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_key_that_is_not_text_is_refused_and_not_retried_for_ever(rig, watched):
+    async def watch():
+        yield 7
+
+    with pytest.raises(TypeError, match="a key must be text, not int"):
+        rig.run(keys=watch() if watched else ["job", 7])
+    assert rig.launcher.launched == []
+
+
+def test_run_hears_of_an_abort_during_a_backoff(clock):
+    rig, ended = Rig(clock, policy(wait=1000), ["job", "not given"]), []
+    rig.reconcile()
+    rig.fail()
+
+    async def main():
+        run = rig.reconciler.run(["job"], on_end=lambda key, decision: ended.append((key, decision.rule, clock.now())))
+        running = asyncio.create_task(run)
+        await asyncio.sleep(5)
+        await rig.reconciler.abort("not given")
+        await rig.reconciler.abort("job")
+        await running
+        await rig.reconciler.abort("job")
+
+    clock.run(main())
+    assert ended == [("job", "aborted", 5)]

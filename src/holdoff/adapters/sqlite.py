@@ -15,7 +15,7 @@ from holdoff import telemetry
 from holdoff.core import values
 from holdoff.core.failure import printable
 from holdoff.core.state import StateError
-from holdoff.drivers.ports import Stored
+from holdoff.drivers.ports import Stored, key_text
 
 __all__ = ["SqliteStore"]
 
@@ -36,6 +36,8 @@ class SqliteStore:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, timeout: values.Duration = 10.0) -> None:
+        if os.fspath(path) in ("", ":memory:"):  # SQLite's names for a database that does not last
+            raise ValueError("a SqliteStore needs a file's path; holdoff.testing.MemoryStore keeps records in memory")
         self._path = Path(path).absolute()
         self._timeout: float = values.named("timeout", values.duration)(timeout)
         self._thread = ThreadPoolExecutor(1, "holdoff-sqlite")  # the only one that touches the connection
@@ -51,7 +53,7 @@ class SqliteStore:
 
     async def add(self, *keys: str) -> None:
         """Create keys, all or none. One that exists keeps its record."""
-        rows = [(_text(key),) for key in keys]
+        rows = [(key_text(key),) for key in keys]
 
         def insert(db: sqlite3.Connection) -> None:
             with db:
@@ -62,7 +64,7 @@ class SqliteStore:
 
     async def delete(self, key: str) -> None:
         """Remove a key and its record. Reconcile it afterwards, to discard its attempts."""
-        await self._run(lambda db: db.execute("DELETE FROM records WHERE key = ?", (_text(key),)).rowcount)
+        await self._run(lambda db: db.execute("DELETE FROM records WHERE key = ?", (key_text(key),)).rowcount)
 
     async def keys(self) -> list[str]:
         """All keys, ended ones included, in order."""
@@ -70,12 +72,12 @@ class SqliteStore:
 
     async def load(self, key: str) -> Stored | None:
         query = "SELECT data, version FROM records WHERE key = ?"
-        rows = await self._run(lambda db: db.execute(query, (_text(key),)).fetchall())
+        rows = await self._run(lambda db: db.execute(query, (key_text(key),)).fetchall())
         return Stored(*rows[0]) if rows else None
 
     async def save(self, key: str, data: str, *, version: str) -> bool:
         update = f"UPDATE records SET data = ?, version = {_NEW_VERSION} WHERE key = ? AND version = ?"
-        return await self._run(lambda db: db.execute(update, (data, _text(key), version)).rowcount == 1)
+        return await self._run(lambda db: db.execute(update, (data, key_text(key), version)).rowcount == 1)
 
     async def close(self) -> None:
         """Let go of the file. A later call opens it again."""
@@ -150,12 +152,6 @@ class SqliteStore:
 
     def _unusable(self, problem: str) -> StateError:
         return StateError(f"{self._path} {problem}. The file was left as it is")
-
-
-def _text(key: str) -> str:
-    if not isinstance(key, str):
-        raise TypeError(f"a key must be text, not {type(key).__name__}")
-    return key
 
 
 def _value(db: sqlite3.Connection, query: str) -> object:

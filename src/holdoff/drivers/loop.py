@@ -9,6 +9,7 @@ from holdoff.core.classify import Classify
 from holdoff.core.decision import Decision
 from holdoff.core.policy import Policy
 from holdoff.core.state import StateError
+from holdoff.drivers.ports import key_text
 from holdoff.drivers.queue import RetryQueue
 from holdoff.drivers.run import settle
 
@@ -30,12 +31,16 @@ async def keep_reconciled(
     if isinstance(keys, str):
         raise TypeError("keys must be a collection of keys, not one string")
     damaged: list[BaseException] = []
+    unfinished: set[str] = set()
 
     async def reconcile(key: str) -> None:
+        unfinished.add(key)
         result = await reconciler.reconcile(key)
         if result.requeue_after is not None:
             queue.add(key, after=max(result.requeue_after, 1e-3))
-        elif on_end is not None:
+            return
+        unfinished.discard(key)
+        if on_end is not None:
             try:
                 await settle(on_end(key, result.decision))
             except Exception as error:
@@ -45,15 +50,28 @@ async def keep_reconciled(
         telemetry.logger.warning("could not reconcile %r: %s", key, str(decision))
 
     def keep_first(key: str, error: BaseException) -> None:
+        unfinished.discard(key)
         damaged[:] = damaged or [error]
 
-    async with RetryQueue(_CONTROLLER_ERRORS, reconcile, workers, on_retry=warn, on_give_up=keep_first) as queue:
-        if isinstance(keys, AsyncIterable):
-            async for key in keys:
-                queue.add(key)
-        else:
-            await reconciler._count_live_attempts(keys := list(keys))
-            for key in keys:
-                queue.add(key)
+    def wake(key: str) -> None:
+        """Or an aborted key would sleep out its backoff."""
+        if key in unfinished:
+            queue.add(key)
+
+    queue: RetryQueue[str, None] = RetryQueue(
+        _CONTROLLER_ERRORS, reconcile, workers, on_retry=warn, on_give_up=keep_first
+    )
+    reconciler._on_abort.append(wake)
+    try:
+        async with queue:
+            if isinstance(keys, AsyncIterable):
+                async for key in keys:
+                    queue.add(key_text(key))
+            else:
+                await reconciler._count_live_attempts(keys := list(map(key_text, keys)))
+                for key in keys:
+                    queue.add(key)
+    finally:
+        reconciler._on_abort.remove(wake)
     if damaged:
         raise damaged[0]

@@ -13,6 +13,12 @@ from holdoff.core.state import State
 PHASES = ("pending", "running", "succeeded", "failed")
 
 
+def key_text(key: str) -> str:
+    if not isinstance(key, str):
+        raise TypeError(f"a key must be text, not {type(key).__name__}")
+    return key
+
+
 @attrs.frozen
 class Stored:
     """A key's record as one opaque string, or None for a new key, and the version that `save` must match."""

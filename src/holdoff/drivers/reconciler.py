@@ -62,6 +62,7 @@ class Reconciler:
         self._now, self._rng = clock or (lambda: clocks.current.utc()), rng
         self._poll: float = values.named("poll", values.positive_duration)(poll)
         self._gates = LaunchGates(group, self._poll)
+        self._on_abort: list[Callable[[str], None]] = []  # wakes each `run` under way
 
     async def reconcile(self, key: str) -> Reconciled:
         """Do whatever is due for the key. Errors of the store, `observe` and `discard` propagate, and cost no retry."""
@@ -78,6 +79,8 @@ class Reconciler:
     async def abort(self, key: str) -> Reconciled:
         """Give up on the key with rule `aborted`, unless it has already ended, and discard what runs."""
         await self._update(key, lambda state: self._step(self._source.current, state, Aborted()))
+        for wake in self._on_abort:
+            wake(key)
         return await self.reconcile(key)
 
     async def revive(self, key: str) -> bool:
