@@ -22,7 +22,8 @@ from holdoff import (
     TotalLimit,
     WindowLimit,
 )
-from holdoff.analysis.explain import sentences, words
+from holdoff.analysis import words
+from holdoff.analysis.explain import sentences
 from holdoff.cli import main
 from holdoff.config import parts, sources
 from holdoff.core import values
@@ -75,7 +76,7 @@ def prose(explanation):
 
 
 def settings_of(explanation):
-    items = (*explanation.rules, *explanation.options, *explanation.gates)
+    items = (*explanation._rules, *explanation._options, *explanation._gates)
     return {f"{item.name}.{each.name}": (each.text, each.source) for item in items for each in item.settings}
 
 
@@ -91,7 +92,7 @@ def played(rules, *events):
 
 
 def nearness(explanation):
-    return {limit.rule: (limit.used, limit.left) for limit in explanation.state.limits}
+    return {limit.rule: (limit.used, limit.left) for limit in explanation._state.limits}
 
 
 def test_each_setting_names_the_layer_that_won(config):
@@ -108,7 +109,7 @@ def test_each_setting_names_the_layer_that_won(config):
         ("limiter.api.rate", ("90/min", "retry.toml")),
         ("limiter.api.burst", ("2", "HOLDOFF_LIMITER__API__BURST")),
     }
-    assert {kind.name: kind.source for kind in explanation.kinds}.items() >= {
+    assert {kind.name: kind.source for kind in explanation._kinds}.items() >= {
         ("flaky", "retry.toml"),
         ("transient", "shipped grpc.toml"),
     }
@@ -144,7 +145,7 @@ def test_a_policy_built_in_python():
 
 
 def test_a_live_policy_is_explained_as_it_is_now(config):
-    assert holdoff.explain(holdoff.load(config).live("p")).policy == "p"
+    assert holdoff.explain(holdoff.load(config).live("p"))._policy == "p"
 
 
 def test_every_built_in_rule_and_gate_has_a_sentence():
@@ -194,7 +195,7 @@ def test_a_shared_gate_is_explained_without_its_password(config, capsys, monkeyp
 
 
 def test_the_waits_of_the_flyte_sdk():
-    (table,) = holdoff.explain("flyte-sdk-b30", env={}).waits
+    (table,) = holdoff.explain("flyte-sdk-b30", env={})._waits
     assert [(row.first, row.last, row.longest) for row in table.rows] == [
         *[(n, n, wait) for n, wait in enumerate([0.5, 1, 2, 4, 8], 1)],
         (6, 10, 10),
@@ -204,21 +205,21 @@ def test_the_waits_of_the_flyte_sdk():
 
 def test_kinds_that_fare_differently_have_their_own_tables():
     explanation = holdoff.explain("flyte-sdk", env={})
-    assert [table.kinds for table in explanation.waits] == [("transient",), ("throttled",)]
-    assert rows(explanation.waits[0])[-1] == (6, 100, 5, 10, 482.75, 965.5)
+    assert [table.kinds for table in explanation._waits] == [("transient",), ("throttled",)]
+    assert rows(explanation._waits[0])[-1] == (6, 100, 5, 10, 482.75, 965.5)
     assert "Failure 101 gives up by rule total." in prose(explanation)
     assert "It has not given up after 1001 failures." in prose(explanation)
 
 
 def test_under_a_deadline_jitter_decides_which_failure_is_the_last():
     explanation = holdoff.explain(Policy(Classify(), Deadline(10), Backoff(4, factor=1)))
-    assert rows(explanation.waits[0]) == [(1, 2, 2, 4, 4, 8), (3, 4, 2, None, 8, None)]
+    assert rows(explanation._waits[0]) == [(1, 2, 2, 4, 4, 8), (3, 4, 2, None, 8, None)]
     assert "3-4 2s or more 8s or more With the shortest waits, failure 5 gives up" in prose(explanation)
     assert "With the longest, failure 3 gives up by rule deadline." in prose(explanation)
 
 
 def test_a_long_table_is_cut_short_and_still_adds_up():
-    (table,) = holdoff.explain(Policy(Classify(), TotalLimit(100), Schedule(range(1, 101)))).waits
+    (table,) = holdoff.explain(Policy(Classify(), TotalLimit(100), Schedule(range(1, 101))))._waits
     assert rows(table)[-1] == (16, 100, 16, 100, 5050, 5050)
 
 
@@ -247,14 +248,18 @@ def test_no_retries_make_no_rows():
 )
 def test_an_error(code, message, kind, pattern, decision, why):
     explanation = holdoff.explain(policy(TABLE), error=code, message=message)
-    assert (explanation.error.kind, explanation.error.pattern, explanation.error.decision) == (kind, pattern, decision)
+    assert (explanation._error.kind, explanation._error.pattern, explanation._error.decision) == (
+        kind,
+        pattern,
+        decision,
+    )
     assert why in prose(explanation)
 
 
 def test_an_exception_is_explained_by_its_deciding_link():
     error = RuntimeError("wrapper")
     error.__cause__ = ConnectionError("reset")
-    verdict = holdoff.explain(policy(TABLE), error=error).error
+    verdict = holdoff.explain(policy(TABLE), error=error)._error
     assert (verdict.kind, verdict.seen_by) == ("transient", ("backoff", "total"))
     assert "the deciding link is python:ConnectionError" in verdict.reason
 
@@ -325,7 +330,7 @@ def test_another_packages_rule_is_described_from_its_fields():
     assert 'Pause, which is not part of holdoff. Its own description: "Waits for the moon."' in prose(explanation)
     assert "Lenient, which is not part of holdoff. retries = 1 (given)" in prose(explanation)  # not its parent's words
     assert settings_of(explanation)["pause.seconds"] == ("7", "given")
-    assert (rows(explanation.waits[0]), explanation.waits[0].foreign_rules) == (
+    assert (rows(explanation._waits[0]), explanation._waits[0].foreign_rules) == (
         [(1, 2, 7, 7, 14, 14)],
         ("lenient", "pause"),
     )

@@ -21,6 +21,7 @@ from holdoff import (
     SharedTokenBucket,
     TokenBucket,
 )
+from holdoff.cli import main
 from holdoff.gates.shared.address import Address
 from holdoff.gates.shared.budgets import _Answers
 from holdoff.gates.shared.gate import _gates
@@ -168,6 +169,17 @@ def test_without_the_extra_loading_says_how_to_install_it(tmp_path, url, monkeyp
     monkeypatch.delitem(sys.modules, "holdoff.gates.shared.link", raising=False)
     with pytest.raises(ConfigError, match=r"policy\.p\.limiter: .*\[redis\]"):
         from_toml(tmp_path, f'{POLICY}limiter = {{ rate = 1, url = "{url}" }}')
+
+
+@pytest.mark.parametrize("command", ["check", "explain", "simulate"])
+def test_tools_that_never_connect_need_no_extra(tmp_path, url, monkeypatch, command):
+    monkeypatch.setitem(sys.modules, "redis", None)
+    monkeypatch.delitem(sys.modules, "holdoff.gates.shared.link", raising=False)
+    path = tmp_path / "retry.toml"
+    path.write_text(f'{POLICY}limiter = {{ rate = 100, url = "{url}" }}\nbudget = {{ ratio = 0.2, url = "{url}" }}')
+    assert main([command, "p", "--config", str(path)]) == 0
+    with pytest.raises(ConfigError, match=r"\[redis\]"):
+        holdoff.load(path)
 
 
 def test_the_fallback_has_its_share_of_the_burst_and_one_warning(url, clock, caplog):

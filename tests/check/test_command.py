@@ -159,3 +159,17 @@ def test_a_policy_that_ends_but_will_not_load_gets_a_warning(holdoff):
     report = json.loads(holdoff("check retry.toml --json")[1])["pod"]
     assert report["max_attempts"] == 1
     assert ("refused", "preempted") in [(note["code"], note["subject"]) for note in report["warnings"]]
+
+
+def test_a_service_config_may_be_named_as_a_file(holdoff):
+    Path("service.json").write_text('{"methodConfig": [{"name": [{"service": "a.B"}], "timeout": "1s"}]}')
+    assert holdoff("check service.json") == holdoff("check --config service.json")
+    assert holdoff("check service.json")[1].startswith("a.B/*: ends within 1 attempt")
+
+
+def test_a_witness_can_be_piped(holdoff, capsys):
+    holdoff("check grpc --witness file")
+    assert main(["check", "grpc", "--witness", "-"]) == 0
+    witness, report = capsys.readouterr()
+    assert (witness, Path("-").exists()) == (Path("file").read_text(), False)
+    assert report.startswith("grpc: ends within 5 attempts")

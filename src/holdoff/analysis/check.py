@@ -12,7 +12,8 @@ from holdoff.analysis.proof.endless import Loop, Undecided, find_loop
 from holdoff.analysis.proof.game import Game, Run, length
 from holdoff.analysis.proof.lint import find_warnings
 from holdoff.analysis.proof.longest import find_longest
-from holdoff.analysis.proof.report import Cycle, Note, Report, counted, quoted
+from holdoff.analysis.proof.report import Cycle, Note, Report, quoted
+from holdoff.analysis.words import counted
 from holdoff.core import plan, values
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.core.rule import Rule

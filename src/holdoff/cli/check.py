@@ -15,6 +15,7 @@ Examples:
 import argparse
 import json
 import os
+import sys
 
 from holdoff.analysis.check import analyse, hold_to
 from holdoff.analysis.proof.layers import stack
@@ -25,12 +26,15 @@ from holdoff.config.catalog import Catalog
 from holdoff.config.load import locate, open_catalog
 from holdoff.config.sources import shipped_names
 from holdoff.core import values
+from holdoff.gates.shared.gate import only_settings
 
 MAX_WITNESS = 5_000_000  # attempts; about a gigabyte
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("policies", metavar="POLICY", nargs="*", help="a policy's name, or a .toml file of policies")
+    parser.add_argument(
+        "policies", metavar="POLICY", nargs="*", help="a policy's name, a .toml file or a .json service config"
+    )
     add_config_option(parser)
     parser.add_argument("--max-attempts", metavar="N", help="fail a policy whose bound is above N")
     parser.add_argument(
@@ -40,7 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="count the calls to the bottom service when these policies wrap each other; may be repeated",
     )
-    parser.add_argument("--witness", metavar="FILE", help="write one policy's worst run, for `replay --jitter min`")
+    parser.add_argument(
+        "--witness",
+        metavar="FILE",
+        help="write one policy's worst run, for `replay --jitter min`; - is standard output",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object, keyed by policy name")
 
 
@@ -49,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         None if args.max_attempts is None else values.named("--max-attempts", values.positive_count)(args.max_attempts)
     )
     stacks = list(map(_layer_names, args.layers))
-    names = [name for name in args.policies if not name.lower().endswith(".toml")]
+    names = [name for name in args.policies if not name.lower().endswith((".toml", ".json"))]
     files = [name for name in args.policies if name not in names]
     paths = list(dict.fromkeys(files if args.config is None else [args.config, *files])) or [locate(None, None)[0]]
 
@@ -60,9 +68,10 @@ def run(args: argparse.Namespace) -> int:
     if args.witness is not None:
         _write_witness(args.witness, reports, paths)
     if args.json:
-        print(json.dumps({key: report._as_data() for key, report in reports.items()}, indent=2, allow_nan=False))
+        text = json.dumps({key: report._as_data() for key, report in reports.items()}, indent=2, allow_nan=False)
     else:
-        print("\n".join(report._as_text(key) for key, report in reports.items()))
+        text = "\n".join(report._as_text(key) for key, report in reports.items())
+    print(text, file=sys.stderr if args.witness == "-" else sys.stdout)
     return 0 if all(report.ok for report in reports.values()) else 1
 
 
@@ -75,7 +84,8 @@ def _layer_names(text: str) -> list[str]:
 
 def _check_file(path: str | None, names: list[str], stacks: list[list[str]]) -> list[Report]:
     # A policy that the loader would refuse as endless is the one most worth analysing.
-    catalog = open_catalog(path, None, allow_endless=True)
+    with only_settings():
+        catalog = open_catalog(path, None, allow_endless=True)
     names = [*names, *(name for layers in stacks for name in layers)] or catalog.names()
     if not names and path is not None:
         raise ValueError(f"{path}: has no policies; each is a table such as [policy.NAME]")
@@ -104,7 +114,11 @@ def _write_witness(target: str, reports: dict[str, Report], sources: list[str | 
     events = report.witness()
     if (report.witness_attempts or 0) > MAX_WITNESS:
         raise ValueError(f"--witness: a run of {report.witness_attempts:,} attempts is too long to write")
+    lines = (format_event(at, event) + "\n" for at, event in events)
+    if target == "-":
+        sys.stdout.writelines(lines)
+        return
     if os.path.exists(target) and any(source and os.path.samefile(source, target) for source in sources):
         raise ValueError(f"--witness: {target} is the policy file, which would be lost")
     with open(target, "w", encoding="ascii") as file:
-        file.writelines(format_event(at, event) + "\n" for at, event in events)
+        file.writelines(lines)

@@ -1,13 +1,12 @@
 """An explanation, and its text."""
 
 import json
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
 
-from holdoff.analysis.explain import words
+from holdoff.analysis import words
 from holdoff.analysis.explain.settings import Item, Kind
 from holdoff.analysis.explain.standing import Standing
 from holdoff.analysis.explain.verdict import Verdict
@@ -15,38 +14,41 @@ from holdoff.analysis.explain.waits import MOST_FAILURES, Ending, WaitTable
 from holdoff.core.failure import printable
 from holdoff.core.values import spell
 
-_WIDTH = 100
-_WRAPPER = textwrap.TextWrapper(_WIDTH, "  ", "    ", break_long_words=False, break_on_hyphens=False)
-
 
 @attrs.frozen
 class Explanation:
     """Its text is the whole policy, or only the answer if there was a question about an error or a state."""
 
-    policy: str
-    source: str | None
-    kinds: tuple[Kind, ...]
-    rules: tuple[Item, ...]
-    options: tuple[Item, ...]
-    gates: tuple[Item, ...]
-    waits: tuple[WaitTable, ...]
-    error: Verdict | None
-    state: Standing | None
+    _policy: str
+    _source: str | None
+    _kinds: tuple[Kind, ...]
+    _rules: tuple[Item, ...]
+    _options: tuple[Item, ...]
+    _gates: tuple[Item, ...]
+    _waits: tuple[WaitTable, ...]
+    _error: Verdict | None
+    _state: Standing | None
 
     def to_dict(self) -> dict[str, Any]:
         """What `holdoff explain --json` prints."""
-        return dict(json.loads(json.dumps(attrs.asdict(self))))
+        return {name.removeprefix("_"): part for name, part in json.loads(json.dumps(attrs.asdict(self))).items()}
 
     def __str__(self) -> str:
-        answers = [*([_verdict(self.error)] if self.error else []), *([_standing(self.state)] if self.state else [])]
-        whole = [
-            _kinds(self.kinds),
-            _items("Rules", self.rules),
-            *map(_waits, self.waits),
-            _options(self.options),
-            _items("Gates", self.gates) if self.gates else ["Gates: none."],
+        answers = [
+            *([_verdict(self._error)] if self._error else []),
+            *([_standing(self._state)] if self._state else []),
         ]
-        sections = [[f"Policy {self.policy}" + (f", from {self.source}" if self.source else "")], *(answers or whole)]
+        whole = [
+            _kinds(self._kinds),
+            _items("Rules", self._rules),
+            *map(_waits, self._waits),
+            _options(self._options),
+            _items("Gates", self._gates) if self._gates else ["Gates: none."],
+        ]
+        sections = [
+            [f"Policy {self._policy}" + (f", from {self._source}" if self._source else "")],
+            *(answers or whole),
+        ]
         return "\n\n".join("\n".join(map(printable, section)) for section in sections)
 
 
@@ -57,7 +59,7 @@ def _kinds(kinds: Sequence[Kind]) -> Iterator[str]:
         # Spaces inside a pattern are no place to break a line.
         lines = [""]
         for pattern in kind.patterns:
-            if lines[-1] and len(lines[-1] + pattern) > _WIDTH - 8:
+            if lines[-1] and len(lines[-1] + pattern) > words.WIDTH - 8:
                 lines.append("")
             lines[-1] += f"{pattern}, "
         yield from (f"      {line.rstrip()}" for line in [*lines[:-1], lines[-1][:-2]])
@@ -68,7 +70,7 @@ def _kinds(kinds: Sequence[Kind]) -> Iterator[str]:
 def _items(title: str, items: Sequence[Item]) -> Iterator[str]:
     yield title
     for item in items:
-        yield from _wrap(f"{item.name}: {item.summary}")
+        yield from words.wrap(f"{item.name}: {item.summary}")
         yield from _columns([(f"{each.name} = {each.text}", f"({each.source})") for each in item.settings], indent=6)
 
 
@@ -76,7 +78,7 @@ def _options(options: Sequence[Item]) -> Iterator[str]:
     yield "Options"
     for option in options:
         (setting,) = option.settings
-        yield from _wrap(f"{setting.name} = {setting.text} ({setting.source}): {option.summary}")
+        yield from words.wrap(f"{setting.name} = {setting.text} ({setting.source}): {option.summary}")
 
 
 def _waits(table: WaitTable) -> Iterator[str]:
@@ -93,14 +95,14 @@ def _waits(table: WaitTable) -> Iterator[str]:
         yield from _columns([("failure", "wait", "waited in all"), *rows])
     soon, late = table.with_shortest_waits, table.with_longest_waits
     if table.problem:
-        yield from _wrap(f"They are not known: {table.problem}.")
+        yield from words.wrap(f"They are not known: {table.problem}.")
     elif soon == late:
-        yield from _wrap(f"{(ending := _ending(soon))[0].upper()}{ending[1:]}.")
+        yield from words.wrap(f"{(ending := _ending(soon))[0].upper()}{ending[1:]}.")
     else:
-        yield from _wrap(f"With the shortest waits, {_ending(soon)}. With the longest, {_ending(late)}.")
+        yield from words.wrap(f"With the shortest waits, {_ending(soon)}. With the longest, {_ending(late)}.")
     if table.foreign_rules:
         names = words.listing(table.foreign_rules)
-        yield from _wrap(f"The failures were made up, and {names} may judge real ones otherwise.")
+        yield from words.wrap(f"The failures were made up, and {names} may judge real ones otherwise.")
 
 
 def _ending(ending: Ending | None) -> str:
@@ -118,24 +120,20 @@ def _range(low: float | None, high: float | None) -> str:
 def _verdict(verdict: Verdict) -> Iterator[str]:
     yield f"{verdict.failure} is {verdict.kind}."
     decider = f'The pattern "{verdict.pattern}" ({verdict.source}) matches' if verdict.pattern else "Why"
-    yield from _wrap(f"{decider}: {verdict.reason}.")
+    yield from words.wrap(f"{decider}: {verdict.reason}.")
     for rival in verdict.passed_over:
-        yield from _wrap(f'Not "{rival.pattern}" ({rival.kind}): {rival.reason}.')
+        yield from words.wrap(f'Not "{rival.pattern}" ({rival.kind}): {rival.reason}.')
     if verdict.seen_by:
-        yield from _wrap(f"The rules that see it: {', '.join(verdict.seen_by)}.")
-    yield from _wrap(f"As a first failure, {verdict.outcome}.")
+        yield from words.wrap(f"The rules that see it: {', '.join(verdict.seen_by)}.")
+    yield from words.wrap(f"As a first failure, {verdict.outcome}.")
 
 
 def _standing(standing: Standing) -> Iterator[str]:
     yield f"The record, as of {standing.now_is}"
-    yield from _wrap(standing.summary)
+    yield from words.wrap(standing.summary)
     if standing.tallies:
-        yield from _wrap(f"Failures so far: {', '.join(f'{n} {kind}' for kind, n in standing.tallies.items())}.")
+        yield from words.wrap(f"Failures so far: {', '.join(f'{n} {kind}' for kind, n in standing.tallies.items())}.")
     yield from _columns([(limit.rule, limit.summary) for limit in standing.limits])
-
-
-def _wrap(text: str) -> list[str]:
-    return _WRAPPER.wrap(printable(text))
 
 
 def _columns(rows: Sequence[Iterable[str]], indent: int = 2) -> Iterator[str]:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from holdoff.analysis.explain.words import counted, duration, listing, number, percent, rate
+from holdoff.analysis.words import counted, duration, listing, number, percent, rate
 from holdoff.core.backoff import Backoff, Delay
 from holdoff.core.gate import AsyncLimiter
 from holdoff.core.policy import Policy

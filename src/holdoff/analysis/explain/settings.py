@@ -6,7 +6,8 @@ from typing import Any
 
 import attrs
 
-from holdoff.analysis.explain import sentences, words
+from holdoff.analysis import words
+from holdoff.analysis.explain import sentences
 from holdoff.config import parts
 from holdoff.config.definition import OPTIONS, Definition
 from holdoff.config.entries import Entry

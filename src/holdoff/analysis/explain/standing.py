@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from holdoff import clock
-from holdoff.analysis.explain import words
+from holdoff.analysis import words
 from holdoff.analysis.explain.sentences import is_built_in
 from holdoff.core import values
 from holdoff.core.policy import Policy

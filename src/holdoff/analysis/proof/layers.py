@@ -5,7 +5,8 @@ import math
 from collections.abc import Sequence
 
 from holdoff.analysis.proof.game import Game
-from holdoff.analysis.proof.report import Note, Report, counted
+from holdoff.analysis.proof.report import Note, Report
+from holdoff.analysis.words import counted
 from holdoff.core.classify import ENDING
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy

@@ -6,7 +6,8 @@ from holdoff.analysis.proof import samples
 from holdoff.analysis.proof.caps import least_wait, most_retries
 from holdoff.analysis.proof.game import Game, Limit, restarts_on_hint
 from holdoff.analysis.proof.packing import Cap
-from holdoff.analysis.proof.report import Note, counted, quoted
+from holdoff.analysis.proof.report import Note, quoted
+from holdoff.analysis.words import counted
 from holdoff.core.backoff import Delay
 from holdoff.core.classify import _NEVER_RETRIED, ENDING
 from holdoff.core.policy import Policy

@@ -1,11 +1,11 @@
 """What `check` found, as data and as text."""
 
-import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
 
+from holdoff.analysis.words import counted, wrap
 from holdoff.core.events import Event
 from holdoff.core.failure import printable
 from holdoff.core.rule import Rule
@@ -73,8 +73,7 @@ class Report:
             *(f"warning: {note.text}" for note in self.warnings),
             *(f"error: {problem}" for problem in self.problems),
         ]
-        wrapper = textwrap.TextWrapper(100, "  ", "    ", break_long_words=False, break_on_hyphens=False)
-        return "\n".join([f"{printable(title)}: {self._verdict()}", *(wrapper.fill(printable(x)) for x in lines)])
+        return "\n".join([f"{printable(title)}: {self._verdict()}", *(part for line in lines for part in wrap(line))])
 
     def _verdict(self) -> str:
         if self.max_attempts is not None:
@@ -93,10 +92,6 @@ class Report:
             yield f"It waits at most {spell(self.max_wait)} in all" + (
                 "." if same else f", or {hinted} on servers' hints."
             )
-
-
-def counted(number: int, one: str, many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
 
 
 def quoted(rules: Iterable[Rule]) -> str:

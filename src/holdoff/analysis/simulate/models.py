@@ -61,7 +61,7 @@ class Service(Model):
             for failure in (error, outage.overload_error or error)
         )
         self.failures = {"error": down, "overload_error": full} if outage.overload_error else {"error": down}
-        self._outage, self._up_at = outage, outage.up_at
+        self._outage, self._up_at = outage, outage._up_at
         self._served, self._full = Fate(outage.latency), Fate(outage.latency, full)
         self._down = Fate(max(outage.latency, outage.hang), down)
         self._second, self._room = -1, 0

@@ -44,7 +44,7 @@ def draw(simulation: Simulation) -> Figure:
     panels = figure.subplots(len(results), sharex=True, sharey=True, squeeze=False)[:, 0]
     span: float = simulation.interval * len(next(iter(results.values())).load)
     if isinstance(workload, Outage):
-        span = max([span, *(workload.up_at + r.recovery for r in results.values() if r.recovery is not None)])
+        span = max([span, *(workload._up_at + r.recovery for r in results.values() if r.recovery is not None)])
     unit, unit_name = next(pair for pair in _UNITS if span >= 4 * pair[0] or pair[0] == 1)
     peak = max(result.peak_load for result in results.values())
     for panel, (name, result) in zip(panels, results.items(), strict=True):
@@ -80,10 +80,10 @@ def _draw_load(panel: Axes, simulation: Simulation, result: Result, unit: int) -
 def _draw_service(panel: Axes, outage: Outage, result: Result, unit: int, span: float) -> None:
     if outage.down_for and outage.down_at < span:
         panel.axvspan(
-            outage.down_at / unit, min(outage.up_at, 2 * span) / unit, color=_DOWN, label="service down", zorder=0
+            outage.down_at / unit, min(outage._up_at, 2 * span) / unit, color=_DOWN, label="service down", zorder=0
         )
     if result.recovery is not None:
-        at = outage.up_at + result.recovery
+        at = outage._up_at + result.recovery
         on_the_left = at > 0.6 * span
         color = _ALARM if result.gave_up else _SUCCEEDED  # giving up on everyone is a quick way to recover
         panel.axvline(at / unit, ymax=0.95, color=color, linewidth=1.2, zorder=4)

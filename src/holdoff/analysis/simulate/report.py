@@ -6,7 +6,8 @@ from typing import Any
 
 import attrs
 
-from holdoff.analysis.simulate.workloads import Fleet, Workload, counted
+from holdoff.analysis.simulate.workloads import Fleet, Workload
+from holdoff.analysis.words import counted
 from holdoff.core.classify import ENDING
 from holdoff.core.failure import Failure
 from holdoff.core.values import spell

@@ -5,6 +5,7 @@ import math
 import attrs
 
 from holdoff.analysis.simulate.errors import optional_failure
+from holdoff.analysis.words import counted
 from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.values import spell
@@ -123,12 +124,12 @@ class Outage:
             raise values.SettingError("workers", "only a queue has workers; set the driver to queue")
 
     @property
-    def up_at(self) -> float:
+    def _up_at(self) -> float:
         return self.down_at + self.down_for
 
     def __str__(self) -> str:
         how = "hangs" if self.hang else "is down"
-        down = f"{how} from {spell(self.down_at)} to {spell(self.up_at)}" if self.down_for else "stays up"
+        down = f"{how} from {spell(self.down_at)} to {spell(self._up_at)}" if self.down_for else "stays up"
         return (
             f"{counted(self.clients, 'client')} {_arriving(self.spread)}."
             f" The service takes {self.capacity:,.10g}/s, and {down}."
@@ -189,10 +190,6 @@ class Fleet:
 
 
 Workload = Outage | Fleet
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def _arriving(spread: float) -> str:

@@ -1,9 +1,12 @@
 """What every shared gate has: a server, a key on it, and a link that follows reloads and forks."""
 
+import contextlib
+import contextvars
 import os
 import re
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import attrs
@@ -19,6 +22,17 @@ if TYPE_CHECKING:
 KEY_VERSION = 1
 
 _gates: "weakref.WeakSet[SharedGate]" = weakref.WeakSet()
+_only_settings = contextvars.ContextVar("only_settings", default=False)
+
+
+@contextlib.contextmanager
+def only_settings() -> Iterator[None]:
+    """For tools that read a gate's settings and never use it. Gates built inside need no redis-py."""
+    token = _only_settings.set(True)
+    try:
+        yield
+    finally:
+        _only_settings.reset(token)
 
 
 def key_name(value: str | None) -> str | None:
@@ -52,8 +66,13 @@ class SharedGate(Gate):
     def __attrs_post_init__(self) -> None:
         if not (self.key or self.name):
             raise ValueError(f"a shared {self.role} needs a name= or a key=, by which other processes find it")
-        self._start_afresh()
-        _gates.add(self)
+        try:
+            self._start_afresh()
+        except ModuleNotFoundError:
+            if not _only_settings.get():
+                raise
+        else:
+            _gates.add(self)
 
     def _local(self) -> Gate:
         """A new in-process gate that allows what the whole fleet is allowed."""

@@ -1,8 +1,12 @@
 """Values as a reader would write them."""
 
+import textwrap
 from collections.abc import Iterable
 
 from holdoff.core import values
+from holdoff.core.failure import printable
+
+WIDTH = 100
 
 
 def number(value: float) -> str:
@@ -27,9 +31,17 @@ def percent(share: float) -> str:
 
 
 def counted(amount: float, one: str, many: str = "") -> str:
-    return f"{number(amount)} {one if amount == 1 else many or one + 's'}"
+    figure = f"{amount:,}" if isinstance(amount, int) else f"{amount:,.12g}"
+    return f"{figure} {one if amount == 1 else many or one + 's'}"
 
 
 def listing(items: Iterable[str]) -> str:
     *first, last = items
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def wrap(text: str) -> list[str]:
+    """As the lines of an indented paragraph."""
+    return textwrap.TextWrapper(WIDTH, "  ", "    ", break_long_words=False, break_on_hyphens=False).wrap(
+        printable(text)
+    )
