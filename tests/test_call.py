@@ -1,6 +1,7 @@
 """`retry` and `attempts`."""
 
 import asyncio
+import contextlib
 import functools
 import gc
 import inspect
@@ -17,7 +18,7 @@ from aiolimiter import AsyncLimiter
 
 import holdoff
 from holdoff import Classify, ConsecutiveLimit, Deadline, Failure, TokenBucket, attempts, retry, why
-from tests.support import Flaky, error, policy
+from tests.support import Flaky, Handler, error, policy
 
 ANYTHING = Classify(transient=["*", BaseException])
 
@@ -481,3 +482,92 @@ async def main() -> None:
         'Revealed type is "bytes"',
         'Revealed type is "float"',
     ]
+
+
+@pytest.mark.parametrize("gate", [lambda: holdoff.ConcurrencyLimit(1), lambda: TokenBucket(1)])
+def test_a_lambda_around_a_coroutine_waits_at_gates_without_blocking_the_loop(clock, gate, monkeypatch):
+    under, handler = policy(gate()), Handler(clock, 1)
+    monkeypatch.setattr(clock, "wait", None)  # how a thread would wait for a token
+
+    async def one(item):
+        return await retry(under)(lambda: handler(item))()
+
+    async def main():
+        tasks = [asyncio.create_task(one(item)) for item in ("a", "never", "b", "c")]
+        asyncio.get_running_loop().call_later(0.5, tasks.pop(1).cancel)
+        return await asyncio.gather(*tasks)
+
+    assert (clock.run(main()), handler.starts) == (list("abc"), [("a", 0), ("b", 1), ("c", 2)])
+
+
+def test_sync_lambdas_on_a_loops_thread_still_keep_to_the_rate(clock):
+    under = policy(TokenBucket(1))
+
+    async def main():
+        return [retry(under)(lambda n=n: n)() for n in range(4)]
+
+    assert (clock.run(main()), clock.now()) == ([0, 1, 2, 3], 3)
+
+
+def test_an_earlier_give_up_on_the_same_object_is_not_an_inner_policys(run):
+    reused = ConnectionError()
+    for _ in range(2):
+        with pytest.raises(ConnectionError):
+            run(work := Flaky(reused), Classify(transient=ConnectionError, fatal="gave_up:*"))
+        assert work.calls == 4
+
+
+def test_a_give_up_in_another_process_is_an_inner_policys(run, clock):
+    with pytest.raises(ConnectionError) as caught:
+        retry(policy())(Flaky(ConnectionError))()
+    remote = pickle.loads(pickle.dumps(caught.value))
+    with pytest.raises(ConnectionError):
+        run(work := Flaky(remote), Classify(transient=ConnectionError, fatal="gave_up:*"))
+    assert work.calls == 1
+
+
+def test_an_error_that_wraps_a_timeout_is_retried_in_a_task_that_was_once_cancelled(clock):
+    calls = []
+
+    @retry(policy())
+    async def work():
+        calls.append(1)
+        try:
+            async with asyncio.timeout(1):
+                await asyncio.sleep(9)
+        except TimeoutError as timeout:
+            raise ConnectionError from timeout
+
+    async def main():
+        asyncio.current_task().cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(1)
+        await work()
+
+    with pytest.raises(ConnectionError):
+        clock.run(main())
+    assert len(calls) == 4
+
+
+def test_a_fault_in_a_hook_or_predicate_keeps_the_error_in_sight(run):
+    def broken(*arguments):
+        raise KeyError
+
+    for parts, hooks in (([], {"on_retry": broken}), ([], {"on_give_up": broken}), ([Classify(user=broken)], {})):
+        with pytest.raises(KeyError) as caught:
+            run(Flaky(ConnectionError), *parts, hooks=hooks)
+        assert isinstance(caught.value.__context__, ConnectionError)
+
+
+def test_async_callbacks_are_awaited_or_refused(clock):
+    async def fetch(error):
+        return "fetched"
+
+    work = Flaky(FileExistsError)
+    assert clock.run(retry(policy(), recover=fetch)(work.later)()) == "fetched"
+    with pytest.raises(TypeError, match="needs async work"):
+        retry(policy(), recover=fetch)(work)()
+    with pytest.raises(TypeError, match="read_result cannot be async"):
+        retry(read_result=fetch)
+    with pytest.raises(ValueError, match="a predicate cannot be async"):
+        retry(on=fetch)

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import http
+import queue
 import signal
 import subprocess
 import sys
@@ -280,3 +281,22 @@ def test_process_exits():
         subprocess.run([sys.executable, "-c", "import os; os.kill(os.getpid(), 9)", "secret"], check=True)
     assert read(caught.value).code == "signal:KILL"
     assert "secret" not in str(read(caught.value))
+
+
+@pytest.mark.parametrize(("leaves", "expected"), [([OSError()], "system"), ([OSError(), KeyError()], "fatal")])
+def test_a_class_yields_to_a_group_under_it_only_if_a_leaf_is_named_fatal(leaves, expected):
+    # The shape of httpx's error for a host with two addresses.
+    wrapped = caused(RuntimeError(), ExceptionGroup("", leaves))
+    assert kind(wrapped, system=RuntimeError, fatal=[KeyError, "*"]) == expected
+
+
+def test_a_class_of_a_private_module_is_known_by_its_public_name():
+    assert kind(queue.Empty(), user="python:queue.Empty") == "user"
+
+
+def test_a_failure_errors_class_matches_but_not_for_holdoffs_own_codes():
+    class Mine(FailureError):
+        pass
+
+    assert kind(Mine(Failure("x:y")), user=Mine) == kind(Mine(Failure("x:y")), user=lambda e: type(e) is Mine) == "user"
+    assert kind(Mine(Failure("timeout:attempt")), fatal=Exception) == "transient"

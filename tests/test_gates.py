@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import threading
 import time
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 import holdoff
 from holdoff import CircuitBreaker, ConcurrencyLimit, Deadline, RetryBudget, RetryQueue, TokenBucket, retry, why
+from holdoff.testing import VirtualClock
 from tests.support import Flaky, Handler, error, policy, submit, virtual
 
 
@@ -297,3 +299,60 @@ def test_threads_and_loops_share_the_slots(switching_threads):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda job: job(), [in_thread, lambda: asyncio.run(in_queue())] * 3))
     assert (len(most), max(most)) == (600, 2)
+
+
+@pytest.mark.parametrize("driver", ["calls", "queue"])
+@virtual
+async def test_a_breaker_that_opens_stops_those_who_were_waiting_for_a_token(clock, driver):
+    under, work = policy(TokenBucket(10), CircuitBreaker(min_calls=5, open_for=999), retries=0), Flaky(ConnectionError)
+    async with RetryQueue(under, work.later, workers=30) as queue:
+        tasks = [
+            asyncio.create_task((queue.submit if driver == "queue" else retry(under)(work.later))(n)) for n in range(30)
+        ]
+        await asyncio.sleep(10)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    assert work.calls == 5
+
+
+@pytest.mark.parametrize("gate", [holdoff.GrpcBudget, lambda: CircuitBreaker(min_calls=2, window="1d")])
+def test_an_attempt_that_made_progress_shows_a_healthy_service(clock, gate):
+    def connect(resume):
+        yield "item"
+        raise ConnectionError
+
+    items = holdoff.stream(connect, policy(gate(), retries=99, wait=0))
+    assert len(list(itertools.islice(items, 50))) == 50
+
+
+@virtual
+async def test_a_deadline_ends_a_queues_wait_for_a_slot(clock):
+    async def handle(item):
+        await asyncio.sleep(item)
+        raise ConnectionError
+
+    async with RetryQueue(policy(ConcurrencyLimit(1), Deadline(5)), handle) as queue:
+        queue.add(1000, after=0.5)
+        with pytest.raises(ConnectionError):
+            await queue.submit(0)
+        assert clock.now() == 5
+
+
+@pytest.mark.parametrize(("rate", "expected"), [(10, [0, 0.55, 0.65, 0.75]), (0.1, [0, 5.5, 15.5, 25.5])])
+@virtual
+async def test_a_new_rate_reaches_those_who_are_waiting(clock, rate, expected):
+    bucket, served = TokenBucket(1), []
+    tasks = [asyncio.create_task(take(bucket, served, name, clock)) for name in "abcd"]
+    await asyncio.sleep(0.5)
+    bucket._retune(TokenBucket(rate))
+    await asyncio.gather(*tasks)
+    assert served == list(zip("abcd", expected, strict=True))
+
+
+def test_gates_that_outlive_a_virtual_clock_work_on_the_next():
+    under = policy(TokenBucket(1), CircuitBreaker(min_calls=1, probes=1), RetryBudget(0, floor=1), retries=0)
+    with VirtualClock(start=1e6):
+        outcome(under, ConnectionError)
+    with VirtualClock() as clock:
+        assert (outcome(under, "ok"), clock.waits) == ((None, 1), [])

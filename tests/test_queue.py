@@ -274,7 +274,10 @@ async def test_a_waiting_item_keeps_no_frames(clock, rules):
 
     async def handle(item):
         alive.add(local := Local())  # noqa: F841
-        raise ConnectionError
+        try:
+            raise OSError
+        except OSError as cause:
+            raise ConnectionError from cause
 
     gc.disable()
     try:
@@ -348,3 +351,63 @@ async def test_random_cancellation_and_shutdown_end_every_item_exactly_once(cloc
     assert set((results + ended).values()) == {1}
     assert (running, slots._groups) == (set(), {})
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@virtual
+async def test_one_error_object_for_many_keys_costs_each_only_its_own_retries(clock):
+    batch_error, calls = ConnectionError(), Counter()
+
+    async def handle(item):
+        calls[item] += 1
+        await asyncio.sleep(5)
+        raise batch_error
+
+    async with RetryQueue(policy(holdoff.Classify(transient=ConnectionError, fatal="gave_up:*")), handle) as queue:
+        for item in range(5):
+            queue.add(item, after=item * 6)
+    assert set(calls.values()) == {4}
+
+
+@virtual
+async def test_an_item_is_not_logged_even_after_a_duplicate(clock, caplog):
+    async with RetryQueue(policy(retries=0), Flaky(ConnectionError).later) as queue:
+        for _ in range(2):
+            queue.add(tuple(["secret"]))  # noqa: C409 - equal, and not the same object
+        queue.add("secret", key="job-7")
+    assert ("job-7" in caplog.text, "secret" in caplog.text) == (True, False)
+
+
+@virtual
+async def test_mistakes_that_could_hang_the_queue_are_errors(clock):
+    async with RetryQueue(
+        policy(holdoff.Classify(transient="*")), work := Flaky("sync"), group=lambda item: item and {1: 1}
+    ) as queue:
+        with pytest.raises(TypeError, match="unhashable"):
+            queue.add(1)
+        with pytest.raises(RuntimeError, match="another thread"):
+            await asyncio.to_thread(queue.add, 0)
+        with pytest.raises(TypeError, match="handler must be async"):
+            await queue.submit(0)
+    assert work.calls == 1
+
+
+@virtual
+async def test_a_handler_that_never_suspends_does_not_starve_the_loop(clock):
+    calls = Counter()
+
+    async def again(item):
+        calls[item] += 1
+        if calls[item] < 100_000:
+            queue.add(item)
+
+    async with RetryQueue(policy(), again) as queue:
+        queue.add("a")
+        await asyncio.sleep(0)
+        assert queue.cancel("a")
+    assert calls["a"] < 1000
+
+
+@virtual
+async def test_recover_may_be_async(clock):
+    async with RetryQueue(policy(), Flaky(FileExistsError).later, recover=Flaky("fetched").later) as queue:
+        assert await queue.submit(1) == "fetched"

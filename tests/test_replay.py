@@ -162,3 +162,11 @@ def test_memory_does_not_grow_with_the_trace(tmp_path):
 
     peak(1)  # imports
     assert peak(5000) - 50_000 < peak(200)
+
+
+def test_a_field_that_looks_misspelt_is_warned_of(replay):
+    status, _, complaint = replay(TRACE.replace("retry_after", "retry_afer"))
+    assert (status, complaint) == (
+        0,
+        "holdoff: warning: the field 'retry_afer' is ignored; did you mean 'retry_after'?\n",
+    )

@@ -172,3 +172,13 @@ def test_misuse_is_refused():
         stream(iter([]), policy())
     with pytest.raises(ValueError, match="healthy_after: -1 is negative"):
         stream(list, policy(), healthy_after=-1)
+
+
+def test_a_slow_failure_to_connect_is_not_a_healthy_connection(clock):
+    def connect(resume):
+        clock.advance(20)
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError) as caught:
+        list(stream(connect, policy(ConsecutiveLimit(1)), healthy_after=10))
+    assert why(caught.value).rule == "consecutive"

@@ -17,7 +17,7 @@ def test_a_give_up_stands_until_forget():
     tracker, error = Tracker(policy(retries=0)), ConnectionError()
     decision = tracker.failed("a", error)
     assert tracker.succeeded("a") == tracker.started("a") == decision
-    assert holdoff.why(error).rule == decision.rule == "total"
+    assert decision.rule == "total"
     tracker.forget("a")
     assert tracker.started("a").action == "none"
 

@@ -11,7 +11,7 @@ def required(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"this part of holdoff needs the module {error.name!r}. Install it with:"
-            f' pip install "holdoff[{extra}]" (in a clone: pip install ".[{extra}]")',
+            f"this part of holdoff needs the module {error.name!r}, from the extra holdoff[{extra}]."
+            f' In a clone of holdoff, run: pip install ".[{extra}]"',
             name=error.name,
         ) from error

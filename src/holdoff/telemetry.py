@@ -117,7 +117,12 @@ def server_found(gate: str, server: str) -> None:
 
 
 def hook_failed(policy: str, error: BaseException) -> None:
-    logger.error("policy %s: a hook raised %s", policy, printable(repr(error)), extra={"holdoff.policy": policy})
+    logger.error(
+        "policy %s: a hook, predicate or rule raised %s",
+        policy,
+        printable(repr(error)),
+        extra={"holdoff.policy": policy},
+    )
 
 
 def watch(queue: Queue) -> None:

@@ -192,7 +192,7 @@ def test_predicts_a_real_queue_under_a_shipped_policy(name, predicted, clock):
     assert_same(predicted, service.attempts)
 
 
-@pytest.mark.parametrize("gates", [list, lambda: [ConcurrencyLimit(9), CircuitBreaker(min_calls=5, open_for=7.3)]])
+@pytest.mark.parametrize("gates", [list, lambda: [ConcurrencyLimit(9), CircuitBreaker(0.2, 5, open_for=7.3)]])
 def test_predicts_a_real_queue_of_jobs_whose_progress_resets_rules(gates, predicted, clock):
     def make_policy():
         classify = Classify(user=["exit:1"], preempted=["pod:PreemptionByScheduler"])

@@ -1,8 +1,10 @@
 """Traces: histories of events as JSON Lines."""
 
+import functools
 import io
 import json
 import math
+import warnings
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
@@ -11,6 +13,7 @@ from holdoff.core import codes, failure, values
 from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
 
 MAX_LINE = 2**20
+_FIELDS = frozenset("at event attempt code message where retry_after no_retry ran_for cause".split())  # noqa: SIM905
 EVENTS: dict[str, Any] = {cls.__name__.lower(): cls for cls in (Started, Progress, Failed, Succeeded, Aborted)}
 
 
@@ -35,6 +38,9 @@ def parse_event(record: Any) -> tuple[float, Event]:
     for key in ("at", "event"):
         if record.get(key) is None:
             raise ValueError(f'has no "{key}"')
+    if not _FIELDS.issuperset(record):
+        for key in record.keys() - _FIELDS:
+            _warn_if_misspelt(key)
     at, cls = _time(record["at"]), EVENTS.get(values.fold(str(record["event"])))
     if cls is None:
         raise ValueError(values.unknown("event", record["event"], EVENTS))
@@ -53,6 +59,12 @@ def format_event(at: float, event: Event) -> str:
     if event.attempt is not None:
         record["attempt"] = event.attempt
     return json.dumps(record | (failure.to_dict(event.failure) if isinstance(event, Failed) else {}))
+
+
+@functools.lru_cache(maxsize=256)  # once for each key
+def _warn_if_misspelt(key: str) -> None:
+    if meant := values.nearest(key, _FIELDS, cutoff=0.85):
+        warnings.warn(f"the field {key!r} is ignored; did you mean {meant!r}?", stacklevel=1)
 
 
 def _parse_json(line: str) -> Any:

@@ -26,7 +26,6 @@ from holdoff.config.catalog import Catalog
 from holdoff.config.load import locate, open_catalog
 from holdoff.config.sources import shipped_names
 from holdoff.core import values
-from holdoff.gates.shared.gate import only_settings
 
 MAX_WITNESS = 5_000_000  # attempts; about a gigabyte
 
@@ -84,8 +83,7 @@ def _layer_names(text: str) -> list[str]:
 
 def _check_file(path: str | None, names: list[str], stacks: list[list[str]]) -> list[Report]:
     # A policy that the loader would refuse as endless is the one most worth analysing.
-    with only_settings():
-        catalog = open_catalog(path, None, allow_endless=True)
+    catalog = open_catalog(path, None, allow_endless=True)
     names = [*names, *(name for layers in stacks for name in layers)] or catalog.names()
     if not names and path is not None:
         raise ValueError(f"{path}: has no policies; each is a table such as [policy.NAME]")

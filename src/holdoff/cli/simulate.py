@@ -25,7 +25,6 @@ from holdoff.analysis.simulate.workloads import DAY, Workload
 from holdoff.cli import add_config_option, complain
 from holdoff.config.load import open_catalog
 from holdoff.core import values
-from holdoff.gates.shared.gate import only_settings
 
 _OUTAGE, _FLEET = attrs.fields_dict(Outage), attrs.fields_dict(Fleet)
 _SPELLINGS: dict[str, Callable[[Any], str]] = {"TIME": values.spell, "RATE": lambda rate: f"{rate * DAY:g}/d"}
@@ -55,8 +54,7 @@ def run(args: argparse.Namespace) -> int:
     except values.SettingError as error:
         raise ValueError(f"{_option(error.setting)}: {error.problem}") from None
     # A policy that can run for ever is allowed here: seeing it do so is the point, and `until` ends the run.
-    with only_settings():
-        catalog = open_catalog(args.config, None, allow_endless=True)
+    catalog = open_catalog(args.config, None, allow_endless=True)
     if not (names := args.policies or catalog.names()):
         raise ValueError("name the policies to simulate, as in: holdoff simulate grpc flyte-sdk")
     policies = [catalog.build(name)[0] for name in names]

@@ -37,11 +37,15 @@ class Catalog:
         return [self._spelling(name) for name in self._tables["policy"]]
 
     def build_all(self) -> None:
-        for role in ROLES:
-            for tables in self._tables[role].values():
-                self.gate(role, tables[0].key, tables[0])
         for name in self.names():
             self.build(name)
+        for role in ROLES:
+            for name, tables in self._tables[role].items():
+                if tables[0].is_variable and (role, name) not in self._gates:  # no policy uses it: is it a slip?
+                    others = [other[0].key for other in self._tables[role].values() if other is not tables]
+                    if values.nearest(name, others):
+                        tables[0].refuse(values.unknown(role, name, others))
+                self.gate(role, tables[0].key, tables[0])
 
     def build(self, name: str) -> tuple[Policy, Definition]:
         folded = values.fold(name)

@@ -16,6 +16,7 @@ from holdoff.core import values
 from holdoff.core.failure import printable
 from holdoff.core.gate import Gate
 from holdoff.core.policy import Policy
+from holdoff.gates.shared.gate import only_settings
 
 Path = str | os.PathLike[str]
 
@@ -46,7 +47,8 @@ def open_catalog(path: Path | None, env: Mapping[str, str] | None, *, allow_endl
     """For tools that need to know where each setting came from."""
     path, env = locate(path, env)
     catalog = Catalog(None if path is None else parse(sources.read_bytes(path), path), env, allow_endless=allow_endless)
-    catalog.build_all()
+    with only_settings():  # a tool never uses a gate, so it needs no client for a shared one
+        catalog.build_all()
     return catalog
 
 
@@ -144,7 +146,7 @@ class Config:
             thread.join()
 
     def _is_for_methods(self) -> bool:
-        return _is_json(self._path) or any("/" in name or name == service_config.DEFAULT for name in self.names)
+        return _is_json(self._path) or any(map(service_config.names_methods, self.names))
 
     def _read(self, content: bytes | None) -> Catalog:
         catalog = Catalog(None if content is None else parse(content, self._shown_path or ""), self._env)

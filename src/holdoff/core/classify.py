@@ -35,9 +35,10 @@ class Match:
     kind: str
     pattern: Pattern | Predicate | None = None
     reason: str = ""
+    is_fallback: bool = False  # no link matched, so `*` or the default decided
 
 
-_UNNAMED = Match("fatal", reason="no pattern matches")
+_UNNAMED = Match("fatal", reason="no pattern matches", is_fallback=True)
 _OWN = Match("transient", reason="holdoff's own codes are transient unless a pattern names them")
 _INTERRUPT = Match("fatal", reason="cancellation and exits are never retried")
 
@@ -120,7 +121,7 @@ class Classify:
                 match = self._match_content(link, code) or match
             if origin and origin.leaves and not (match and match.kind == "fatal"):
                 found = self._match_group(origin.leaves)
-                return by_class if by_class and found[0].kind != "fatal" else found
+                return by_class if by_class and (found[0].kind != "fatal" or found[0].is_fallback) else found
             if match:
                 if wrapped and match.kind in SUCCESS:
                     match = Match("fatal", match.pattern, "a success below the outermost link is fatal")
@@ -150,9 +151,9 @@ class Classify:
 
     def _match_group(self, leaves: tuple[Failure, ...]) -> tuple[Match, Failure]:
         found = [self._match(leaf, wrapped=True) for leaf in leaves]
-        for match, leaf in found:
-            if match.kind in ENDING:
-                return Match("fatal", match.pattern, "a group is retried only if every leaf is"), leaf
+        if ending := [pair for pair in found if pair[0].kind in ENDING]:
+            match, leaf = max(ending, key=lambda pair: not pair[0].is_fallback)
+            return attrs.evolve(match, kind="fatal", reason="a group is retried only if every leaf is"), leaf
         return min(found, key=lambda pair: (_BLAME_ORDER.get(pair[0].kind, 0), pair[0].kind))
 
     def _match_anything(self, failure: Failure, last: Failure | None) -> tuple[Match, Failure]:
@@ -160,7 +161,9 @@ class Classify:
         for star, kind in sorted(stars, key=lambda pair: (-len(pair[0].text), pair[1] != "fatal", pair[1])):
             for link in failure.chain():
                 if star.text.casefold() in link.message.casefold():
-                    return Match("fatal" if kind in SUCCESS and link is not failure else kind, star), link
+                    return Match(
+                        "fatal" if kind in SUCCESS and link is not failure else kind, star, is_fallback=True
+                    ), link
                 if link is last:
                     break
         return _UNNAMED, failure

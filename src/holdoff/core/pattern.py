@@ -2,6 +2,7 @@
 
 import builtins
 import enum
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -60,8 +61,8 @@ class Pattern:
             return dotted == self.exact_class
         package, _, bare = self.name.lower().rpartition(".")
         module, _, class_name = dotted.lower().rpartition(".")
-        # `requests.Timeout` is how people know `requests.exceptions.Timeout`.
-        return bare == class_name and (not package or f"{module}.".startswith(f"{package}."))
+        # People know `requests.exceptions.Timeout` as `requests.Timeout`, and `_queue.Empty` as `queue.Empty`.
+        return bare == class_name and (not package or f"{module.lstrip('_')}.".startswith(f"{package.lstrip('_')}."))
 
 
 def parse(given: PatternLike) -> Pattern | Predicate:
@@ -76,6 +77,8 @@ def parse(given: PatternLike) -> Pattern | Predicate:
         return Pattern("python", class_code(given), exact_class=class_names(given)[0])
     if isinstance(given, str):
         return _parse_text(given)
+    if inspect.iscoroutinefunction(given):
+        raise ValueError("a predicate cannot be async, since the step never waits")
     if callable(given):
         return given
     hint = f"; did you mean 'http:{given}'?" if given in range(100, 600) else ""

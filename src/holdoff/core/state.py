@@ -94,8 +94,9 @@ def _is_number(value: object) -> bool:
 
 
 _table = _expect("an object", lambda value: isinstance(value, dict))
-_text = _expect("text", lambda value: isinstance(value, str))
+_name = _expect("a name", lambda value: isinstance(value, str) and value.isprintable())
 _time = _expect("a number", _is_number)
+_amount = _expect("a number", lambda value: type(value) is int or _is_number(value))
 _count = _expect("a count", lambda value: type(value) is int and value >= 0)
 
 
@@ -120,13 +121,13 @@ def _decision(value: object) -> Decision:
 _DECISION_FIELDS: dict[str, Callable[[Any], Any]] = {
     "action": Action,
     "failure": failure.from_dict,
-    "kind": _text,
+    "kind": _name,
     "attempts": _count,
     "delay": _expect("a delay", lambda value: _is_number(value) and value >= 0),
     "retry_at": _time,
-    "rule": _text,
-    "count": _time,
-    "limit": _time,
+    "rule": _name,
+    "count": _amount,
+    "limit": _amount,
 }
 _STATE_FIELDS: dict[str, Callable[[Any], Any]] = {
     "counted": _count,

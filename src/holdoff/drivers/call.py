@@ -2,18 +2,20 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 import attrs
 
 from holdoff import clock
+from holdoff.core import outcome
 from holdoff.core.backoff import Backoff
 from holdoff.core.classify import Classify, Patterns
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.core.state import State
-from holdoff.drivers.run import Hook, Options, Run, refuse_async_limiter, source_of
+from holdoff.drivers.run import Hook, Options, Run, refuse_async_limiter, refuse_awaitable, source_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,6 +48,8 @@ def retry(
         raise TypeError("give either a policy, or on= and retries=")
     if policy is None and on is None and read_result is None:
         raise TypeError("say what to retry: give a policy, or on=")
+    if inspect.iscoroutinefunction(read_result):
+        raise TypeError("read_result cannot be async; read what it needs inside the function")
     if policy is None:
         from holdoff.rules.limits import TotalLimit  # as little as possible is imported up front
 
@@ -80,7 +84,10 @@ def call(run: Run, function: Function, args: tuple[Any, ...], kwargs: dict[str, 
             if hasattr(value, "__await__") and inspect.isawaitable(value):
                 return _take_over(run, value, function, args, kwargs)
             run.returned(value)
-    return run.result()
+    result = run.result()
+    if run.recovers:
+        refuse_awaitable(result)
+    return result
 
 
 async def call_async(run: Run, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -93,7 +100,8 @@ async def call_async(run: Run, function: Function, args: tuple[Any, ...], kwargs
             run.raised(error)
         else:
             run.returned(value)
-    return run.result()
+    result = run.result()
+    return await result if run.recovers and inspect.isawaitable(result) else result
 
 
 async def _take_over(
@@ -121,12 +129,12 @@ def _wrap_async(function: Function, source: PolicySource, options: Options, grou
     timed = policy._has_deadline
 
     async def retrying_on_failure(*args: Any, **kwargs: Any) -> Any:
-        began = clock.current.now() if timed else None
+        began, marks = clock.current.now() if timed else None, outcome.marks
         try:
             return await function(*args, **kwargs)
         except Exception as error:
             first = error
-        run = _after_bare_start(source, options, began)
+        run = _after_bare_start(source, options, began, marks)
         run.raised(first)
         del first
         return await call_async(run, function, args, kwargs)
@@ -146,8 +154,10 @@ def _wrap_sync(function: Function, source: PolicySource, options: Options, group
             if as_async is not None:
                 return as_async(*args, **kwargs)
             run = Run(source, options, group(*args, **kwargs) if group else None)
-            return noting_async(call(run, function, args, kwargs))
-        began = clock.current.now() if timed else None
+            drive = _look_before_blocking if plain_type is None and _would_block_a_loop(run) else call
+            plain_type = type(value := noting_async(drive(run, function, args, kwargs)))
+            return value
+        began, marks = clock.current.now() if timed else None, outcome.marks
         try:
             value = function(*args, **kwargs)
         except Exception as error:
@@ -158,8 +168,10 @@ def _wrap_sync(function: Function, source: PolicySource, options: Options, group
             if not inspect.isawaitable(value):
                 plain_type = type(value)
                 return value
-            return noting_async(_take_over(_after_bare_start(source, options, began), value, function, args, kwargs))
-        run = _after_bare_start(source, options, began)
+            return noting_async(
+                _take_over(_after_bare_start(source, options, began, marks), value, function, args, kwargs)
+            )
+        run = _after_bare_start(source, options, began, marks)
         run.raised(first)
         del first
         return noting_async(call(run, function, args, kwargs))
@@ -173,14 +185,53 @@ def _wrap_sync(function: Function, source: PolicySource, options: Options, group
     return retrying
 
 
+def _would_block_a_loop(run: Run) -> bool:
+    asyncio = sys.modules.get("asyncio")
+    if not (run.policy.gates and asyncio and asyncio._get_running_loop()):
+        return False
+    from holdoff.drivers.passage import Passage
+
+    return Passage(run.policy, run.group).might_wait()
+
+
+def _look_before_blocking(run: Run, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A plain function's first call, where waiting at a gate would block an event loop.
+
+    It is most likely a lambda around a coroutine, and only calling it can tell. A coroutine has not started yet, so
+    it still passes the gates. Anything else has gone ahead of them, this once.
+    """
+    run.marks = outcome.marks
+    try:
+        value = function(*args, **kwargs)
+    except Exception as error:
+        run.number = 1
+        run.raised(error)
+    else:
+        if inspect.isawaitable(value):
+            return _await_first(run, [value], lambda: function(*args, **kwargs))
+        run.number = 1
+        run.returned(value)
+    if limiter := run.policy.gates.get("limiter"):
+        limiter.acquire_sync()  # late, so that the rate still holds
+    return call(run, function, args, kwargs)
+
+
+async def _await_first(run: Run, made: list[Awaitable[Any]], make: Function) -> Any:
+    try:
+        return await call_async(run, lambda: made.pop() if made else make(), (), {})
+    finally:
+        if made and inspect.iscoroutine(made[0]):  # a gate refused it, or the caller gave up waiting
+            made[0].close()
+
+
 def _may_start_bare(source: PolicySource, options: Options) -> bool:
     """Whether a first attempt needs nothing from the policy, so that a success can skip it altogether."""
     return isinstance(source, Policy) and not source.gates and options.read_result is None
 
 
-def _after_bare_start(source: PolicySource, options: Options, began: float | None) -> Run:
+def _after_bare_start(source: PolicySource, options: Options, began: float | None, marks: int) -> Run:
     run = Run(source, options)
-    run.number = 1
+    run.number, run.marks = 1, marks
     if began is not None:
         run.state = State(since=began)
     return run

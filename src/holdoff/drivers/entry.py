@@ -33,7 +33,7 @@ class Entry:
 
     def absorb(self, later: "Entry") -> None:
         """Duplicates collapse into the latest item, and share its outcome."""
-        self.item, self.context = later.item, later.context
+        self.key, self.item, self.context = later.key, later.item, later.context  # an item that is its key stays so
         if self.passage is None:
             self.group = later.group
         if later.submitters:

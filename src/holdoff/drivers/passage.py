@@ -17,7 +17,7 @@ from holdoff.gates.limiter import limiter_of
 class Passage:
     """What one attempt holds of the gates. `leave` gives all of it back, and is safe to repeat."""
 
-    __slots__ = ("breaker", "budget", "group", "limiter", "policy", "slots", "ticket")
+    __slots__ = ("breaker", "budget", "group", "limiter", "policy", "progressed", "slots", "ticket")
 
     def __init__(self, policy: Policy, group: Hashable = None) -> None:
         gates = policy.gates
@@ -28,6 +28,7 @@ class Passage:
         self.slots: ConcurrencyLimit | None = gates.get("concurrency")
         self.group = group if self.slots and self.slots.per_group else None
         self.ticket: object = None
+        self.progressed = False
 
     def claim_slot(self, grant: Grant | None = None, *, force: bool = False) -> bool:
         """True if it has a slot now. Otherwise `grant` is called once it has."""
@@ -37,12 +38,17 @@ class Passage:
         return False
 
     def pass_breaker(self) -> bool:
-        if self.breaker is not None:
+        """Ask again after a wait: the breaker may have opened meanwhile."""
+        if self.breaker is not None and not self.breaker._honours(self.ticket):
             self.ticket = self.breaker._enter()
             if self.ticket is None:
                 telemetry.refused(self.policy, self.breaker._label())
                 return False
         return True
+
+    def might_wait(self) -> bool:
+        no_slot = self.slots is not None and self.slots._is_full(self.group)
+        return no_slot or (self.limiter is not None and not self.limiter._has_free())
 
     def enter(self, limit: float = math.inf) -> bool:
         """Block until the attempt may start. False if the breaker refuses it; `TimeoutError` at the time `limit`."""
@@ -57,7 +63,7 @@ class Passage:
             if not self.limiter._acquire_by(limit):
                 raise TimeoutError
             telemetry.limiter_waited(self.policy, clock.current.now() - began)
-        return True
+        return self.pass_breaker()
 
     async def enter_async(self, limit: float = math.inf) -> bool:
         import asyncio
@@ -72,7 +78,7 @@ class Passage:
         if not self.grab_token():
             async with asyncio.timeout(_seconds_until(limit)):
                 await self.wait_for_token()
-        return True
+        return self.pass_breaker()
 
     def grab_token(self) -> bool:
         """True unless the attempt has to wait for a token."""
@@ -94,13 +100,14 @@ class Passage:
             self.budget._requested()
 
     def progress(self) -> None:
-        """The service works. A probe that goes on for hours must not keep the breaker waiting."""
+        """The service works, however the attempt ends. A probe may go on for hours, so it reports at once."""
+        self.progressed = True
         if self.breaker is not None and self.ticket is not None and self.breaker.state != "closed":
             self.breaker._leave(self.ticket, True)
             self.ticket = None
 
     def leave_after(self, decision: Decision) -> None:
-        self.leave(health(decision))
+        self.leave(True if self.progressed else health(decision))
 
     def leave(self, healthy: bool | None = None) -> None:
         """`healthy` is what the attempt showed about the service, if anything."""

@@ -67,6 +67,8 @@ class Observation:
 
 
 class Store(Protocol):
+    """Keeps one record for each key."""
+
     async def load(self, key: str) -> Stored | None:
         """None if the key is deleted."""
 

@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Hashable
+from threading import get_ident
 from typing import Any, Generic, Self, TypeVar
 
 from opentelemetry import context as tracing
@@ -45,7 +46,7 @@ class RetryQueue(Generic[T, R]):
         *,
         key: Callable[[T], Hashable] | None = None,
         group: Callable[[T], Hashable] | None = None,
-        recover: Callable[[Exception], R] | None = None,
+        recover: Callable[[Exception], R | Awaitable[R]] | None = None,
         on_retry: Callable[[T, Exception, Decision], object] | None = None,
         on_give_up: Callable[[T, BaseException], object] | None = None,
         max_size: int = 2_000_000,
@@ -56,7 +57,7 @@ class RetryQueue(Generic[T, R]):
         self._recover, self._on_retry, self._on_give_up = recover, on_retry, on_give_up
         self._max_workers: int = values.named("workers", values.positive_count)(workers)
         self._max_size: int = values.named("max_size", values.positive_count)(max_size)
-        self._open = False
+        self._open, self._thread = False, 0
         self._entries: dict[Hashable, Entry] = {}
         self._ready: deque[Entry] = deque()
         self._waiting = 0
@@ -69,7 +70,7 @@ class RetryQueue(Generic[T, R]):
         if self._open or self._workers:
             raise RuntimeError("this queue is already running")
         self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
-        self._quiet, self._open = asyncio.Event(), True
+        self._quiet, self._open, self._thread = asyncio.Event(), True, get_ident()
         telemetry.watch(self)
         return self
 
@@ -79,7 +80,7 @@ class RetryQueue(Generic[T, R]):
             if error is None:
                 await self.join()
         finally:
-            self._open = False
+            self._open, self._thread = False, 0
             for key in list(self._entries):
                 self.cancel(key)
             for worker in self._workers.values():
@@ -159,7 +160,11 @@ class RetryQueue(Generic[T, R]):
         return True
 
     def _new_entry(self, item: T, key: Hashable, after: values.Duration) -> Entry:
-        if not self._open:
+        if self._thread != get_ident():
+            if self._open:
+                raise RuntimeError(
+                    "the queue belongs to another thread; use loop.call_soon_threadsafe(queue.add, item)"
+                )
             raise RuntimeError("the queue is not running: add items inside `async with RetryQueue(...) as queue`")
         if key is None:
             key = self._key_of(item) if self._key_of else item
@@ -167,7 +172,9 @@ class RetryQueue(Generic[T, R]):
             hash(key)
         except TypeError:
             raise TypeError(f"a {type(key).__name__} cannot be a key, as it is not hashable; give key=") from None
-        group = self._group_of(item) if self._group_of else None
+        group = None
+        if self._group_of:
+            hash(group := self._group_of(item))  # here, where the caller sees the error
         return Entry(key, item, group, tracing.get_current(), clock.current.now() + _after(after) if after else 0.0)
 
     def _put(self, entry: Entry) -> None:
@@ -236,8 +243,12 @@ class RetryQueue(Generic[T, R]):
 
     def _hold(self, entry: Entry, gate: str, ask_again_in: float, deadline: float | None) -> None:
         _leave_gates(entry)
-        self._park(entry)
+        self._park_until(entry, deadline)
         self._lines[gate].add(entry, ask_again_in)
+
+    def _park_until(self, entry: Entry, deadline: float | None) -> None:
+        """It waits for a gate, but no longer than its deadline."""
+        self._park(entry)
         if deadline is not None:
             self._timetable.prune(self._waiting)
             self._timetable.add(entry, deadline)

@@ -60,7 +60,7 @@ def source_of(policy: object) -> PolicySource:
 
 def refuse_async_limiter(policy: Policy) -> None:
     if not isinstance(policy.gates.get("limiter"), Gate | None):
-        cure = 'use a TokenBucket (backend = "holdoff") for sync code'
+        cure = 'make the function `async def`, or use a TokenBucket (backend = "holdoff")'
         raise TypeError(f"policy {policy.name}: an AsyncLimiter works only in async code; {cure}")
 
 
@@ -74,6 +74,7 @@ class Run:
     timeout: float | None = None  # how long it should take at most
     last: Any = None  # what the last attempt raised or returned
     last_raised = False
+    marks = 0  # `outcome.marks` when the attempt began
     passage: "Passage | None" = None
     watchdog: "Watchdog | None" = None
     _progressed = 0
@@ -106,7 +107,7 @@ class Run:
             telemetry.retried(self.policy.name, ledger, self.options.subject)
             if ledger.delay:
                 clock.current.sleep(ledger.delay)
-            self.number, self.last = self.number + 1, None
+            self.number, self.last, self.marks = self.number + 1, None, outcome.marks
             return True
         if self._state is SUCCEEDED:
             return False
@@ -115,7 +116,7 @@ class Run:
         if (decision := self.state.decision).action is RETRY:
             telemetry.retried(self.policy.name, decision, self.options.subject)
             if self.options.on_retry:
-                refuse_awaitable(self.options.on_retry(self.last, decision))
+                refuse_awaitable(self._call_hook(self.options.on_retry, decision))
                 clock.current.sleep(self._wait_left())
             elif decision.delay:
                 clock.current.sleep(decision.delay)
@@ -139,7 +140,7 @@ class Run:
             telemetry.retried(self.policy.name, ledger, self.options.subject)
             if ledger.delay or not self.number % _YIELD_EVERY:
                 await clock.current.sleep_async(ledger.delay)
-            self.number, self.last = self.number + 1, None
+            self.number, self.last, self.marks = self.number + 1, None, outcome.marks
             return True
         if self._state is SUCCEEDED:
             return False
@@ -148,7 +149,7 @@ class Run:
         if (decision := self.state.decision).action is RETRY:
             telemetry.retried(self.policy.name, decision, self.options.subject)
             if self.options.on_retry:
-                await settle(self.options.on_retry(self.last, decision))
+                await settle(self._call_hook(self.options.on_retry, decision))
                 await clock.current.sleep_async(self._wait_left())
             elif decision.delay or not self.number % _YIELD_EVERY:
                 await clock.current.sleep_async(decision.delay or 0.0)
@@ -214,10 +215,11 @@ class Run:
             if error.__context__ is not None and _hides_cancellation(error, self._ambient):
                 raise_as_it_was(error)
             self.last, self.last_raised = error, True
-            failure = read_for(error, self.policy.classify._predicates)
+            failure = read_for(error, self.policy.classify._predicates, self.marks)
             self._failed(failure if ran_for is None else attrs.evolve(failure, ran_for=ran_for))
-        except BaseException:
+        except BaseException as fault:
             self.close()
+            _keep_in_sight(error, fault)
             raise
 
     def _failed(self, failure: Failure) -> None:
@@ -243,7 +245,7 @@ class Run:
         if self.last_raised:
             outcome.mark(self.last, self.policy.name, decision)
         telemetry.gave_up(self.policy.name, decision, self.options.subject)
-        return self.options.on_give_up(self.last, decision) if self.options.on_give_up else None
+        return self._call_hook(self.options.on_give_up, decision) if self.options.on_give_up else None
 
     def result(self) -> Any:
         """What the caller gets once the work has ended: its own last value or exception."""
@@ -257,6 +259,11 @@ class Run:
             return self.options.recover(last) if self.options.recover else None if self.last_raised else last
         return last
 
+    @property
+    def recovers(self) -> bool:
+        """Whether `result` is what `recover` returns, which may need awaiting."""
+        return self.options.recover is not None and self.state.decision.kind == "success"
+
     def close(self, healthy: bool | None = None) -> None:
         """Give back whatever is still held."""
         if self.passage is not None:
@@ -264,6 +271,13 @@ class Run:
             self.passage = None
         if self.watchdog is not None:
             self.watchdog.close()
+
+    def _call_hook(self, hook: Hook, decision: Decision) -> object:
+        try:
+            return hook(self.last, decision)
+        except Exception as fault:
+            _keep_in_sight(self.last, fault)
+            raise
 
     def _new_passage(self) -> "Passage":
         from holdoff.drivers.passage import Passage  # a policy with no gates never pays for importing them
@@ -287,7 +301,7 @@ class Run:
             return False
         if self.passage is not None and not self.number:
             self.passage.dispatch_first()
-        self.number += 1
+        self.number, self.marks = self.number + 1, outcome.marks
         self.last = None  # lets the failed attempt's frames go
         return True
 
@@ -338,6 +352,12 @@ class Run:
         self.state = give_up(self.state, rule)
 
 
+def _keep_in_sight(error: object, fault: BaseException) -> None:
+    """A fault in a hook or a predicate shows, in its traceback, the error that it was called about."""
+    if isinstance(error, BaseException) and fault is not error and fault.__context__ is None:
+        fault.__context__ = error
+
+
 def raise_as_it_was(error: BaseException) -> NoReturn:
     context = error.__context__
     try:
@@ -357,16 +377,17 @@ async def settle(result: object) -> None:
 def refuse_awaitable(result: Any) -> None:
     if result is not None and isinstance(result, Awaitable):
         getattr(result, "close", lambda: None)()
-        raise TypeError("an async hook needs async work: this work is sync, so nothing can await the hook")
+        raise TypeError("an async hook needs async work: this work is sync, so nothing can await it")
 
 
 def _hides_cancellation(error: BaseException, ambient: BaseException | None) -> bool:
     """Whether clean-up code raised this while the task was being cancelled. A retry would undo the cancel."""
     asyncio = sys.modules.get("asyncio")
-    if asyncio is None or isinstance(error, TimeoutError | BaseExceptionGroup):  # these absorb their own cancels
-        return False
-    context, seen = error.__context__, {id(ambient)}
-    while context is not None and id(context) not in seen:
+    context: BaseException | None = error
+    seen = {id(ambient)}
+    while asyncio is not None and context is not None and id(context) not in seen:
+        if isinstance(context, TimeoutError | BaseExceptionGroup):
+            return False  # these absorb their own cancels
         if isinstance(context, asyncio.CancelledError):
             task = asyncio._get_running_loop() and asyncio.current_task()
             return bool(task and task.cancelling())

@@ -39,14 +39,17 @@ class _Reading:
         # Positions may be opaque, so a replay is known by having been seen. Numbers also by being old.
         self._seen: OrderedDict[Hashable, None] = OrderedDict()
         self._forgotten: float | None = None
-        self._connected_at = 0.0
+        self._connected_at: float | None = None
 
-    def connect(self) -> Resume:
+    def resume(self) -> Resume:
+        self._connected_at = None
+        return Resume(self._item, self._position, self.run.state.decision.failure, self.run.timeout)
+
+    def connected(self) -> None:
         run, self._connected_at = self.run, clock.current.now()
         patience = run.policy.progress_timeout
         if run.watchdog and patience and self._healthy_after is not None and self._healthy_after <= patience:
             run.watchdog.progress()  # a connection that lives until that time-out is healthy by then
-        return Resume(self._item, self._position, run.state.decision.failure, run.timeout)
 
     def is_new(self, item: Any) -> bool:
         position: Any = self._position_of(item) if self._position_of else None
@@ -64,9 +67,13 @@ class _Reading:
         return True
 
     def broke(self, error: BaseException) -> None:
-        uptime = clock.current.now() - self._connected_at
-        healthy = self._healthy_after is not None and uptime >= self._healthy_after
-        self.run.raised(error, uptime if healthy else None)
+        ran_for = None
+        if self._healthy_after is not None and self._connected_at is not None:
+            uptime = clock.current.now() - self._connected_at
+            if uptime >= self._healthy_after:
+                ran_for = uptime
+                self.run.progress()
+        self.run.raised(error, ran_for)
 
     def ended(self) -> None:
         named = self.run.policy.classify._match(_ENDED)[0].pattern
@@ -93,8 +100,9 @@ class Stream(Generic[T]):
                     # Only the connection's errors are retried: not the consumer's, nor those of `position`.
                     try:
                         if items is None:
-                            source = self._factory(reading.connect())
+                            source = self._factory(reading.resume())
                             items = iter(source)
+                            reading.connected()
                         item = next(items)
                     except StopIteration:
                         reading.ended()
@@ -122,10 +130,11 @@ class Stream(Generic[T]):
                         run.watchdog.watch()
                     try:
                         if items is None:
-                            source = self._factory(reading.connect())
+                            source = self._factory(reading.resume())
                             if not isinstance(source, AsyncIterable) and inspect.isawaitable(source):
                                 source = await source
                             items = aiter(source)
+                            reading.connected()
                         item = await anext(items)
                     except StopAsyncIteration:
                         reading.ended()
@@ -170,15 +179,5 @@ def stream(
     if not callable(factory):
         raise TypeError("stream needs a function that opens the stream, such as lambda resume: stub.Watch(...)")
     source, options = source_of(policy), Options(on_retry, on_give_up)
-    return stream_of(factory, lambda: Run(source, options, group), position, healthy_after)
-
-
-def stream_of(
-    factory: Callable[[Resume], Any],
-    new_run: Callable[[], Run],
-    position: Callable[[Any], Hashable] | None = None,
-    healthy_after: values.Duration | None = None,
-) -> Stream[Any]:
-    """`stream`, for an adapter that makes its own runs."""
     healthy = values.named("healthy_after", values.optional_duration)(healthy_after)
-    return Stream(factory, lambda: _Reading(new_run(), position, healthy))
+    return Stream(factory, lambda: _Reading(Run(source, options, group), position, healthy))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 from holdoff import clock as clocks
 from holdoff import telemetry
-from holdoff.core import outcome, values
+from holdoff.core import values
 from holdoff.core.decision import DONE, GIVE_UP, RETRY, Decision
 from holdoff.core.events import Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure
@@ -45,11 +45,8 @@ class Tracker:
         return self._apply(key, Progress(attempt))
 
     def failed(self, key: Hashable, error_or_failure: BaseException | Failure, attempt: int | None = None) -> Decision:
-        policy = self._source.current
-        decision = self._apply(key, Failed(read_for(error_or_failure, policy.classify._predicates), attempt))
-        if decision.action is GIVE_UP and isinstance(error_or_failure, BaseException):
-            outcome.mark(error_or_failure, policy.name, decision)
-        return decision
+        failure = read_for(error_or_failure, self._source.current.classify._predicates)
+        return self._apply(key, Failed(failure, attempt))
 
     def succeeded(self, key: Hashable, attempt: int | None = None) -> Decision:
         return self._apply(key, Succeeded(attempt))

@@ -1,6 +1,8 @@
 """A `RetryQueue` worker: it takes ready entries one at a time, and runs one attempt of each."""
 
 import asyncio
+import inspect
+import itertools
 from random import random
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +27,8 @@ from holdoff.readers.exceptions import read_for
 if TYPE_CHECKING:
     from holdoff.drivers.queue import RetryQueue
 
+_NOT_CALLED: Any = object()
+_YIELD_EVERY = 256  # items, for a handler that never suspends
 _STOPS = (asyncio.CancelledError, KeyboardInterrupt, SystemExit, GeneratorExit)
 
 
@@ -37,6 +41,7 @@ class Worker:
         self._state = FRESH  # of the entry in hand
         self.running = False  # the handler has been called and has not returned
         self.cancelled = False
+        self._marks = 0  # `outcome.marks` when the attempt began
         self.task = queue._loop.create_task(self._work(), context=queue._context.copy())
 
     def cancel(self) -> None:
@@ -59,7 +64,11 @@ class Worker:
     async def _work(self) -> None:
         queue, task, own_context = self._queue, self.task, tracing.get_current()
         try:
-            while queue._ready and not (self.cancelled or task.cancelling()):
+            for taken in itertools.count(1):
+                if not taken % _YIELD_EVERY:
+                    await asyncio.sleep(0)
+                if not queue._ready or self.cancelled or task.cancelling():
+                    return
                 entry = queue._ready.popleft()
                 if entry.wait is not None:
                     continue  # it was cancelled while ready
@@ -67,14 +76,16 @@ class Worker:
                 token = tracing.attach(entry.context) if entry.context is not own_context else None
                 try:
                     await self._attempt(entry)
-                except BaseException as error:  # a cancellation, or a fault in a predicate, rule or `recover`
-                    stopping = isinstance(error, _STOPS)
+                except _STOPS:
                     if entry.worker is self:
-                        queue._end(entry, None, asyncio.CancelledError() if stopping else error)
-                        if not stopping:
-                            telemetry.hook_failed(self._policy.name, error)
-                    if stopping:
-                        raise
+                        if not (self.cancelled or task.cancelling()):
+                            telemetry.logger.warning("policy %s: a handler cancelled its item", self._policy.name)
+                        queue._end(entry, None, asyncio.CancelledError())
+                    raise
+                except BaseException as fault:  # of a predicate, a rule or `recover`
+                    telemetry.hook_failed(self._policy.name, fault)
+                    if entry.worker is self:
+                        await self._end_with(entry, fault)
                 finally:
                     if token is not None:
                         tracing.detach(token)
@@ -93,6 +104,8 @@ class Worker:
                 return None
             if not passage.grab_token():
                 await passage.wait_for_token()
+                if not self._pass_breaker(entry, passage):
+                    return None
         if policy._has_deadline and self._expired():
             assert entry.error is not None
             self._state = policy._expire(self._with_failure(entry.error), clock.current.now())
@@ -102,21 +115,23 @@ class Worker:
         if timed:
             self._watchdog.start(policy.attempt_timeout, policy.progress_timeout)
             self._watchdog.watch(self.task)
-        entry.error, self.running = None, True
+        entry.error, self.running, self._marks, pending = None, True, outcome.marks, _NOT_CALLED
         try:
-            result = await queue._handler(entry.item)
+            result = await (pending := queue._handler(entry.item))
         except BaseException as raised:
             error = self._watchdog.release(raised) or raised
             if self.cancelled:
                 raise asyncio.CancelledError from None
             if not isinstance(error, Exception):
                 raise
+            if pending is not _NOT_CALLED and not inspect.isawaitable(pending):
+                raise TypeError("the handler must be async: it returned something that cannot be awaited") from None
         else:
             if timed:
                 self._watchdog.release()
             return queue._end(entry, result, None, True)
         finally:
-            self.running = False
+            self.running, pending = False, None
         try:
             return await self._failed(entry, error)
         finally:
@@ -130,13 +145,11 @@ class Worker:
     async def _admit(self, entry: Entry) -> Passage | None:
         """None if the entry has been put aside to wait for a gate, which costs it no retry."""
         queue, passage, is_retry = self._queue, entry.passage, entry.history is not None
-        if passage is None:
-            passage = entry.passage = Passage(self._policy, entry.group)
-            if passage.slots is not None and not passage.claim_slot(queue._granter(entry)):
-                queue._park(entry)
-                return None
-        if passage.breaker is not None and not passage.pass_breaker():
-            queue._hold(entry, "breaker", passage.breaker._ask_again_in(), self._deadline())
+        passage = entry.passage = passage or Passage(self._policy, entry.group)
+        if passage.slots is not None and not passage.claim_slot(queue._granter(entry)):
+            queue._park_until(entry, self._deadline())
+            return None
+        if not self._pass_breaker(entry, passage):
             return None
         if passage.budget is not None and is_retry and not await passage.budget._allow_async(patient=True):
             telemetry.refused(passage.policy, passage.budget._label())
@@ -146,16 +159,23 @@ class Worker:
             passage.dispatch_first()
         return passage
 
+    def _pass_breaker(self, entry: Entry, passage: Passage) -> bool:
+        if passage.breaker is None or passage.pass_breaker():
+            return True
+        self._queue._hold(entry, "breaker", passage.breaker._ask_again_in(), self._deadline())
+        return False
+
     async def _failed(self, entry: Entry, error: Exception) -> None:
         queue, policy, state = self._queue, self._policy, self._state
-        failure = read_for(error, policy.classify._predicates)
+        failure = read_for(error, policy.classify._predicates, self._marks, queue)
         self._state = state = policy._fail(state, failure, state.counted + 1, clock.current.now(), random())
         decision = state.decision
         if entry.passage is not None:
             entry.passage.leave_after(decision)
             entry.passage = None
         if decision.action is DONE:
-            queue._end(entry, queue._recover(error) if queue._recover else None, None)
+            result = queue._recover(error) if queue._recover else None
+            queue._end(entry, await result if inspect.isawaitable(result) else result, None)
         elif decision.action is GIVE_UP:
             await self._give_up(entry, error)
         else:
@@ -169,13 +189,16 @@ class Worker:
             if queue._on_retry:
                 await self._call_hook(queue._on_retry, item, error, decision)
             if entry.error is error:
-                BaseException.with_traceback(error, None)  # or it would keep the handler's frames
+                _drop_frames(error)
 
     async def _give_up(self, entry: Entry, error: Exception) -> None:
         queue, decision = self._queue, self._state.decision
-        outcome.mark(error, self._policy.name, decision)
+        outcome.mark(error, self._policy.name, decision, by=queue)
         telemetry.gave_up(self._policy.name, decision, _subject(entry))
-        item, hooks = entry.item, entry.hooks or ()
+        await self._end_with(entry, error)
+
+    async def _end_with(self, entry: Entry, error: BaseException) -> None:
+        queue, item, hooks = self._queue, entry.item, entry.hooks or ()
         queue._end(entry, None, error)
         for hook in hooks if queue._on_give_up in (None, *hooks) else (*hooks, queue._on_give_up):
             await self._call_hook(hook, item, error)
@@ -201,6 +224,19 @@ class Worker:
     def _with_failure(self, error: Exception) -> State:
         failure = for_storage(read_for(error, False))
         return attrs.evolve(self._state, decision=attrs.evolve(self._state.decision, failure=failure))
+
+
+def _drop_frames(error: BaseException) -> None:
+    """Or a waiting item would keep its handler's locals alive."""
+    unseen: list[BaseException | None] = [error]
+    while unseen:
+        if (link := unseen.pop()) is not None and link.__traceback__ is not None:
+            BaseException.with_traceback(link, None)
+            unseen += [
+                link.__cause__,
+                link.__context__,
+                *(link.exceptions if isinstance(link, BaseExceptionGroup) else ()),
+            ]
 
 
 def _subject(entry: Entry) -> object:

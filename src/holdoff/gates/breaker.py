@@ -63,8 +63,8 @@ class CircuitBreaker(Gate):
         return "closed" if self._opened_at is None else "open" if self._open_for_another() else "half_open"
 
     def _open_for_another(self) -> float:
-        opened_at = self._opened_at
-        return 0.0 if opened_at is None else max(0.0, opened_at + self.open_for - self._now())
+        opened_at, now = self._opened_at, self._now()
+        return 0.0 if opened_at is None or opened_at > now else max(0.0, opened_at + self.open_for - now)
 
     def _ask_again_in(self) -> float:
         left = self._open_for_another()
@@ -85,6 +85,10 @@ class CircuitBreaker(Gate):
             ticket = object()
             self._probing[ticket] = now
             return ticket
+
+    def _honours(self, ticket: object) -> bool:
+        """Whether the breaker has stayed as it was since it gave out the ticket."""
+        return ticket is self._recent or ticket in self._probing
 
     def _leave(self, ticket: object, healthy: bool | None) -> None:
         """Hand a ticket back. None is no verdict: the attempt was cancelled, or failed by its own fault."""

@@ -32,8 +32,13 @@ def burst_size(value: float | str) -> float:
 @attrs.define(eq=False)
 class _Waiter:
     tokens: float
-    hurry: Callable[[], object]  # called from any thread once `due` is earlier
+    on_moved: Callable[[], object]
     due: float = 0.0
+
+    def rearm(self) -> None:
+        """Tell it, from any thread, that `due` has changed."""
+        with contextlib.suppress(RuntimeError):  # its loop has closed
+            self.on_moved()
 
 
 @attrs.define(eq=False, field_transformer=values.settings, on_setattr=attrs.setters.NO_OP)
@@ -66,16 +71,17 @@ class TokenBucket(Limiter):
             return
         import asyncio
 
-        loop, timers = asyncio.get_running_loop(), []
+        loop, timers = asyncio.get_running_loop(), list[clock.Timer]()
         served = loop.create_future()
 
-        def serve() -> None:
-            if not served.done():
+        def serve(due: float) -> None:
+            if not served.done() and due >= waiter.due:  # or else a later timer has been set
                 served.set_result(None)
 
         def set_timer() -> None:
             if not served.done():
-                timers.append(clock.current.call_later(max(0.0, waiter.due - clock.current.now()), serve))
+                due = waiter.due
+                timers.append(clock.current.call_later(max(0.0, due - clock.current.now()), lambda: serve(due)))
 
         waiter = _Waiter(n, lambda: loop.call_soon_threadsafe(set_timer))
         refund = self._join(waiter)
@@ -93,12 +99,12 @@ class TokenBucket(Limiter):
             self._acquire_by(math.inf, n)
 
     def _acquire_by(self, limit: float, n: float = 1) -> bool:
-        hurried = threading.Event()
-        waiter = _Waiter(n, hurried.set)
+        moved = threading.Event()
+        waiter = _Waiter(n, moved.set)
         refund = self._join(waiter)
         try:
-            while clock.current.wait(hurried, max(0.0, min(waiter.due, limit) - clock.current.now())):
-                hurried.clear()
+            while clock.current.wait(moved, max(0.0, min(waiter.due, limit) - clock.current.now())):
+                moved.clear()
             refund = 0 if waiter.due <= limit else refund
         finally:
             self._leave(waiter, refund)
@@ -120,9 +126,14 @@ class TokenBucket(Limiter):
         finally:
             lock.release()
 
+    def _has_free(self) -> bool:
+        with self._lock:
+            self._take(0.0, self._now(), False)
+            return not self._waiters and self._balance >= 1 - _SLACK
+
     async def _poll(self) -> float:
         with self._lock:
-            return self._take(1.0, clock.current.now(), False)
+            return self._take(1.0, self._now(), False)
 
     def _interval(self) -> float:
         return 1 / self.rate
@@ -133,6 +144,19 @@ class TokenBucket(Limiter):
                 self._take(0.0, clock.current.now(), False)  # time so far earns at the old rate
             Limiter._retune(self, other)
             self._balance = min(self._balance, self.burst)
+            waiters, ahead = list(self._waiters), -self._owed - self._balance
+            for waiter in waiters:
+                ahead += waiter.tokens
+                waiter.due = self._stamp + max(0.0, ahead) / self.rate
+        for waiter in waiters:
+            waiter.rearm()
+
+    def _now(self) -> float:
+        """Needs the lock."""
+        now = clock.current.now()
+        if self._stamp > now + 1e-3 and not self._waiters:  # a test has changed clocks: start full on the new one
+            self._stamp = -math.inf
+        return now
 
     def _take(self, n: float, now: float, on_credit: bool) -> float:
         """Seconds until `n` tokens are free. They are taken if that is 0, or on credit. Needs the lock."""
@@ -151,7 +175,7 @@ class TokenBucket(Limiter):
     def _join(self, waiter: _Waiter) -> float:
         self._check(waiter.tokens, None, self.burst)
         with self._lock:
-            now = clock.current.now()
+            now = self._now()
             wait = self._take(waiter.tokens, now, True)
             waiter.due = now + wait
             self._waiters[waiter] = None
@@ -170,8 +194,7 @@ class TokenBucket(Limiter):
             if due > first.due - 1e-6:
                 return
             first.due = due
-        with contextlib.suppress(RuntimeError):  # its loop has closed
-            first.hurry()
+        first.rearm()
 
     @staticmethod
     def _check(n: float, now: float | None, most: float = math.inf) -> None:

@@ -55,12 +55,18 @@ class Budget(Gate):
         return allowed
 
 
+def retry_share(value: float | str) -> float:
+    if (result := values.share(value)) > 1:
+        raise ValueError(f"{values.shown(value)} is over 100%; write a share, such as 0.2 or 20%")
+    return result
+
+
 @attrs.define(eq=False, field_transformer=values.settings, on_setattr=attrs.setters.NO_OP)
 class RetryBudget(Budget):
     """Allows retries up to `ratio` of the first attempts in the last `window`, plus `floor` a second."""
 
     ratio: float = attrs.field(
-        default=0.2, converter=values.share, metadata={"doc": "Retries allowed for each first attempt: 0.2 or 20%."}
+        default=0.2, converter=retry_share, metadata={"doc": "Retries allowed for each first attempt: 0.2 or 20%."}
     )
     floor: float = attrs.field(
         default=10.0, converter=values.rate, metadata={"doc": "Retries a second allowed on top, whatever the traffic."}
@@ -88,7 +94,7 @@ class RetryBudget(Budget):
         if not floor:
             return False
         # The floor saves up one second's worth, or one retry if that is more.
-        free_at = max(self._floor_free_at, now - max(1.0, 1 / floor)) + 1 / floor
+        free_at = max(min(self._floor_free_at, now + 1e-6), now - max(1.0, 1 / floor)) + 1 / floor
         if free_at > now + 1e-6:
             return False
         self._floor_free_at = free_at

@@ -37,12 +37,16 @@ class ConcurrencyLimit(Gate):
         """Take a slot if one is free, or by force. Otherwise, with `grant`, join the line for one."""
         with self._lock:
             slots = self._groups.get(group) or self._groups.setdefault(group, _Group())
-            if force or len(slots.holders) < self.limit:
+            if force or len(slots.holders) < self.limit or holder in slots.holders:
                 slots.holders.add(holder)
                 return True
             if grant:
                 slots.waiters[holder] = grant
             return False
+
+    def _is_full(self, group: Hashable) -> bool:
+        slots = self._groups.get(group)
+        return slots is not None and len(slots.holders) >= self.limit
 
     def _leave(self, group: Hashable, holder: object) -> None:
         """Give up a slot or a place in line. Safe to repeat."""

@@ -39,6 +39,10 @@ class Limiter(Gate):
         """Take a token if that needs no waiting and no I/O. Only ever a short cut."""
         return False
 
+    def _has_free(self) -> bool:
+        """Whether `_grab` would succeed."""
+        return False
+
     async def _poll(self) -> float:
         """Take a token and return 0 if one is free. Otherwise take none, and say how long until there is one."""
         raise NotImplementedError

@@ -22,7 +22,7 @@ class Recent:
         self.marked += marked
 
     def forget_old(self, now: float, window: float) -> None:
-        while self._slices and now - self._slices[0][0] >= window:
+        while self._slices and not 0 <= now - self._slices[0][0] < window:  # the future is another clock's
             _, events, marked = self._slices.popleft()
             self.events -= int(events)
             self.marked -= int(marked)

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
-from holdoff.core import pattern
+from holdoff.core import codes, pattern
 from holdoff.core.failure import Failure, FailureError, Origin, first_hint
-from holdoff.core.outcome import why
+from holdoff.core.outcome import inner_give_up, why
 from holdoff.readers import grpc, http, monarch, process
 
 Reader = Callable[[Any], Failure | None]
@@ -26,13 +26,22 @@ _READERS: dict[str, Reader] = {
 }
 
 
+class _Reading(NamedTuple):
+    predicates: object
+    since: int
+    asker: object
+
+
 def read(error: BaseException | Failure) -> Failure:
     """What an exception says happened, with its causes: `grpc:`, `http:`, `exit:`, `signal:` or `python:`."""
     return read_for(error, predicates=True)
 
 
-def read_for(error: BaseException | Failure, predicates: object) -> Failure:
-    """As `read`. The failure refers to the exception only if there are predicates, which need it."""
+def read_for(error: BaseException | Failure, predicates: object, since: int = 0, asker: object = None) -> Failure:
+    """As `read`. The failure refers to the exception only if there are predicates, which need it.
+
+    `since` and `asker` tell an inner policy's give-up from a stale one: see `inner_give_up`.
+    """
     if not isinstance(error, BaseException):
         if not isinstance(error, Failure):
             raise TypeError(f"expected an exception or a Failure, not {type(error).__name__}")
@@ -44,10 +53,10 @@ def read_for(error: BaseException | Failure, predicates: object) -> Failure:
         args = error.args
         if (len(args) == 1 and type(args[0]) is str) or not _cause_of(error):
             return plain._with_message(_message(error))
-    return _read_chain(error, predicates, set())
+    return _read_chain(error, _Reading(predicates, since, asker), set())
 
 
-def _read_chain(error: BaseException, predicates: object, groups_above: set[int]) -> Failure:
+def _read_chain(error: BaseException, reading: _Reading, groups_above: set[int]) -> Failure:
     chain = [error]
     if cause := _cause_of(error):
         seen = {id(error), *groups_above}
@@ -58,8 +67,8 @@ def _read_chain(error: BaseException, predicates: object, groups_above: set[int]
         chain.reverse()
     failure = None
     for link in chain:
-        failure = _read_link(link, failure, predicates, groups_above)
-        if gave_up := why(link):
+        failure = _read_link(link, failure, reading, groups_above)
+        if gave_up := inner_give_up(link, reading.since, reading.asker):
             failure = Failure(f"gave_up:{gave_up.policy}", f"by rule {gave_up.rule}", cause=failure)
     assert failure is not None
     return failure
@@ -77,18 +86,21 @@ def _cause_of(error: BaseException) -> tuple[BaseException, ...]:
     return (cause,) if isinstance(cause, Exception) else ()
 
 
-def _read_link(error: BaseException, cause: Failure | None, predicates: object, groups_above: set[int]) -> Failure:
+def _read_link(error: BaseException, cause: Failure | None, reading: _Reading, groups_above: set[int]) -> Failure:
     cls: type = type(error)
     plain, reader = _about(cls)
     assert plain._origin is not None
-    code, origin = plain.code, Origin(plain._origin.classes, error=error) if predicates else plain._origin
+    code, origin = plain.code, Origin(plain._origin.classes, error=error) if reading.predicates else plain._origin
     if reader is None:
         return Failure(code, _message(error), cause=cause, _origin=origin)
     if isinstance(error, FailureError):
-        return attrs.evolve(error.failure, cause=cause) if cause and not error.failure.cause else error.failure
+        given = error.failure
+        # holdoff's own codes, and a failure that is about another class, are not matched by the carrier's class.
+        keeps_origin = given._origin or given.code in codes.OWN or given.code.startswith("python:")
+        return attrs.evolve(given, cause=given.cause or cause, _origin=given._origin if keeps_origin else origin)
     if isinstance(error, BaseExceptionGroup):
         above = groups_above | {id(error)}
-        return _group(code, origin, [_read_chain(leaf, predicates, above) for leaf in _leaves(error)])
+        return _group(code, origin, [_read_chain(leaf, reading, above) for leaf in _leaves(error)])
     found = reader(error) or Failure(code, _message(error))
     return attrs.evolve(found, cause=found.cause or cause, _origin=origin)
 

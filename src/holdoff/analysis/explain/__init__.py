@@ -12,7 +12,6 @@ from holdoff.core.failure import Failure
 from holdoff.core.policy import PolicySource
 from holdoff.core.state import State
 from holdoff.drivers.run import source_of
-from holdoff.gates.shared.gate import only_settings
 
 __all__ = ["explain"]
 
@@ -34,8 +33,7 @@ def explain(
     With `state` it says how near each limit is at `now`.
     """
     if isinstance(policy, str):
-        with only_settings():
-            current, defined = open_catalog(config, env).build(policy)
+        current, defined = open_catalog(config, env).build(policy)
     elif config is None and env is None:
         current, defined = source_of(policy).current, None
     else:

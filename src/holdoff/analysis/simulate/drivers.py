@@ -45,6 +45,9 @@ class Calls(Process):
         if self._too_late(client):
             self._retry_or_end(client)
             return
+        if breaker := self._refusing_breaker(client):
+            self._refuse(client, breaker)
+            return
         if self._budget is not None and not client.state.counted:
             self._budget._requested()
         self._send(client)
@@ -84,8 +87,10 @@ class Queue(Process):
         self._deal()
 
     def _granted(self, client: Client) -> None:
-        self._ready.appendleft(client)
-        self._deal()
+        if client.wait is not None:  # or its deadline came first
+            client.wait = None
+            self._ready.appendleft(client)
+            self._deal()
 
     def _deal(self) -> None:
         """Hand ready clients to idle workers. One that a gate turns back frees its worker within this loop."""
@@ -106,6 +111,8 @@ class Queue(Process):
         if self._too_late(client):
             self._settled(client)
         elif not self._claim_slot(client, self._granted):
+            begin_wait(client)
+            self._watch_deadline(client)
             self._free_worker()
         elif breaker := self._refusing_breaker(client):
             self._hold(client, breaker, breaker._ask_again_in())
@@ -119,6 +126,8 @@ class Queue(Process):
     def _start(self, client: Client) -> None:
         if self._too_late(client):
             self._settled(client)
+        elif breaker := self._refusing_breaker(client):
+            self._hold(client, breaker, breaker._ask_again_in())
         else:
             self._send(client)
 

@@ -73,7 +73,8 @@ class Process:
     def _refusing_breaker(self, client: Client) -> CircuitBreaker | None:
         if self._breaker is None:
             return None
-        client.ticket = self._breaker._enter()
+        if not self._breaker._honours(client.ticket):
+            client.ticket = self._breaker._enter()
         return self._breaker if client.ticket is None else None
 
     def _start_with_token(self, client: Client) -> None:
@@ -125,7 +126,7 @@ class Process:
             client.state = self._policy._fail(state, client.failure, state.counted + 1, now, self._draw())
             self._tally.failed[client.second] += 1
             self._model.failed(client.index, now)
-        self._leave_gates(client, health(client.state.decision))
+        self._leave_gates(client, True if state.progress else health(client.state.decision))
         self._settled(client)
 
     def _retry_or_end(self, client: Client) -> None:
