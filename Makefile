@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-systems lint bench
+.PHONY: demo test test-systems test-versions lint bench
 
 demo: $(VENV)/demo.installed
 	@$(BIN)/python examples/demo.py
@@ -14,6 +14,9 @@ test: $(VENV)/test.installed
 test-systems: $(VENV)/test.installed
 	PYTHON=$(PYTHON) tests/systems/run
 
+test-versions:
+	PYTHON=$(PYTHON) tests/versions
+
 lint: $(VENV)/test.installed $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -22,6 +25,7 @@ lint: $(VENV)/test.installed $(VENV)/lint.installed
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(BENCH)
+	$(if $(BENCH),,$(BIN)/python benchmarks/simulate.py)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,93 @@
+"""Every name here is a promise. Add to these lists with care, and never take from them."""
+
+import ast
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import attrs
+import pytest
+
+import holdoff
+
+PACKAGE = Path(holdoff.__file__).parent
+
+NAMES = {
+    "holdoff": """
+        Policy Classify State StateError Decision Failure FailureError Started Progress Failed Succeeded Aborted
+        ConsecutiveLimit TotalLimit WindowLimit Deadline Backoff Schedule Rule Turn Exceeded
+        TokenBucket RetryBudget GrpcBudget CircuitBreaker ConcurrencyLimit
+        SharedTokenBucket SharedRetryBudget SharedGrpcBudget
+        read read_exit read_pod read_response why GiveUp
+        retry attempts Attempt stream Resume Tracker RetryQueue
+        Reconciler Reconciled Store Stored Launcher Observation
+        load Config ConfigError check explain simulate Outage Fleet
+    """,
+    "holdoff.testing": "VirtualClock MemoryStore MemoryLauncher check_store check_launcher",
+    "holdoff.adapters.flyte": "install uninstall",
+    "holdoff.adapters.grpc": "retrying_channel",
+    "holdoff.adapters.httpx": "RetryTransport AsyncRetryTransport",
+    "holdoff.adapters.kubernetes": "ResourceStore PodLauncher key_of",
+    "holdoff.adapters.monarch": "MeshTracker read_failure",
+    "holdoff.adapters.process": "ProcessLauncher",
+    "holdoff.adapters.sqlite": "SqliteStore",
+}
+MEMBERS = {
+    "Classify": "kind",
+    "Config": "names policy live reload watching for_method",
+    "Decision": "action final failure kind attempts delay retry_at rule count limit",
+    "Failure": "code message cause where retry_after no_retry ran_for chain",
+    "Policy": "name classify rules gates endless attempt_timeout progress_timeout max_hint long_hint step current",
+    "Reconciler": "reconcile abort revive run",
+    "RetryQueue": "add submit cancel attempt join",
+    "Rule": "name only exempt type_name bounds paces sees vote after_progress cutoff",
+    "State": "attempt counted started started_at since progress tallies memory decision to_json from_json",
+    "Stored": "data version state is_current",
+    "TokenBucket": "name role rate burst try_acquire reserve acquire acquire_sync",
+    "Tracker": "started progress failed succeeded forget state",
+}
+
+
+def exported(module):
+    """Adapters are read, not imported, since their extras may be missing."""
+    if not module.startswith("holdoff.adapters."):
+        return importlib.import_module(module).__all__
+    path = PACKAGE.joinpath(*module.split(".")[1:])
+    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
+    return ast.literal_eval(re.search(r"^__all__.* = (\[.*\])$", source, re.MULTILINE)[1])
+
+
+def test_the_public_names():
+    adapters = [f"holdoff.adapters.{path.stem}" for path in (PACKAGE / "adapters").glob("[a-z]*")]
+    found = {module: sorted(exported(module)) for module in ["holdoff", "holdoff.testing", *adapters]}
+    assert {module: names for module, names in found.items() if names} == {
+        module: sorted(names.split()) for module, names in NAMES.items()
+    }
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_the_public_members(name):
+    cls = getattr(holdoff, name)
+    members = {*dir(cls), *(attrs.fields_dict(cls) if attrs.has(cls) else ())}
+    assert {member for member in members if not member.startswith("_")} == set(MEMBERS[name].split())
+
+
+def test_type_checkers_see_the_same_names_and_each_is_documented():
+    declared = re.findall(r"import \w+ as (\w+)", (PACKAGE / "__init__.py").read_text())
+    assert sorted(declared) == holdoff.__all__
+    assert [name for name in holdoff.__all__ if not inspect.getdoc(getattr(holdoff, name))] == []
+
+
+def modules_after(program):
+    output = subprocess.check_output([sys.executable, "-c", f"{program}; import sys; print(*sys.modules)"], text=True)
+    return {name.partition(".")[0] for name in output.split()} - sys.stdlib_module_names
+
+
+def test_only_what_is_used_is_imported():
+    at_start = modules_after("pass")
+    assert modules_after("from holdoff import retry") - at_start == {"holdoff", "attr", "attrs"}
+    optional = {"grpc", "httpx", "redis", "matplotlib", "kubernetes_asyncio", "kopf", "flyte", "monarch", "pytest"}
+    assert not optional & modules_after("from holdoff import *; import holdoff.testing")
