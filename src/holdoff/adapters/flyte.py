@@ -18,9 +18,9 @@ from holdoff import extras, telemetry
 from holdoff.config.load import load
 from holdoff.core.outcome import why
 from holdoff.core.policy import Policy, PolicySource
+from holdoff.drivers.arguments import source_of
 from holdoff.drivers.passage import Passage
 from holdoff.drivers.queue import RetryQueue
-from holdoff.drivers.run import source_of
 from holdoff.gates.limiter import limiter_of
 
 with extras.required("flyte"):

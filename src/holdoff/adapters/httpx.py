@@ -8,8 +8,9 @@ from holdoff import extras
 from holdoff.core import outcome, values
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
+from holdoff.drivers.arguments import refuse_async_limiter, source_of
 from holdoff.drivers.call import call, call_async
-from holdoff.drivers.run import Hook, Options, Run, refuse_async_limiter, source_of
+from holdoff.drivers.run import Hook, Options, Run
 from holdoff.drivers.watchdog import AttemptTimeout, timed_out
 from holdoff.readers.http import read_response
 

@@ -17,7 +17,7 @@ from holdoff.analysis.words import counted
 from holdoff.core import plan, values
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.core.rule import Rule
-from holdoff.drivers.run import source_of
+from holdoff.drivers.arguments import source_of
 from holdoff.rules.limits import ConsecutiveLimit, Deadline, WindowLimit
 
 

@@ -4,7 +4,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterat
 
 from holdoff.core.decision import GIVE_UP
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.run import Hook, Options, Run, refuse_async_limiter, refuse_awaitable, settle, source_of
+from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, settle, source_of
+from holdoff.drivers.run import Hook, Options, Run
 
 
 class Attempt:

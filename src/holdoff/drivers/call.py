@@ -15,7 +15,8 @@ from holdoff.core.classify import Classify, Patterns
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.core.state import State
-from holdoff.drivers.run import Hook, Options, Run, refuse_async_limiter, refuse_awaitable, source_of
+from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, source_of
+from holdoff.drivers.run import Hook, Options, Run
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -9,9 +9,9 @@ from holdoff.core.classify import Classify
 from holdoff.core.decision import Decision
 from holdoff.core.policy import Policy
 from holdoff.core.state import StateError
+from holdoff.drivers.arguments import settle
 from holdoff.drivers.ports import key_text
 from holdoff.drivers.queue import RetryQueue
-from holdoff.drivers.run import settle
 
 if TYPE_CHECKING:
     from holdoff.drivers.reconciler import Reconciler

@@ -17,9 +17,9 @@ from holdoff import clock, telemetry
 from holdoff.core import values
 from holdoff.core.decision import Decision
 from holdoff.core.policy import PolicySource
+from holdoff.drivers.arguments import source_of
 from holdoff.drivers.attempts import Attempt
 from holdoff.drivers.entry import Entry
-from holdoff.drivers.run import source_of
 from holdoff.drivers.waiting import Line, Timetable, begin_wait
 from holdoff.drivers.worker import Worker
 

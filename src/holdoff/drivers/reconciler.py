@@ -18,10 +18,10 @@ from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succe
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, Random
 from holdoff.core.state import State, StateError
+from holdoff.drivers.arguments import source_of
 from holdoff.drivers.launch_gates import LaunchGates
 from holdoff.drivers.passage import health
 from holdoff.drivers.ports import Launcher, Observation, Store, Stored
-from holdoff.drivers.run import source_of
 from holdoff.drivers.watchdog import AttemptTimeout, timed_out
 from holdoff.readers.exceptions import read_for
 

@@ -10,9 +10,9 @@ return run.result()
 
 import math
 import sys
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Callable, Hashable
 from random import random
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -25,6 +25,8 @@ from holdoff.core.gate import Gate
 from holdoff.core.ledger import Ledger
 from holdoff.core.policy import Policy, PolicySource, give_up
 from holdoff.core.state import State
+from holdoff.drivers.arguments import refuse_awaitable, settle
+from holdoff.drivers.raising import hides_cancellation, keep_in_sight, raise_as_it_was
 from holdoff.readers.exceptions import read_for
 
 if TYPE_CHECKING:
@@ -49,19 +51,6 @@ class Options:
     # For adapters: given the error or value, the name of the reason why this work cannot be sent again.
     veto: Callable[[Any], str | None] | None = None
     subject: str | None = None  # what log lines call the work
-
-
-def source_of(policy: object) -> PolicySource:
-    if not isinstance(getattr(policy, "current", None), Policy):
-        hint = f": holdoff.load().policy({policy!r}) gives one" if isinstance(policy, str) else ""
-        raise TypeError(f"expected a Policy, not {type(policy).__name__}{hint}")
-    return policy  # type: ignore[return-value]
-
-
-def refuse_async_limiter(policy: Policy) -> None:
-    if not isinstance(policy.gates.get("limiter"), Gate | None):
-        cure = 'make the function `async def`, or use a TokenBucket (backend = "holdoff")'
-        raise TypeError(f"policy {policy.name}: an AsyncLimiter works only in async code; {cure}")
 
 
 class Run:
@@ -212,14 +201,14 @@ class Run:
         try:
             if not isinstance(error, Exception):
                 raise_as_it_was(error)
-            if error.__context__ is not None and _hides_cancellation(error, self._ambient):
+            if error.__context__ is not None and hides_cancellation(error, self._ambient):
                 raise_as_it_was(error)
             self.last, self.last_raised = error, True
             failure = read_for(error, self.policy.classify._predicates, self.marks)
             self._failed(failure if ran_for is None else attrs.evolve(failure, ran_for=ran_for))
         except BaseException as fault:
             self.close()
-            _keep_in_sight(error, fault)
+            keep_in_sight(error, fault)
             raise
 
     def _failed(self, failure: Failure) -> None:
@@ -276,7 +265,7 @@ class Run:
         try:
             return hook(self.last, decision)
         except Exception as fault:
-            _keep_in_sight(self.last, fault)
+            keep_in_sight(self.last, fault)
             raise
 
     def _new_passage(self) -> "Passage":
@@ -350,47 +339,3 @@ class Run:
             self.last, self.last_raised = FailureError(if_nothing_was_sent), True
             self.state = State(decision=Decision(failure=if_nothing_was_sent))
         self.state = give_up(self.state, rule)
-
-
-def _keep_in_sight(error: object, fault: BaseException) -> None:
-    """A fault in a hook or a predicate shows, in its traceback, the error that it was called about."""
-    if isinstance(error, BaseException) and fault is not error and fault.__context__ is None:
-        fault.__context__ = error
-
-
-def raise_as_it_was(error: BaseException) -> NoReturn:
-    context = error.__context__
-    try:
-        raise error
-    finally:
-        # `raise` replaces the context with whatever the caller is handling. This way suits frozen exceptions too.
-        BaseException.__setattr__(error, "__context__", context)
-        del error, context
-
-
-async def settle(result: object) -> None:
-    """Await what a hook returned, if it needs that."""
-    if isinstance(result, Awaitable):
-        await result
-
-
-def refuse_awaitable(result: Any) -> None:
-    if result is not None and isinstance(result, Awaitable):
-        getattr(result, "close", lambda: None)()
-        raise TypeError("an async hook needs async work: this work is sync, so nothing can await it")
-
-
-def _hides_cancellation(error: BaseException, ambient: BaseException | None) -> bool:
-    """Whether clean-up code raised this while the task was being cancelled. A retry would undo the cancel."""
-    asyncio = sys.modules.get("asyncio")
-    context: BaseException | None = error
-    seen = {id(ambient)}
-    while asyncio is not None and context is not None and id(context) not in seen:
-        if isinstance(context, TimeoutError | BaseExceptionGroup):
-            return False  # these absorb their own cancels
-        if isinstance(context, asyncio.CancelledError):
-            task = asyncio._get_running_loop() and asyncio.current_task()
-            return bool(task and task.cancelling())
-        seen.add(id(context))
-        context = context.__context__
-    return False

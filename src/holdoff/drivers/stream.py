@@ -12,7 +12,8 @@ from holdoff import clock
 from holdoff.core import values
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.run import Hook, Options, Run, refuse_async_limiter, settle, source_of
+from holdoff.drivers.arguments import refuse_async_limiter, settle, source_of
+from holdoff.drivers.run import Hook, Options, Run
 
 T = TypeVar("T")
 

@@ -12,7 +12,8 @@ from holdoff.core.events import Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure
 from holdoff.core.policy import PolicySource, Random
 from holdoff.core.state import State
-from holdoff.drivers.run import FRESH, source_of
+from holdoff.drivers.arguments import source_of
+from holdoff.drivers.run import FRESH
 from holdoff.readers.exceptions import read_for
 
 

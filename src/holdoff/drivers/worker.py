@@ -16,10 +16,11 @@ from holdoff.core.events import Progress
 from holdoff.core.failure import for_storage
 from holdoff.core.policy import Policy
 from holdoff.core.state import State
+from holdoff.drivers.arguments import settle
 from holdoff.drivers.attempts import Attempt
 from holdoff.drivers.entry import Entry
 from holdoff.drivers.passage import Passage
-from holdoff.drivers.run import FRESH, settle
+from holdoff.drivers.run import FRESH
 from holdoff.drivers.watchdog import Watchdog
 from holdoff.gates.budget import ASK_AGAIN_SECONDS
 from holdoff.readers.exceptions import read_for

@@ -17,7 +17,8 @@ from holdoff.adapters.grpc.channel import PolicyFor
 from holdoff.config.load import Config
 from holdoff.config.service_config import names_methods
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.run import Hook, Options, refuse_async_limiter, source_of
+from holdoff.drivers.arguments import refuse_async_limiter, source_of
+from holdoff.drivers.run import Hook, Options
 
 __all__ = ["retrying_channel"]
 

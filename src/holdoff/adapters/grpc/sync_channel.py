@@ -14,7 +14,8 @@ from holdoff.adapters.grpc.rpc import Rpc
 from holdoff.adapters.grpc.sync_calls import Call, StreamCall
 from holdoff.adapters.grpc.sync_worker import LocalError, StreamWorker, Worker
 from holdoff.core.decision import Decision
-from holdoff.drivers.run import Hook, Options, refuse_awaitable
+from holdoff.drivers.arguments import refuse_awaitable
+from holdoff.drivers.run import Hook, Options
 
 _CLOSED_DETAILS = "Channel closed!"  # grpcio's own words
 _ARGUMENTS = ("timeout", "metadata", "credentials", "wait_for_ready", "compression")

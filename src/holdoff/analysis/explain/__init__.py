@@ -11,7 +11,7 @@ from holdoff.config.load import Path, open_catalog
 from holdoff.core.failure import Failure
 from holdoff.core.policy import PolicySource
 from holdoff.core.state import State
-from holdoff.drivers.run import source_of
+from holdoff.drivers.arguments import source_of
 
 __all__ = ["explain"]
 

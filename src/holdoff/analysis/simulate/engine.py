@@ -17,7 +17,7 @@ from holdoff.analysis.simulate.world import Tally, World
 from holdoff.core import values
 from holdoff.core.gate import ROLES
 from holdoff.core.policy import Policy, PolicySource
-from holdoff.drivers.run import source_of
+from holdoff.drivers.arguments import source_of
 
 _INTERVALS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 7 * 86400, 30 * 86400)
 _MOST_INTERVALS = 240

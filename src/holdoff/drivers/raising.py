@@ -1,0 +1,36 @@
+"""Handing exceptions on, so that callers see what really happened."""
+
+import sys
+from typing import NoReturn
+
+
+def raise_as_it_was(error: BaseException) -> NoReturn:
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        # `raise` replaces the context with whatever the caller is handling. This way suits frozen exceptions too.
+        BaseException.__setattr__(error, "__context__", context)
+        del error, context
+
+
+def keep_in_sight(error: object, fault: BaseException) -> None:
+    """A fault in a hook or a predicate shows, in its traceback, the error that it was called about."""
+    if isinstance(error, BaseException) and fault is not error and fault.__context__ is None:
+        fault.__context__ = error
+
+
+def hides_cancellation(error: BaseException, ambient: BaseException | None) -> bool:
+    """Whether clean-up code raised this while the task was being cancelled. A retry would undo the cancel."""
+    asyncio = sys.modules.get("asyncio")
+    context: BaseException | None = error
+    seen = {id(ambient)}
+    while asyncio is not None and context is not None and id(context) not in seen:
+        if isinstance(context, TimeoutError | BaseExceptionGroup):
+            return False  # these absorb their own cancels
+        if isinstance(context, asyncio.CancelledError):
+            task = asyncio._get_running_loop() and asyncio.current_task()
+            return bool(task and task.cancelling())
+        seen.add(id(context))
+        context = context.__context__
+    return False
