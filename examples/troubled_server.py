@@ -66,6 +66,4 @@ class TroubledServer:
         print(f"It answered {calls} calls:", ", ".join(f"{n} {code}" for code, n in self.answers.most_common()))
         if hasattr(limiter, "burst"):
             rate = (calls - limiter.burst) / seconds
-            print(
-                f"After the first burst of {limiter.burst:g} they came at {rate:.0f}/s. The limit is {limiter.rate:g}/s."
-            )
+            print(f"After a burst of {limiter.burst:g} they came at {rate:.0f}/s. The limit is {limiter.rate:g}/s.")
