@@ -43,7 +43,7 @@ class Entry:
         return not self.is_table and isinstance(self.value, str) and values.fold(self.value) == "unlimited"
 
     def refuse(self, problem: str) -> NoReturn:
-        raise ConfigError(f"{self.place}: {problem}") from None
+        raise ConfigError(f"{self.place}: {printable(problem)}") from None
 
     def children(self) -> list["Entry"]:
         """One level down: the keys of a table, or the next part of a variable's name."""

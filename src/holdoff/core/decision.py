@@ -45,7 +45,7 @@ class Decision:
             return "done" if self.action is DONE else "nothing to do"
         tally = ""
         if self.count is not None and self.limit is not None:
-            show = spell if isinstance(self.limit, float) else str
+            show = spell if isinstance(self.limit, float) and isinstance(self.count, float) else str
             tally = f" (reached {show(self.count)}, limit {show(self.limit)})"
         failures = f"{self.attempts} failed attempt{'' if self.attempts == 1 else 's'}"
         return f"gave up by rule {self.rule}{tally} after {failures}{because}"

@@ -279,6 +279,7 @@ class RetryQueue(Generic[T, R]):
             self._offer_room()
         if not self._entries:
             self._entries.clear()  # an emptied dict keeps its largest table until it is cleared
+            self._timetable.prune(0)
             self._quiet.set()
 
     def _cancel(self, entry: Entry) -> None:

@@ -32,21 +32,25 @@ class Watchdog:
         self._cancelling = 0
         self._fired: Failure | None = None
 
-    def start(self, attempt_timeout: float | None, progress_timeout: float | None) -> None:
+    def start(
+        self, attempt_timeout: float | None, progress_timeout: float | None, task: "asyncio.Task[Any] | None" = None
+    ) -> None:
+        """Set a new attempt's limits. Given a task that nobody has asked to cancel, watch it too."""
         now = self._loop.time()
         self._attempt_timeout, self._progress_timeout = attempt_timeout, progress_timeout
         self._attempt_at = now + attempt_timeout if attempt_timeout else inf
         self._progress_at = now + progress_timeout if progress_timeout else inf
+        self._task, self._cancelling = task, 0
+        if task is not None and (self._attempt_at < self._timer_at or self._progress_at < self._timer_at):
+            self._set_timer()
 
     def progress(self) -> None:
         self._progress_at = inf
 
-    def watch(self, task: "asyncio.Task[Any] | None" = None) -> None:
-        """Watch the current task, or else the given one, which nobody has asked to cancel."""
-        self._cancelling = 0
-        if task is None and (task := asyncio.current_task()):
-            self._cancelling = task.cancelling()
-        self._task = task
+    def watch(self) -> None:
+        """Watch the current task."""
+        self._task = task = asyncio.current_task()
+        self._cancelling = task.cancelling() if task else 0
         if self._attempt_at < self._timer_at or self._progress_at < self._timer_at:
             self._set_timer()
 

@@ -114,8 +114,7 @@ class Worker:
 
         timed = policy.attempt_timeout or policy.progress_timeout
         if timed:
-            self._watchdog.start(policy.attempt_timeout, policy.progress_timeout)
-            self._watchdog.watch(self.task)
+            self._watchdog.start(policy.attempt_timeout, policy.progress_timeout, self.task)
         entry.error, self.running, self._marks, pending = None, True, outcome.marks, _NOT_CALLED
         try:
             result = await (pending := queue._handler(entry.item))

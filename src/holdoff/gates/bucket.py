@@ -9,8 +9,8 @@ import contextlib
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
-from typing import Self
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Self
 
 import attrs
 
@@ -39,6 +39,16 @@ class _Waiter:
         """Tell it, from any thread, that `due` has changed."""
         with contextlib.suppress(RuntimeError):  # its loop has closed
             self.on_moved()
+
+
+class _Later:
+    """`bucket.acquire()`, not begun until it is awaited."""
+
+    def __init__(self, bucket: "TokenBucket") -> None:
+        self._bucket = bucket
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._bucket.acquire().__await__()
 
 
 @attrs.define(eq=False, field_transformer=values.settings, on_setattr=attrs.setters.NO_OP)
@@ -111,20 +121,20 @@ class TokenBucket(Limiter):
         return not refund
 
     def __aenter__(self) -> Awaitable[None]:
-        now, lock = clock.current.now(), self._lock  # `_grab` written out: the call would add a tenth
-        lock.acquire()
-        try:
-            return self.acquire() if self._waiters or self._take(1.0, now, False) else READY
-        finally:
-            lock.release()
-
-    def _grab(self) -> bool:
+        """The short cut for one free token. Anything else is left to `_take`."""
         now, lock = clock.current.now(), self._lock
         lock.acquire()  # cheaper than `with`
         try:
-            return not (self._waiters or self._take(1.0, now, False))
+            balance = self._balance + (now - self._stamp) * self.rate
+            if balance >= 1.0 and now >= self._stamp and not self._waiters:
+                self._balance, self._stamp = (balance if balance < self.burst else self.burst) - 1.0, now
+                return READY
         finally:
             lock.release()
+        return _Later(self)
+
+    def _grab(self) -> bool:
+        return self.__aenter__() is READY
 
     def _has_free(self) -> bool:
         with self._lock:
