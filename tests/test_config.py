@@ -312,7 +312,7 @@ def test_a_mistake_in_the_file_is_named(load, tmp_path, more, message):
         ("HOLDOFF_POLICY__GRPC__TOTAL", "-1", "policy.grpc.total: '-1' is negative"),
         ("HOLDOFF_POLICIES__P__TOTAL", "1", "policies.p.total: unknown key 'policies'; did you mean 'policy'?"),
         ("HOLDOFF_LIMITER__APII__RATE", "1", "limiter.apii.rate: unknown limiter 'apii'; did you mean 'api'?"),
-        ("HOLDOFF_POLICY__P__BUDGET", "20", "policy.p.budget: '20' is over 100%"),
+        ("HOLDOFF_POLICY__P__BUDGET", "20", "policy.p.budget: '20' is 500% or more"),
         ("OLD", "1.5", "policy.p.total: '1.5' is not a whole number"),
     ],
 )

@@ -209,7 +209,7 @@ def _above_zero(name: str) -> Schema:
 _BY_PARSER: dict[Any, Schema] = {
     values.count: _number(whole=True),
     values.positive_count: _number(whole=True, minimum=1),
-    budget.retry_share: _number(rf"{_NUMBER}\s*%", "20%", maximum=1),
+    budget.retry_share: _number(rf"{_NUMBER}\s*%", "20%", exclusiveMaximum=5),
     values.flag: _ref("flag"),
     **dict.fromkeys([values.duration, values.optional_duration], _ref("duration")),
     **dict.fromkeys([values.positive_duration, values.timeout], _above_zero("duration")),

@@ -56,8 +56,8 @@ class Budget(Gate):
 
 
 def retry_share(value: float | str) -> float:
-    if (result := values.share(value)) > 1:
-        raise ValueError(f"{values.shown(value)} is over 100%; write a share, such as 0.2 or 20%")
+    if (result := values.share(value)) >= 5:  # no budget at all, and surely a percentage without its sign
+        raise ValueError(f"{values.shown(value)} is 500% or more; write a share, such as 0.2 or 20%")
     return result
 
 
