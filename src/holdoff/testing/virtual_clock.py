@@ -157,5 +157,9 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         future.add_done_callback(self._thread_done)
         return future
 
+    async def shutdown_default_executor(self, *timeout: Any) -> None:
+        self._in_threads += 1  # or its time-out would pass at once
+        await super().shutdown_default_executor(*timeout)
+
     def _thread_done(self, future: object) -> None:
         self._in_threads -= 1
