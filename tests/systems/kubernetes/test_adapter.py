@@ -417,3 +417,17 @@ def test_without_the_client_the_error_gives_the_install_command():
         'pip install ".[kubernetes]"'
         in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     )
+
+
+def test_a_deletion_that_its_client_left_half_made_is_sent_again(namespace, node, replica):
+    key, one, methods = key_of(namespace.add_task("task", "unscheduled")), replica(), []
+    one.reconcile(key)
+    [pod] = namespace.pods()
+    path = f"{namespace.pods_path}/{pod['metadata']['name']}"
+    # Another finalizer holds the pod as the server leaves it when the client dies: marked, with no grace period.
+    namespace.request("PATCH", path, {"metadata": {"finalizers": ["example.com/hold"]}})
+    namespace.request("DELETE", path)
+    one.before_requests(lambda method, path: methods.append(method))
+    assert not one.run(one.launcher.discard(key, through=1))
+    assert "DELETE" in methods
+    namespace.request("PATCH", path, {"metadata": {"finalizers": None}})

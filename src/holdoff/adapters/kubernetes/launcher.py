@@ -77,7 +77,9 @@ class PodLauncher:
             if FINALIZER in pod["metadata"].get("finalizers", ()):
                 await self._patch(key, pod, metadata={"$deleteFromPrimitiveList/finalizers": [FINALIZER]})
             if pod is not kept:
-                if not _is_deleted(pod):
+                # Again if it is marked but has no grace period to wait out. The server marks a pod and then removes
+                # it, and stops in between if the client dies.
+                if not pod["metadata"].get("deletionGracePeriodSeconds"):
                     await self._change(key, pod, "DELETE", {"preconditions": {"uid": pod["metadata"]["uid"]}})
                 gone &= not await self._exists(key, pod)
         return gone
