@@ -4,10 +4,12 @@ import gc
 import time
 from dataclasses import dataclass
 
+from benchmarks.batches import MODES
 from holdoff import Backoff, Classify, ConsecutiveLimit, Policy, TotalLimit
 
 # The short form fails only when a ratio is this many times its target. Noise seen on a busy machine is less.
 MARGIN = 1.5
+PLENTY = 1e12  # tokens, so that nothing waits for one
 
 
 @dataclass
@@ -27,9 +29,9 @@ class Ratio:
         return "met" if self.ratio <= self.target else "missed" if self.ratio <= self.target * self.margin else "FAILED"
 
 
-def policy(*gates, initial=0.1, **options):
-    table = Classify(transient=[ConnectionError, "UNAVAILABLE"], success=["ALREADY_EXISTS"])
-    return Policy(table, ConsecutiveLimit(20), TotalLimit(50), Backoff(initial), *gates, **options)
+def policy(*parts, initial=0.1, also=(), **options):
+    table = Classify(transient=[ConnectionError, "UNAVAILABLE", *also], success=["ALREADY_EXISTS"])
+    return Policy(table, ConsecutiveLimit(20), TotalLimit(50), Backoff(initial), *parts, **options)
 
 
 def race(contenders, rounds):
@@ -45,3 +47,13 @@ def race(contenders, rounds):
             operations = batch()
             best[name] = min(best[name], (time.process_time() - began) / operations * 1e6)
     return best
+
+
+def duel(work, target, contenders, rounds):
+    """The figures and ratios of holdoff against one peer, in each mode. `contenders(mode)` gives the two by name."""
+    figures = {f"{work}, {mode}": race(contenders(mode), rounds) for mode in MODES}
+    return figures, [
+        Ratio(row, peer, costs["holdoff"] / costs[peer], target)
+        for row, costs in figures.items()
+        for peer in costs.keys() - {"holdoff"}
+    ]

@@ -7,10 +7,10 @@ import tracemalloc
 
 from aiolimiter import AsyncLimiter
 
-from benchmarks.measuring import Ratio, policy, race
+from benchmarks.measuring import PLENTY, Ratio, policy, race
 from holdoff import RetryQueue, TokenBucket
 
-WORKERS, ITEMS, PLENTY = 20, 10_000, 1e12
+WORKERS, ITEMS = 20, 10_000
 
 
 def contender(main, *arguments):
@@ -90,9 +90,14 @@ def microseconds_per_item(items):
     return asyncio.run(fill_with_waiting(items, time.process_time)) * 1e6
 
 
-def measure(rounds, few, many):
+def measure_bucket(rounds):
     limiters = {"holdoff": lambda: TokenBucket(PLENTY, PLENTY), "aiolimiter": lambda: AsyncLimiter(PLENTY, 1)}
     tokens = race({name: contender(take_tokens, new) for name, new in limiters.items()}, rounds)
+    ratio = Ratio("async with a free bucket", "aiolimiter", tokens["holdoff"] / tokens["aiolimiter"], 0.5)
+    return {"free token": tokens}, [ratio]
+
+
+def measure_queue(rounds):
     gated = policy(TokenBucket(PLENTY, PLENTY), attempt_timeout=60)
     pools = race(
         {
@@ -102,19 +107,22 @@ def measure(rounds, few, many):
         },
         rounds,
     )
+    return {"queue item": pools}, [
+        Ratio("queue", "bare pool", pools["holdoff"] / pools["bare pool"], 2),
+        Ratio(
+            "queue, limiter and time-out", "bare pool", pools["holdoff, limiter and time-out"] / pools["bare pool"], 2
+        ),
+    ]
+
+
+def measure_waiting(few, many):
     seconds = {
         f"{few:,} items": min(microseconds_per_item(few) for _ in range(3)),
         f"{many:,} items": microseconds_per_item(many),
     }
     memory = {f"{items:,} items": bytes_per_item(items) for items in (few, many)}
     (time_few, time_many), (bytes_few, bytes_many) = seconds.values(), memory.values()
-    figures = {"free token": tokens, "queue item": pools, "waiting item": seconds, "waiting item (bytes)": memory}
-    return figures, [
-        Ratio("async with a free bucket", "aiolimiter", tokens["holdoff"] / tokens["aiolimiter"], 0.5),
-        Ratio("queue", "bare pool", pools["holdoff"] / pools["bare pool"], 2),
-        Ratio(
-            "queue, limiter and time-out", "bare pool", pools["holdoff, limiter and time-out"] / pools["bare pool"], 2
-        ),
+    return {"waiting item": seconds, "waiting item (bytes)": memory}, [
         Ratio("memory of a waiting item", "700 bytes", max(memory.values()) / 700, 1, margin=1),
         Ratio(f"time per item at {many:,}", f"at {few:,}", time_many / time_few, 1.5),
         Ratio(f"memory per item at {many:,}", f"at {few:,}", bytes_many / bytes_few, 1.5, margin=1),
