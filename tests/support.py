@@ -6,6 +6,7 @@ from collections import Counter
 
 import holdoff
 from holdoff import Backoff, Classify, Failure, FailureError, Policy, TotalLimit
+from holdoff.gates import protocol
 
 
 def policy(*parts, retries=3, wait=1, **options):
@@ -66,6 +67,18 @@ class Handler:
             self.failures[item] -= 1
             raise ConnectionError(item)
         return item
+
+
+def poll(gate, attempt=1):
+    """Asks a gate once, as a controller's own loop would: 0 if the attempt may start, or else the seconds to wait."""
+    return holdoff.Gatekeeper(policy(gate)).admit("key", attempt)
+
+
+def close_links():
+    """Stops every shared gate from trying its server again."""
+    for gate in list(protocol._gates.values()):
+        if link := getattr(gate, "_link", None):
+            link.close()
 
 
 def submit(queue, item, **options):

@@ -16,6 +16,7 @@ from holdoff import (
     ConcurrencyLimit,
     ConsecutiveLimit,
     Deadline,
+    Gate,
     GrpcBudget,
     Policy,
     RetryBudget,
@@ -30,8 +31,8 @@ from holdoff import (
 from holdoff.cli import main
 from holdoff.config import definition, parts
 from holdoff.core.classify import ENDING, RETRIED
-from holdoff.core.gate import Gate
-from holdoff.rules import BUILT_IN
+from holdoff.core.policy import with_gates
+from holdoff.rules.built_in import BUILT_IN
 
 SAMPLES = Path(__file__).parent / "samples"
 POLICY_FILE = SAMPLES / "policy-v1.toml"
@@ -145,7 +146,7 @@ def comparable(policy):
             return gate.max_rate, gate.time_period
         return {field.name: getattr(gate, field.name) for field in attrs.fields(type(gate)) if field.init}
 
-    return policy._with_gates({role: (type(gate), settings(gate)) for role, gate in policy.gates.items()})
+    return with_gates(policy, []), {role: (type(gate), settings(gate)) for role, gate in policy.gates.items()}
 
 
 def test_a_version_1_policy_file_loads_to_the_same_objects():

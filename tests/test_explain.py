@@ -27,7 +27,7 @@ from holdoff.analysis.explain import sentences
 from holdoff.cli import main
 from holdoff.config import parts, sources
 from holdoff.core import values
-from holdoff.rules import BUILT_IN
+from holdoff.rules.built_in import BUILT_IN
 from tests.support import policy
 
 FILE = """

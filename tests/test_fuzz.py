@@ -20,7 +20,7 @@ from holdoff.config import definition, parts
 from holdoff.core import pattern, values
 from holdoff.core.classify import ENDING, RETRIED
 from holdoff.gates.shared.address import address
-from holdoff.rules import BUILT_IN
+from holdoff.rules.built_in import BUILT_IN
 from tests.support import policy
 
 SAMPLES = Path(__file__).parent / "samples"

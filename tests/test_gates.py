@@ -259,7 +259,7 @@ async def test_a_full_group_does_not_block_others_and_idle_groups_are_forgotten(
         for item in ("a1", "a2", "a3", "a4", "a5", "b1"):
             queue.add(item)
     assert dict(handler.starts) == {"a1": 0, "a2": 0, "b1": 0, "a3": 10, "a4": 10, "a5": 20}
-    assert limit._groups == {}
+    assert limit._slots.groups == {}
 
 
 @pytest.mark.parametrize(("per_group", "expected"), [(False, [0, 10, 20, 30]), (True, [0, 0, 10, 20])])
@@ -345,7 +345,7 @@ async def test_a_new_rate_reaches_those_who_are_waiting(clock, rate, expected):
     bucket, served = TokenBucket(1), []
     tasks = [asyncio.create_task(take(bucket, served, name, clock)) for name in "abcd"]
     await asyncio.sleep(0.5)
-    bucket._retune(TokenBucket(rate))
+    bucket.rate = rate
     await asyncio.gather(*tasks)
     assert served == list(zip("abcd", expected, strict=True))
 

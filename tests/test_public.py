@@ -20,6 +20,7 @@ NAMES = {
         Policy Classify State StateError Decision Failure FailureError Started Progress Failed Succeeded Aborted
         ConsecutiveLimit TotalLimit WindowLimit Deadline Backoff Schedule Rule Turn Exceeded
         TokenBucket RetryBudget GrpcBudget CircuitBreaker ConcurrencyLimit
+        Gate Request Permit Wait Refusal Outcome Gatekeeper
         SharedTokenBucket SharedRetryBudget SharedGrpcBudget
         read read_exit read_pod read_response why GiveUp
         retry attempts Attempt stream Resume Tracker RetryQueue
@@ -40,13 +41,19 @@ MEMBERS = {
     "Config": "names policy live reload watching for_method",
     "Decision": "action final failure kind attempts delay retry_at rule count limit",
     "Failure": "code message cause where retry_after no_retry ran_for chain",
+    "Gate": "name role admit withdraw retuned simulated",
+    "Gatekeeper": "admit admit_async adopt progress release close",
+    "Outcome": "healthy kind failure hint count index",
+    "Permit": "lasting release progress",
+    "Refusal": "retry_after reason",
+    "Wait": "seconds in_line pending",
     "Policy": "name classify rules gates endless attempt_timeout progress_timeout max_hint long_hint step current",
     "Reconciler": "reconcile abort revive run",
     "RetryQueue": "add submit cancel attempt join",
     "Rule": "name only exempt type_name bounds paces sees vote after_progress cutoff",
     "State": "attempt counted started started_at since progress tallies memory decision to_json from_json",
     "Stored": "data version state is_current",
-    "TokenBucket": "name role rate burst try_acquire reserve acquire acquire_sync",
+    "TokenBucket": "name role rate burst try_acquire reserve acquire acquire_sync admit withdraw retuned simulated",
     "Tracker": "started progress failed succeeded forget state",
 }
 

@@ -336,7 +336,7 @@ async def test_random_cancellation_and_shutdown_end_every_item_exactly_once(cloc
                     rng.choice(tasks[-9:]).cancel()
                 if rng.random() < 0.1:
                     queue.cancel(rng.randrange(25))
-        assert (len(queue), queue._waiting) == (0, 0)
+        assert (len(queue), queue._pool.stats()[1]["waiting"]) == (0, 0)
 
     loader = asyncio.create_task(load())
     if seed % 2:
@@ -349,7 +349,7 @@ async def test_random_cancellation_and_shutdown_end_every_item_exactly_once(cloc
     }
     assert all(outcome[1] >= serial for serial, outcome in enumerate(outcomes) if isinstance(outcome, tuple))
     assert set((results + ended).values()) == {1}
-    assert (running, slots._groups) == (set(), {})
+    assert (running, slots._slots.groups) == (set(), {})
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 

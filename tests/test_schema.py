@@ -16,7 +16,7 @@ from holdoff.config.catalog import Catalog
 from holdoff.config.definition import OPTIONS
 from holdoff.config.schema import _BY_PARSER, schema
 from holdoff.config.sources import parse_toml
-from holdoff.rules import BUILT_IN
+from holdoff.rules.built_in import BUILT_IN
 
 ROOT = Path(__file__).parents[1]
 VALIDATOR = Draft7Validator(schema())

@@ -24,8 +24,8 @@ from holdoff import (
 from holdoff.cli import main
 from holdoff.gates.shared.address import Address
 from holdoff.gates.shared.budgets import _Answers
-from holdoff.gates.shared.gate import _gates
-from tests.support import from_toml
+from holdoff.gates.shared.gate import server_key
+from tests.support import close_links, from_toml, poll
 
 POLICY = '[policy.p]\nextends = "grpc"\n'
 
@@ -36,8 +36,7 @@ def url():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         yield f"redis://:hunter2@127.0.0.1:{closed.getsockname()[1]}"
-        for gate in list(_gates):
-            gate._link.close()  # or it would go on trying a port that is no longer ours
+        close_links()  # or it would go on trying a port that is no longer ours
 
 
 @pytest.mark.parametrize(
@@ -52,7 +51,7 @@ def url():
 def test_a_table_is_shared_if_it_has_a_url_and_otherwise_stays_in_the_process(tmp_path, url, role, keys, shared, local):
     text = f"{POLICY}{role} = {{ {keys} }}"
     gate = from_toml(tmp_path, text, **{f"HOLDOFF_POLICY__P__{role}__URL": url}).gates[role]
-    assert (type(gate), repr(gate._local())) == (shared, repr(local))
+    assert (type(gate), repr(gate.simulated())) == (shared, repr(local))
     assert repr(from_toml(tmp_path, text).gates[role]) == repr(local)
 
 
@@ -68,7 +67,7 @@ def test_a_table_is_shared_if_it_has_a_url_and_otherwise_stays_in_the_process(tm
 )
 def test_keys(tmp_path, url, text, key):
     (gate,) = from_toml(tmp_path, POLICY + text.replace("URL", url)).gates.values()
-    assert gate._server_key() == f"holdoff:v1:{key}"
+    assert server_key(gate) == f"holdoff:v1:{key}"
 
 
 def test_a_gate_made_in_python_needs_a_name(url):
@@ -188,17 +187,16 @@ def test_the_fallback_has_its_share_of_the_burst_and_one_warning(url, clock, cap
         limiter.acquire_sync()
     asyncio.run(limiter.acquire())
     assert clock.waits == pytest.approx([0.1, 0.1])
-    assert (asyncio.run(limiter._poll()), limiter._interval()) == pytest.approx((0.1, 0.1))
+    assert poll(limiter) == pytest.approx(0.1)
     limiter.acquire_sync(15)  # more than the fallback's burst
     assert clock.now() == pytest.approx(1.7)
-    assert not limiter._acquire_by(1.75)
     assert [record.levelname for record in caplog.records] == ["WARNING"]
     assert "hunter2" not in caplog.text
 
 
 def test_a_log_filter_that_raises_leaves_no_caller_waiting(url, monkeypatch):
     monkeypatch.setattr(logging.getLogger("holdoff"), "filters", [lambda record: 1 / 0])
-    assert asyncio.run(SharedTokenBucket(1, url=url, name="api")._poll()) == 0
+    assert poll(SharedTokenBucket(1, url=url, name="api")) == 0
 
 
 @pytest.mark.parametrize("n", [-1, 3, float("nan")])
@@ -211,7 +209,7 @@ def test_a_new_fallback_applies_in_the_middle_of_an_outage(url, clock, caplog):
     limiter = SharedTokenBucket(100, url=url, name="api")
     limiter.acquire_sync()
     limiter.acquire_sync()
-    limiter._retune(SharedTokenBucket(100, url=url, name="api", fallback=2))
+    limiter.fallback = 2
     limiter.acquire_sync()
     assert (clock.waits, len(caplog.records)) == (pytest.approx([0.01, 0.5]), 1)
 

@@ -5,7 +5,7 @@ import pytest
 
 import holdoff
 from holdoff import Classify, ConsecutiveLimit, Failure, stream, why
-from holdoff.drivers import stream as stream_module
+from holdoff.drivers.calls import stream as stream_module
 from tests.support import policy
 
 WATCH = Classify(transient=[ConnectionError, "stream:ended"])

@@ -100,7 +100,7 @@ def test_every_driver_reports_each_retry_and_give_up(drive, points, tracing, clo
     ]
     assert [(point.count, point.sum) for point in points("holdoff.retry.delay")] == [(2, 3)]
     waits = [(point.count, round(point.sum, 2)) for point in points("holdoff.limiter.wait")]
-    assert waits == ([] if drive is by_tracker else [(3, 5)])
+    assert waits == ([] if drive is by_tracker else [(2, 5)])  # the first token was free
     (span,) = exporter.get_finished_spans()
     assert [event.name for event in span.events] == ["holdoff.retry", "holdoff.retry", "holdoff.give_up"]
     fields = [(record.levelname, vars(record)["holdoff.attempts"]) for record in caplog.records]

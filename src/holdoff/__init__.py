@@ -36,27 +36,34 @@ if TYPE_CHECKING:
     from holdoff.core.rule import Turn as Turn
     from holdoff.core.state import State as State
     from holdoff.core.state import StateError as StateError
-    from holdoff.drivers.attempts import Attempt as Attempt
-    from holdoff.drivers.attempts import attempts as attempts
-    from holdoff.drivers.call import retry as retry
-    from holdoff.drivers.ports import Launcher as Launcher
-    from holdoff.drivers.ports import Observation as Observation
-    from holdoff.drivers.ports import Store as Store
-    from holdoff.drivers.ports import Stored as Stored
-    from holdoff.drivers.queue import RetryQueue as RetryQueue
-    from holdoff.drivers.reconciler import Reconciled as Reconciled
-    from holdoff.drivers.reconciler import Reconciler as Reconciler
-    from holdoff.drivers.stream import Resume as Resume
-    from holdoff.drivers.stream import stream as stream
+    from holdoff.drivers.calls.attempts import Attempt as Attempt
+    from holdoff.drivers.calls.attempts import attempts as attempts
+    from holdoff.drivers.calls.retry import retry as retry
+    from holdoff.drivers.calls.stream import Resume as Resume
+    from holdoff.drivers.calls.stream import stream as stream
+    from holdoff.drivers.gatekeeper import Gatekeeper as Gatekeeper
+    from holdoff.drivers.queue.queue import RetryQueue as RetryQueue
+    from holdoff.drivers.reconciler.ports import Launcher as Launcher
+    from holdoff.drivers.reconciler.ports import Observation as Observation
+    from holdoff.drivers.reconciler.ports import Reconciled as Reconciled
+    from holdoff.drivers.reconciler.ports import Store as Store
+    from holdoff.drivers.reconciler.ports import Stored as Stored
+    from holdoff.drivers.reconciler.reconciler import Reconciler as Reconciler
     from holdoff.drivers.tracker import Tracker as Tracker
     from holdoff.gates.breaker import CircuitBreaker as CircuitBreaker
     from holdoff.gates.bucket import TokenBucket as TokenBucket
     from holdoff.gates.budget import GrpcBudget as GrpcBudget
     from holdoff.gates.budget import RetryBudget as RetryBudget
     from holdoff.gates.concurrency import ConcurrencyLimit as ConcurrencyLimit
-    from holdoff.gates.shared import SharedGrpcBudget as SharedGrpcBudget
-    from holdoff.gates.shared import SharedRetryBudget as SharedRetryBudget
-    from holdoff.gates.shared import SharedTokenBucket as SharedTokenBucket
+    from holdoff.gates.protocol import Gate as Gate
+    from holdoff.gates.protocol import Outcome as Outcome
+    from holdoff.gates.protocol import Permit as Permit
+    from holdoff.gates.protocol import Refusal as Refusal
+    from holdoff.gates.protocol import Request as Request
+    from holdoff.gates.protocol import Wait as Wait
+    from holdoff.gates.shared.bucket import SharedTokenBucket as SharedTokenBucket
+    from holdoff.gates.shared.budgets import SharedGrpcBudget as SharedGrpcBudget
+    from holdoff.gates.shared.budgets import SharedRetryBudget as SharedRetryBudget
     from holdoff.readers.exceptions import read as read
     from holdoff.readers.http import read_response as read_response
     from holdoff.readers.pod import read_pod as read_pod
@@ -82,18 +89,21 @@ _MODULES = {
     "core.policy": "Policy",
     "core.rule": "Exceeded Rule Turn",
     "core.state": "State StateError",
-    "drivers.attempts": "Attempt attempts",
-    "drivers.call": "retry",
-    "drivers.ports": "Launcher Observation Store Stored",
-    "drivers.queue": "RetryQueue",
-    "drivers.reconciler": "Reconciled Reconciler",
-    "drivers.stream": "Resume stream",
+    "drivers.calls.attempts": "Attempt attempts",
+    "drivers.calls.retry": "retry",
+    "drivers.calls.stream": "Resume stream",
+    "drivers.gatekeeper": "Gatekeeper",
+    "drivers.reconciler.ports": "Launcher Observation Reconciled Store Stored",
+    "drivers.queue.queue": "RetryQueue",
+    "drivers.reconciler.reconciler": "Reconciler",
     "drivers.tracker": "Tracker",
     "gates.breaker": "CircuitBreaker",
     "gates.bucket": "TokenBucket",
     "gates.budget": "GrpcBudget RetryBudget",
     "gates.concurrency": "ConcurrencyLimit",
-    "gates.shared": "SharedGrpcBudget SharedRetryBudget SharedTokenBucket",
+    "gates.protocol": "Gate Outcome Permit Refusal Request Wait",
+    "gates.shared.bucket": "SharedTokenBucket",
+    "gates.shared.budgets": "SharedGrpcBudget SharedRetryBudget",
     "readers.exceptions": "read",
     "readers.http": "read_response",
     "readers.pod": "read_pod",

@@ -5,16 +5,17 @@ Waits go through the clock. Time-outs race with real work, so they use the event
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
-
-if TYPE_CHECKING:
-    import threading
+from typing import Protocol
 
 _LONGEST_SLEEP = 4e6  # the platform's timers overflow on huge waits
 
 
 class Timer(Protocol):
     def cancel(self) -> None: ...
+
+
+class Event(Protocol):
+    def wait(self, timeout: float | None = None, /) -> bool: ...
 
 
 class Clock:
@@ -33,9 +34,17 @@ class Clock:
             seconds -= _LONGEST_SLEEP
         time.sleep(seconds)
 
-    def wait(self, event: "threading.Event", seconds: float) -> bool:
-        """Sleep, unless the event is set first. True if it was, or if the wait must be taken up again."""
-        return event.wait(min(seconds, _LONGEST_SLEEP)) or seconds > _LONGEST_SLEEP
+    def wait(self, event: Event, seconds: float) -> bool:
+        """Sleep, unless the event is set first. True if it was."""
+        while seconds > _LONGEST_SLEEP:
+            if event.wait(_LONGEST_SLEEP):
+                return True
+            seconds -= _LONGEST_SLEEP
+        return event.wait(seconds)
+
+    def wait_for(self, event: Event, at_most: float) -> bool:
+        """Wait for another thread's work to set the event. That takes real time under any clock."""
+        return Clock.wait(self, event, at_most)
 
     async def sleep_async(self, seconds: float) -> None:
         import asyncio
@@ -48,6 +57,10 @@ class Clock:
 
         return asyncio.get_running_loop().call_later(seconds, callback)
 
+    def time_out(self, seconds: float, callback: Callable[[], object]) -> Timer:
+        """As `call_later`, for the end of a wait for other work. It keeps the event loop's time under any clock."""
+        return Clock.call_later(self, seconds, callback)
+
     def note_wait(self, seconds: float) -> None:
         """A driver has decided to wait this long before a retry. A virtual clock records it."""
 
@@ -57,6 +70,10 @@ current = Clock()
 
 def now() -> float:
     return current.now()
+
+
+def utc() -> float:
+    return current.utc()
 
 
 def call_later(seconds: float, callback: Callable[[], object]) -> Timer:

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from holdoff.core import codes
 from holdoff.core.decision import Decision
 from holdoff.core.failure import Failure, printable
-from holdoff.core.ledger import Ledger
+from holdoff.core.gate import GateBase, label
+from holdoff.core.mutable_state import MutableState
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import Observation
@@ -26,7 +27,7 @@ _SECONDS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
 
 
 class Queue(Protocol):
-    def _census(self) -> tuple[str, dict[str, int]]:
+    def stats(self) -> tuple[str, dict[str, int]]:
         """The policy's name and the items in each state. Called from the exporter's thread."""
 
 
@@ -70,37 +71,46 @@ def _instruments() -> _Instruments:
     return _active
 
 
-def retried(policy: str, retry: Decision | Ledger, subject: object = None) -> None:
+def retried(policy: str, retry: Decision | MutableState, subject: object = None) -> None:
     instruments = _active or _instruments()
     if instruments.probe._real_instrument is not None:
         attributes = _attributes(policy, retry.failure, retry.kind)
         instruments.retries.add(1, attributes)
         instruments.delay.record(retry.delay or 0.0, attributes)
     if instruments.current_context() or logger.isEnabledFor(logging.INFO):  # an empty context has no span
-        decision = retry.decision() if isinstance(retry, Ledger) else retry
+        decision = retry.retry() if isinstance(retry, MutableState) else retry
         _tell("holdoff.retry", logging.INFO, decision, _attributes(policy, retry.failure, retry.kind), subject)
 
 
-def gave_up(policy: str, decision: Decision, subject: object = None) -> None:
-    attributes = _attributes(policy, decision.failure, decision.kind, decision.rule)
-    _instruments().give_ups.add(1, attributes)
-    _tell("holdoff.give_up", logging.WARNING, decision, attributes, subject)
-
-
-def limiter_waited(policy: str, seconds: float) -> None:
+def gave_up(policy: str, decision: Decision, subject: object = None, has_caller: bool = False) -> None:
+    # An error that was never meant to be retried, and that its caller gets, is the caller's to log.
+    level = logging.INFO if has_caller and decision.attempts == 1 and decision.rule == "fatal" else logging.WARNING
     instruments = _active or _instruments()
     if instruments.probe._real_instrument is not None:
-        instruments.limiter_wait.record(seconds, {"holdoff.policy": policy})
+        instruments.give_ups.add(1, _attributes(policy, decision.failure, decision.kind, decision.rule))
+    if instruments.current_context() or logger.isEnabledFor(level):
+        attributes = _attributes(policy, decision.failure, decision.kind, decision.rule)
+        _tell("holdoff.give_up", level, decision, attributes, subject)
 
 
-def refused(policy: str, gate: str) -> None:
-    _instruments().refusals.add(1, {"holdoff.policy": policy, "holdoff.gate": gate})
+def held_back(policy: str, gate: GateBase, request: object) -> None:
+    if gate.role != "limiter":  # whose waits have a histogram
+        _instruments().refusals.add(1, {"holdoff.policy": policy, "holdoff.gate": label(gate)})
 
 
-def breaker_changed(gate: str, state: str) -> None:
-    attributes = {"holdoff.gate": gate, "holdoff.state": state}
+def waited(policy: str, gate: GateBase, seconds: float) -> None:
+    if gate.role == "limiter":
+        _instruments().limiter_wait.record(seconds, {"holdoff.policy": policy})
+
+
+def gate_changed(gate: GateBase, state: str) -> None:
+    attributes = {"holdoff.gate": label(gate), "holdoff.state": printable(state)}
     _instruments().changes.add(1, attributes)
-    logger.log(logging.WARNING if state == "open" else logging.INFO, "%s is %s", gate, state, extra=attributes)
+    logger.log(logging.WARNING if state == "open" else logging.INFO, "%s is %s", *attributes.values(), extra=attributes)
+
+
+def gate_failed(gate: GateBase, error: Exception) -> None:
+    logger.error("gate %s raised %s", label(gate), printable(repr(error)), extra={"holdoff.gate": label(gate)})
 
 
 def server_lost(gate: str, server: str, cause: str) -> None:
@@ -184,7 +194,7 @@ def _count_items(options: object) -> Iterator["Observation"]:
 
     totals: Counter[tuple[str, str]] = Counter()
     for queue in _queues.copy():
-        policy, census = queue._census()
-        totals.update({(policy, state): count for state, count in census.items()})
+        policy, stats = queue.stats()
+        totals.update({(policy, state): count for state, count in stats.items()})
     for (policy, state), count in totals.items():
         yield Observation(count, {"holdoff.policy": policy, "holdoff.state": state})

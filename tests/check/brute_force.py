@@ -19,6 +19,7 @@ from holdoff import (
     TotalLimit,
     WindowLimit,
 )
+from holdoff.core.rule import memory_key
 
 CODES = {"transient": "grpc:UNAVAILABLE", "system": "signal:KILL", "preempted": "pod:Evicted"}
 LONGEST = 2  # seconds: no window is longer, and no reset needs more
@@ -101,7 +102,7 @@ class Histories:
         now = state.decision.retry_at or 0
         key = [state.decision.delay if self.draw else None]
         for rule in self.policy.rules:
-            memory = state.memory.get(rule._memory_key())
+            memory = state.memory.get(memory_key(rule))
             match rule:
                 case TotalLimit():
                     key.append(sum(tally for kind, tally in state.tallies.items() if rule.sees(kind)))

@@ -11,7 +11,7 @@ import signal
 import time
 import traceback
 
-import holdoff.drivers.loop
+import holdoff.drivers.reconciler.loop
 from holdoff import Backoff, Classify, ConsecutiveLimit, Policy, Reconciler, TotalLimit
 from holdoff.adapters.process import ProcessLauncher
 from holdoff.adapters.sqlite import SqliteStore

@@ -113,8 +113,7 @@ def test_a_concurrency_limit_bounds_live_attempts_and_leaves_nothing_held(clock,
     rig.run(fails_once)
     assert rig.most_alive == most
     assert all(rig.state(key).tallies == {"transient": 1} for key in rig.keys)
-    gates = rig.reconciler._gates
-    assert not any([limit._groups, gates._live, gates._paid, gates._turns])
+    assert not any([limit._slots.groups, rig.reconciler._gates._admissions])
 
 
 def test_attempts_of_an_earlier_controller_keep_their_slots(clock):

@@ -9,7 +9,7 @@ import pytest
 
 import holdoff
 from holdoff import CircuitBreaker, ConcurrencyLimit, GrpcBudget, Outage, RetryBudget, TokenBucket, telemetry
-from tests.support import policy
+from tests.support import Flaky, policy
 
 
 def gates():
@@ -27,15 +27,15 @@ def test_the_policys_own_gates_are_left_as_they_were(outage):
     result = holdoff.simulate(policy(*live), workload=outage).results["default"]
     assert all(use.held for use in result.gates.values())
     assert [attrs.asdict(gate) for gate in live] == before
-    assert live[2]._recent.events == 0
+    assert live[2]._state.recent.events == 0
 
 
 def test_what_live_gates_have_counted_makes_no_difference(outage, clock):
     bucket, budget, breaker, _ = live = gates()
     bucket.reserve(5)
     for _ in range(20):
-        budget._answered(False)
-        breaker._leave(breaker._enter(), False)
+        with pytest.raises(ConnectionError):
+            holdoff.retry(policy(budget, breaker, retries=0))(Flaky(ConnectionError))()
     assert breaker.state == "open"
     assert holdoff.simulate(policy(*live), workload=outage) == holdoff.simulate(policy(*gates()), workload=outage)
 

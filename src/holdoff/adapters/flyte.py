@@ -14,14 +14,16 @@ import weakref
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from holdoff import extras, telemetry
+from holdoff import clock, extras, telemetry
 from holdoff.config.load import load
 from holdoff.core.outcome import why
-from holdoff.core.policy import Policy, PolicySource
+from holdoff.core.policy import Policy, PolicySource, with_gates
+from holdoff.drivers import hosts
 from holdoff.drivers.arguments import source_of
-from holdoff.drivers.passage import Passage
-from holdoff.drivers.queue import RetryQueue
-from holdoff.gates.limiter import limiter_of
+from holdoff.drivers.queue.queue import RetryQueue
+from holdoff.engine.execution import Execution, Step
+from holdoff.gates import waiting
+from holdoff.gates.protocol import Wait
 
 with extras.required("flyte"):
     import flyte
@@ -65,19 +67,21 @@ def install(policy: PolicySource | None = None) -> None:
         telemetry.logger.warning("_F_USE_RUST_CONTROLLER is set, and Flyte's Rust controller does not use the policy")
     uninstall()
     process, enqueuer = controller_class._bg_process, _Enqueuer(source)
+    tokens = _Share(source, lambda place: place == "limiter")
+    slots = _Share(source, lambda place: place == "concurrency")
 
     async def hand_over(controller: Any, action: Any) -> None:
         await (process if action.is_started() else enqueuer.take)(controller, action)
 
     def limiter(own: Any) -> Any:
         """Aborts share the policy's limiter with enqueues, as they share the SDK's."""
-        return contextlib.nullcontext() if _has_token.get() else limiter_of(source.current) or own
+        return contextlib.nullcontext() if _has_token.get() else _passing(tokens) if tokens.current.gates else own
 
     controller_class._bg_process = hand_over
     _installed.callback(setattr, controller_class, "_bg_process", process)
     _override(controller_class, "_rate_limiter", limiter)
     _override(controller_class, "_enqueue_timeout", lambda own: source.current.attempt_timeout or own)
-    _override(controller_class, "_parent_action_semaphore", lambda own: _Children(source.current, own))
+    _override(controller_class, "_parent_action_semaphore", lambda own: _Children(slots, own))
 
 
 def uninstall() -> None:
@@ -106,38 +110,41 @@ def _override(cls: type, name: str, choose: Callable[[Any], Any]) -> None:
 class _Children:
     """The policy's concurrency limit in place of the SDK's semaphores. A child holds its slot until it has ended."""
 
-    def __init__(self, policy: Policy, semaphores: dict[str, asyncio.Semaphore]) -> None:
-        self._policy, self._semaphores, self.pop = policy, semaphores, semaphores.pop
+    def __init__(self, slots: PolicySource, semaphores: dict[str, asyncio.Semaphore]) -> None:
+        self._slots, self._semaphores, self.pop = slots, semaphores, semaphores.pop
 
     def __getitem__(self, parent: str) -> contextlib.AbstractAsyncContextManager[None]:
-        return self._slot(parent) if "concurrency" in self._policy.gates else self._semaphores[parent]
-
-    @contextlib.asynccontextmanager
-    async def _slot(self, parent: str) -> AsyncIterator[None]:
-        passage = Passage(self._policy._with_gates({"concurrency": self._policy.gates["concurrency"]}), parent)
-        try:
-            await passage.enter_async()
-            yield
-        finally:
-            passage.leave()
+        return _passing(self._slots, parent) if self._slots.current.gates else self._semaphores[parent]
 
 
-class _QueuePolicy:
-    """The queue's share of a policy. `_Children` enforces the concurrency limit, and the SDK the time-out.
+@contextlib.asynccontextmanager
+async def _passing(source: PolicySource, group: str | None = None) -> AsyncIterator[None]:
+    """Wait at a policy's gates, and hold what they give for as long as the block lasts."""
+    execution = Execution(source, hosts.QUEUE, group=group)
+    try:
+        while not isinstance(step := execution.next(clock.current.now()), Step):
+            assert execution.admission is not None
+            await waiting.suspend(execution.admission, step if isinstance(step, Wait) else Wait(step.retry_after or 1))
+        yield
+    finally:
+        execution.cancel()
+
+
+class _Share:
+    """A policy with some of its gates, by their places, and with no time-outs.
 
     The SDK must see its own deadline pass: that is how it finds out that its connections are dead.
     """
 
-    def __init__(self, source: PolicySource, sdk_limiter: Any) -> None:
-        self._source, self._sdk_limiter = source, sdk_limiter
+    def __init__(self, source: PolicySource, keeps: Callable[[str], bool], **defaults: Any) -> None:
+        self._source, self._keeps, self._defaults = source, keeps, defaults
         self._whole: Policy | None = None
 
     @property
     def current(self) -> Policy:
         if (whole := self._source.current) is not self._whole:
-            gates = {"limiter": self._sdk_limiter, **whole.gates}
-            gates.pop("concurrency", None)
-            self._whole, self._share = whole, whole._with_gates(gates)._without_timeouts()
+            gates = [gate for place, gate in {**self._defaults, **whole.gates}.items() if self._keeps(place)]
+            self._share, self._whole = with_gates(whole, gates, timeouts=False), whole
         return self._share
 
 
@@ -151,7 +158,8 @@ class _Enqueuer:
 
     async def take(self, controller: Any, action: Any) -> None:
         if controller not in self._queues:
-            policy = _QueuePolicy(self._source, vars(controller)["_rate_limiter"])
+            own = vars(controller)["_rate_limiter"]
+            policy = _Share(self._source, lambda place: place != "concurrency", limiter=own)  # `_Children` has that
             self._queues[controller] = await RetryQueue(policy, _launch, controller._workers).__aenter__()
         task = asyncio.create_task(self._see_through(controller, action))
         self._tasks.add(task)

@@ -4,14 +4,15 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any, Self
 
-from holdoff import extras
-from holdoff.core import outcome, values
+from holdoff import extras, marks
+from holdoff.core import values
 from holdoff.core.failure import Failure, FailureError
-from holdoff.core.policy import PolicySource
+from holdoff.core.policy import Policy, PolicySource, plan_of
 from holdoff.drivers.arguments import refuse_async_limiter, source_of
-from holdoff.drivers.call import call, call_async
-from holdoff.drivers.run import Hook, Options, Run
-from holdoff.drivers.watchdog import AttemptTimeout, timed_out
+from holdoff.drivers.calls.functions import call, call_async
+from holdoff.drivers.calls.run import Hook, Options, Run
+from holdoff.drivers.raising import raise_as_it_was
+from holdoff.engine.timeouts import AttemptTimeout, next_timeout
 from holdoff.readers.http import read_response
 
 with extras.required("httpx"):
@@ -27,8 +28,9 @@ _PHASES = {
     "write": httpx.WriteTimeout,
     "pool": httpx.PoolTimeout,
 }
-_OWN_ERRORS = {"breaker": httpx.ConnectError, "timeout": httpx.TimeoutException}
 _READ_AHEAD_BYTES = 65_536
+
+_Sent = tuple[httpx.Response | Exception, int]  # what the short cut's attempt gave, and `marks.latest` before it
 
 
 class _Retrying:
@@ -37,21 +39,23 @@ class _Retrying:
     def __init__(
         self, policy: PolicySource, also_methods: str | Iterable[str], on_retry: Hook | None, on_give_up: Hook | None
     ) -> None:
-        self._source, self._on_retry, self._on_give_up = source_of(policy), on_retry, on_give_up
+        self._source, self._options = source_of(policy), Options(on_retry, on_give_up, _unchanged, _read)
+        self._bare: Policy | None = None  # the policy, once it is known to need nothing for a first attempt
         also = map(values.named("also_methods", values.name), values.listed(also_methods))
         self._methods = {*_IDEMPOTENT, *(method.upper() for method in also)}
 
     def _run(self, request: httpx.Request) -> Run:
         host = request.url.netloc.decode()  # the rest of a URL may hold a secret
-        options = Options(
-            on_retry=self._on_retry,
-            on_give_up=self._on_give_up,
-            recover=_unchanged,
-            read_result=_read,
-            veto=lambda last: self._veto(request, last),
-            subject=f"{request.method} {host}",
-        )
-        return Run(self._source, options, host)
+        run = Run(self._source, self._options, f"{request.method} {host}", host)
+        run.veto = lambda last: self._veto(request, last)
+        return run
+
+    def _may_start_bare(self, policy: Policy) -> bool:
+        """Whether to take the short cut, on which a run is made only once the first attempt has failed."""
+        if policy.gates or policy.attempt_timeout or policy.progress_timeout or plan_of(policy).has_deadline:
+            return False
+        self._bare = policy
+        return True
 
     def _veto(self, request: httpx.Request, last: Any) -> str | None:
         if isinstance(last.__cause__ if isinstance(last, AttemptTimeout) else last, _NOTHING_SENT):
@@ -86,13 +90,27 @@ class RetryTransport(_Retrying, httpx.BaseTransport):
         self._transport = transport or httpx.HTTPTransport()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
+        sent: list[_Sent] = []
+        if (policy := self._source.current) is self._bare or self._may_start_bare(policy):
+            last_mark = marks.latest
+            try:
+                response = self._transport.handle_request(request)
+                if response.status_code < 400:
+                    response.request = request
+                    return response
+                sent.append((response, last_mark))
+            except Exception as error:
+                sent.append((error, last_mark))
+        return self._retry(request, sent)
+
+    def _retry(self, request: httpx.Request, sent: list[_Sent]) -> httpx.Response:
         run = self._run(request)
         with contextlib.ExitStack() as discard, _as_httpx_errors(run, request):
 
             def attempt() -> httpx.Response:
                 discard.close()
                 with _naming(request), _time_limit(run, request):
-                    response = self._transport.handle_request(request)
+                    response = _outcome_of(sent, run) if sent else self._transport.handle_request(request)
                     discard.callback(response.close)
                     response.request = request
                     if response.status_code >= 400 and not response.is_closed:
@@ -100,7 +118,7 @@ class RetryTransport(_Retrying, httpx.BaseTransport):
                         body.read_ahead()
                 return response
 
-            response: httpx.Response = call(run, attempt, (), {})
+            response: httpx.Response = call(run, attempt, ((), {}))
             discard.pop_all()
             return response
 
@@ -133,13 +151,27 @@ class AsyncRetryTransport(_Retrying, httpx.AsyncBaseTransport):
         self._transport = transport or httpx.AsyncHTTPTransport()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        sent: list[_Sent] = []
+        if (policy := self._source.current) is self._bare or self._may_start_bare(policy):
+            last_mark = marks.latest
+            try:
+                response = await self._transport.handle_async_request(request)
+                if response.status_code < 400:
+                    response.request = request
+                    return response
+                sent.append((response, last_mark))
+            except Exception as error:
+                sent.append((error, last_mark))
+        return await self._retry(request, sent)
+
+    async def _retry(self, request: httpx.Request, sent: list[_Sent]) -> httpx.Response:
         run = self._run(request)
         async with contextlib.AsyncExitStack() as discard:
 
             async def attempt() -> httpx.Response:
                 await discard.aclose()
                 with _naming(request), _time_limit(run, request):
-                    response = await self._transport.handle_async_request(request)
+                    response = _outcome_of(sent, run) if sent else await self._transport.handle_async_request(request)
                     discard.push_async_callback(response.aclose)
                     response.request = request
                     if response.status_code >= 400 and not response.is_closed:
@@ -148,7 +180,7 @@ class AsyncRetryTransport(_Retrying, httpx.AsyncBaseTransport):
                 return response
 
             with _as_httpx_errors(run, request):
-                response: httpx.Response = await call_async(run, attempt, (), {})
+                response: httpx.Response = await call_async(run, attempt, ((), {}))
             discard.pop_all()
             return response
 
@@ -226,6 +258,14 @@ class _ErrorBody(httpx.SyncByteStream, httpx.AsyncByteStream):
             await stream.aclose()
 
 
+def _outcome_of(sent: list[_Sent], run: Run) -> httpx.Response:
+    """Hand the short cut's attempt to a run, as its first."""
+    last, run.last_mark = sent.pop()
+    if isinstance(last, Exception):
+        raise_as_it_was(last)
+    return last
+
+
 def _read(response: httpx.Response) -> Failure | None:
     if isinstance(response.stream, _ErrorBody):
         with contextlib.suppress(httpx.DecodingError):  # a copy undoes any compression, and leaves the body unread
@@ -273,7 +313,7 @@ def _time_limit(run: Run, request: httpx.Request) -> Iterator[None]:
     except tuple(_PHASES[phase] for phase in capped) as error:
         if run.timeout != run.policy.attempt_timeout:
             raise
-        raise AttemptTimeout(timed_out("attempt", run.timeout)) from error
+        raise next_timeout(run.policy, progressed=True).error() from error
     finally:
         request.extensions["timeout"] = own
 
@@ -284,10 +324,12 @@ def _as_httpx_errors(run: Run, request: httpx.Request) -> Iterator[None]:
     try:
         yield
     except FailureError as own:
-        if (kind := _OWN_ERRORS.get(own.failure.code.partition(":")[0])) is None:
+        is_late = own.failure.code.startswith("timeout:")
+        if run.decision is None or (run.number and not is_late):  # or else a gate refused it
             raise
+        kind: type[httpx.TransportError] = httpx.TimeoutException if is_late else httpx.ConnectError
         if isinstance(own.__cause__, httpx.TimeoutException):
             kind = type(own.__cause__)
         error = kind(str(own.failure), request=request)
-        outcome.mark(error, run.policy.name, run.state.decision)
+        marks.mark(error, run.policy.name, run.decision)
         raise error from own.__cause__

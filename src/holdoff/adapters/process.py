@@ -28,7 +28,7 @@ from holdoff.adapters import process_keeper
 from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.state import StateError
-from holdoff.drivers.ports import Observation
+from holdoff.drivers.reconciler.ports import Observation
 from holdoff.readers.process import read_exit
 
 __all__ = ["ProcessLauncher"]

@@ -15,7 +15,7 @@ from holdoff import telemetry
 from holdoff.core import values
 from holdoff.core.failure import printable
 from holdoff.core.state import StateError
-from holdoff.drivers.ports import Stored, key_text
+from holdoff.drivers.reconciler.ports import Stored, key_text
 
 __all__ = ["SqliteStore"]
 

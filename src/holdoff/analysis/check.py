@@ -15,6 +15,7 @@ from holdoff.analysis.proof.longest import find_longest
 from holdoff.analysis.proof.report import Cycle, Note, Report, quoted
 from holdoff.analysis.words import counted
 from holdoff.core import plan, values
+from holdoff.core.classify import matcher_of
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.core.rule import Rule
 from holdoff.drivers.arguments import source_of
@@ -63,7 +64,7 @@ def analyse(policy: Policy, declared: Collection[str]) -> Report:
         name=policy.name,
         bounded=False if loops else None if undecided else True,
         max_attempts=None if bound is None else bound + 1,
-        exact=run is not None and length(run) == bound and not policy.classify._predicates,
+        exact=run is not None and length(run) == bound and not matcher_of(policy.classify).predicates,
         witness_attempts=None if run is None else length(run) + (not loops),
         max_wait=_finite(waits.longest_wait(game, caps, retries)) if knows_waits else None,
         max_wait_with_hints=(

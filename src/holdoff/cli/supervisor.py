@@ -14,8 +14,8 @@ from holdoff.cli import complain
 from holdoff.cli.state_file import read_state, write_state
 from holdoff.core.policy import Policy
 from holdoff.core.state import State
-from holdoff.drivers.ports import Observation, Stored
-from holdoff.drivers.reconciler import Reconciler
+from holdoff.drivers.reconciler.ports import Observation, Stored
+from holdoff.drivers.reconciler.reconciler import Reconciler
 
 _KEY = "command"  # the same whatever the command, so that a changed one still finds the child of the old
 _FORWARDED = (*ENDING_SIGNALS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)

@@ -10,7 +10,7 @@ from holdoff.config.parts import Part
 from holdoff.core import values
 from holdoff.core.gate import ROLES
 from holdoff.core.policy import Policy
-from holdoff.rules import BUILT_IN
+from holdoff.rules.built_in import BUILT_IN
 
 MAX_EXTENDS = 32
 

@@ -14,7 +14,7 @@ from holdoff.core.gate import ROLES
 from holdoff.core.pattern import Pattern
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
-from holdoff.rules import BUILT_IN
+from holdoff.rules.built_in import BUILT_IN
 
 OPTIONS = ("attempt_timeout", "progress_timeout", "max_hint", "long_hint", "endless")
 KEYS = ("extends", "classify", "rules", "env", *BUILT_IN, *ROLES, *OPTIONS)

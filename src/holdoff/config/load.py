@@ -8,14 +8,14 @@ from typing import Any
 
 import attrs
 
-from holdoff import telemetry
+from holdoff import locks, telemetry
 from holdoff.config import service_config, sources
 from holdoff.config.catalog import Catalog
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.core import values
 from holdoff.core.failure import printable
-from holdoff.core.gate import Gate
-from holdoff.core.policy import Policy
+from holdoff.core.policy import Policy, with_gates
+from holdoff.gates.protocol import LOCK, WATCHERS, Gate, retune, settings_of
 from holdoff.gates.shared.gate import only_settings
 
 Path = str | os.PathLike[str]
@@ -68,7 +68,7 @@ class Config:
         self._path = None if self._shown_path is None else os.path.abspath(self._shown_path)
         self._seen: bytes | str | None = None if self._shown_path is None else sources.read_bytes(self._shown_path)
         self._catalog = self._read(self._seen)
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
         self._policies: dict[str, Policy] = {}  # those that have been asked for, by folded name
         self._by_method: dict[str, Policy | None] = {}  # read on every gRPC call, so without the lock
         self._live: dict[str, LivePolicy] = {}
@@ -81,52 +81,28 @@ class Config:
 
     def policy(self, name: str) -> Policy:
         """A policy of the file, or a shipped one, as it is now."""
-        with self._lock:
-            return self._policy(name)
+        return self._lock.run(self._policy, name)
 
     def for_method(self, method: str) -> Policy | None:
         """The policy for the gRPC method `/pkg.Service/Method`, as it is now, or None if there is none.
 
         That is the one named `pkg.Service/Method`, or else `pkg.Service/*`, or else `default`.
         """
-        if method not in (known := self._by_method):
-            with self._lock:
-                known, defined = self._by_method, self.names
-                name = next((name for name in service_config.policy_names(method) if name in defined), None)
-                known[method] = None if name is None else self._policy(name)
-        return known[method]
+        known = self._by_method
+        return known[method] if method in known else self._lock.run(self._for_method, method)
 
     def live(self, name: str) -> LivePolicy:
         """A policy that follows the file: after `reload`, drivers go on under the new one with their counts."""
-        with self._lock:
-            return self._live.setdefault(values.fold(name), LivePolicy(self._policy(name)))
+        return self._lock.run(lambda: self._live.setdefault(values.fold(name), LivePolicy(self._policy(name))))
 
     def reload(self) -> bool:
-        """Read the file again. True if it has changed and is now in force. A bad edit is logged, and not used."""
-        if self._path is None:
-            return False
-        with self._lock:
-            content: bytes | str = b""
-            try:
-                if (content := sources.read_bytes(self._path)) == self._seen:
-                    return False
-                catalog = self._read(content)
-                # Not even for a shipped one of that name: a file that is half written has lost policies too.
-                dropped = set(map(values.fold, self.names)).difference(map(values.fold, catalog.names()))
-                if in_use := sorted(dropped.intersection(self._live)):
-                    raise ConfigError(f"{self._shown_path}: no longer has the policy {in_use[0]!r}, which is in use")
-                for name in self._live:
-                    catalog.build(name)
-            except ConfigError as error:
-                if (content or str(error)) != self._seen:
-                    telemetry.logger.error("keeping the last good policies: %s", printable(str(error)))
-                self._seen = content or str(error)
-                return False
-            self._seen, self._catalog, self._policies, self._by_method = content, catalog, {}, {}
-            for name, live in self._live.items():
-                live.current = self._policy(name)
-        telemetry.logger.info("reloaded %s", printable(self._path))
-        return True
+        """Read the file again. True if it has changed and is now in force. A bad edit is logged, and not used.
+
+        Safe in a signal handler. If that has interrupted this object, the reload follows, and the result is False.
+        """
+        changed: list[bool] = []
+        self._lock.run_soon(lambda: changed.append(self._reload()))
+        return any(changed)
 
     @contextlib.contextmanager
     def watching(self, every: values.Duration = 2.0) -> Iterator["Config"]:
@@ -145,8 +121,35 @@ class Config:
             stop.set()
             thread.join()
 
-    def _is_for_methods(self) -> bool:
-        return _is_json(self._path) or any(map(service_config.names_methods, self.names))
+    def _reload(self) -> bool:
+        if self._path is None:
+            return False
+        content: bytes | str = b""
+        try:
+            if (content := sources.read_bytes(self._path)) == self._seen:
+                return False
+            catalog = self._read(content)
+            # Not even for a shipped one of that name: a file that is half written has lost policies too.
+            dropped = set(map(values.fold, self.names)).difference(map(values.fold, catalog.names()))
+            if in_use := sorted(dropped.intersection(self._live)):
+                raise ConfigError(f"{self._shown_path}: no longer has the policy {in_use[0]!r}, which is in use")
+            for name in self._live:
+                catalog.build(name)
+        except ConfigError as error:
+            if (content or str(error)) != self._seen:
+                telemetry.logger.error("keeping the last good policies: %s", printable(str(error)))
+            self._seen = content or str(error)
+            return False
+        self._seen, self._catalog, self._policies, self._by_method = content, catalog, {}, {}
+        for name, live in self._live.items():
+            live.current = self._policy(name)
+        LOCK.run_soon(WATCHERS.wake)  # the gate that someone waits at may be gone
+        telemetry.logger.info("reloaded %s", printable(self._path))
+        return True
+
+    def _for_method(self, method: str) -> Policy | None:
+        name = next((name for name in service_config.policy_names(method) if name in self.names), None)
+        return self._by_method.setdefault(method, None if name is None else self._policy(name))
 
     def _read(self, content: bytes | None) -> Catalog:
         catalog = Catalog(None if content is None else parse(content, self._shown_path or ""), self._env)
@@ -157,8 +160,8 @@ class Config:
         folded = values.fold(name)
         if folded not in self._policies:
             policy, defined = self._catalog.build(name)
-            gates = {role: self._carry_over(defined.gate_identity(role), gate) for role, gate in policy.gates.items()}
-            self._policies[folded] = policy._with_gates(gates)
+            gates = [self._carry_over(defined.gate_identity(place), gate) for place, gate in policy.gates.items()]
+            self._policies[folded] = with_gates(policy, gates)
         return self._policies[folded]
 
     def _carry_over(self, identity: tuple[str, ...], new: Any) -> Any:
@@ -166,9 +169,14 @@ class Config:
         old = self._gates.setdefault(identity, new)
         if old is not new and type(old) is type(new):
             if isinstance(old, Gate):
-                old._retune(new)
+                retune(old, settings_of(new))
                 return old
             if (old.max_rate, old.time_period) == (new.max_rate, new.time_period):  # an AsyncLimiter is fixed
                 return old
         self._gates[identity] = new
         return new
+
+
+def is_for_methods(config: Config) -> bool:
+    """Whether a configuration gives policies to gRPC methods."""
+    return _is_json(config._path) or any(map(service_config.names_methods, config.names))

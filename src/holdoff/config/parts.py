@@ -13,8 +13,10 @@ from holdoff.gates.breaker import CircuitBreaker
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.budget import GrpcBudget, RetryBudget
 from holdoff.gates.concurrency import ConcurrencyLimit
-from holdoff.gates.shared import SharedGate, SharedGrpcBudget, SharedRetryBudget, SharedTokenBucket
-from holdoff.rules import BUILT_IN
+from holdoff.gates.shared.bucket import SharedTokenBucket
+from holdoff.gates.shared.budgets import SharedGrpcBudget, SharedRetryBudget
+from holdoff.gates.shared.gate import SharedGate
+from holdoff.rules.built_in import BUILT_IN
 
 BACKENDS = ("holdoff", "aiolimiter")
 # By role. A table gives the first class that has all of its keys.

@@ -20,11 +20,12 @@ from holdoff.config.sources import shipped_names
 from holdoff.core import backoff, codes, policy, rule, values
 from holdoff.core.classify import ENDING, RETRIED
 from holdoff.core.gate import ROLES
-from holdoff.gates import breaker, bucket, budget
+from holdoff.gates import breaker, budget, limiter
 from holdoff.gates.shared import address, gate
 from holdoff.gates.shared.bucket import fallback_rate
 from holdoff.gates.shared.budgets import fallback_floor
-from holdoff.rules import BUILT_IN, schedule
+from holdoff.rules import schedule
+from holdoff.rules.built_in import BUILT_IN
 
 Schema = dict[str, Any]
 
@@ -216,7 +217,7 @@ _BY_PARSER: dict[Any, Schema] = {
     **dict.fromkeys([values.rate, fallback_floor], _ref("rate")),
     **dict.fromkeys([values.positive_rate, fallback_rate], _above_zero("rate")),
     **dict.fromkeys([values.kinds, rule.optional_kinds], _ref("kinds")),
-    **dict.fromkeys([backoff.growth, bucket.burst_size], _number(minimum=1)),
+    **dict.fromkeys([backoff.growth, limiter.burst_size], _number(minimum=1)),
     backoff.jitter_name: {"enum": list(backoff.JITTERS)},
     policy.long_hint_name: {"enum": list(policy.LONG_HINTS)},
     schedule.durations: _list_of(_ref("duration"), at_least=1),

@@ -64,6 +64,11 @@ class Delay(Rule):
         return earlier + 1, wait
 
 
+def wait_range(rule: Delay) -> tuple[float, float]:
+    """The shortest and the longest wait of a rule's series, before jitter."""
+    return rule._range()
+
+
 def _default_max(rule: "Backoff") -> float:
     return max(30.0, rule.initial)
 

@@ -1,6 +1,7 @@
 """A failure is plain data: what happened, where, what the server asked for, and what caused it."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -11,6 +12,7 @@ MAX_CAUSES = 100  # in JSON that we read
 STORED_BYTES = 1300  # keeps a whole record under 2 KB
 _STORED_OUTER, _STORED_INNER = 4, 2
 _SURELY_SMALL = STORED_BYTES // 14  # JSON writes a character in up to 12 bytes
+_SMALL_IF_ASCII = STORED_BYTES // 7  # and an ASCII one in up to 6
 
 
 @attrs.frozen(slots=False)  # frozen classes are built faster without slots
@@ -50,13 +52,6 @@ class Failure:
             yield link
             link = link.cause
 
-    def _with_message(self, message: str) -> "Failure":
-        """A copy, made without the constructor's checks, which would cost a fifth of a retry."""
-        twin, fields = object.__new__(Failure), self.__dict__.copy()
-        fields["message"] = message
-        object.__setattr__(twin, "__dict__", fields)
-        return twin
-
     def __str__(self) -> str:
         """The whole chain on one line, with control characters escaped."""
         text = ", caused by ".join(
@@ -73,6 +68,43 @@ class Origin:
     classes: tuple[str, ...] = ()  # dotted names of an exception's class and its bases, nearest first
     leaves: tuple[Failure, ...] = ()  # of an exception group
     error: object = None  # for predicates
+
+
+origin_of: Callable[[Failure], Origin | None] = operator.attrgetter("_origin")
+_new, _set = object.__new__, object.__setattr__
+
+
+def as_read(
+    code: str,
+    message: str = "",
+    origin: Origin | None = None,
+    cause: Failure | None = None,
+    where: str = "",
+    retry_after: float | None = None,
+    no_retry: bool = False,
+    ran_for: float | None = None,
+) -> Failure:
+    """A failure from parts that are known to be right. The constructor's checks would cost a fifth of a retry."""
+    failure = _new(Failure)
+    fields = {
+        "code": code,
+        "message": message,
+        "cause": cause,
+        "where": where,
+        "retry_after": retry_after,
+        "no_retry": no_retry,
+        "ran_for": ran_for,
+        "_origin": origin,
+    }
+    _set(failure, "__dict__", fields)
+    return failure
+
+
+def with_origin(failure: Failure, origin: Origin | None, cause: Failure | None) -> Failure:
+    """A copy that says what it was read from. It gets `cause` unless it has one."""
+    copy = _new(Failure)
+    _set(copy, "__dict__", {**failure.__dict__, "cause": failure.cause or cause, "_origin": origin})
+    return copy
 
 
 class FailureError(Exception):
@@ -98,12 +130,10 @@ def first_hint(failure: Failure) -> Failure:
 def for_storage(failure: Failure) -> Failure:
     """The failure cut to a bounded size, holding on to no exception. Both ends of a long chain are kept."""
     origin = failure._origin
-    if (
-        failure.cause is None
-        and len(failure.code) + len(failure.message) + len(failure.where) <= _SURELY_SMALL
-        and (origin is None or (origin.error is None and not origin.leaves))
-    ):
-        return failure
+    if failure.cause is None and (origin is None or (origin.error is None and not origin.leaves)):
+        text = failure.code + failure.message + failure.where
+        if len(text) <= _SURELY_SMALL or (len(text) <= _SMALL_IF_ASCII and text.isascii()):
+            return failure
     links = list(failure.chain())
     del links[_STORED_OUTER:-_STORED_INNER]
     room = STORED_BYTES

@@ -1,31 +1,19 @@
 """What a policy knows of its gates: it carries them to the drivers, and the step never touches them."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, runtime_checkable
+import weakref
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
-import attrs
-
+# The roles that have a key of their own in a policy's table. A gate may also have a role that is not here.
 ROLES = ("limiter", "budget", "breaker", "concurrency")
 
 
-@attrs.define(eq=False)
-class Gate:
-    """A shared, mutable part of a policy that sees all keys. Every gate is safe across threads and loops."""
+class GateBase:
+    """All that the core sees of a `holdoff.Gate`."""
+
+    __slots__ = ()
 
     role: ClassVar[str]
-    if TYPE_CHECKING:
-        __attrs_attrs__: ClassVar[Any]
-
-    name: str = attrs.field(default="", kw_only=True)
-
-    def _label(self) -> str:
-        """The name under which the gate gives up: `breaker`, or `breaker.api` for a named one."""
-        return f"{self.role}.{self.name}" if self.name else self.role
-
-    def _retune(self, other: Self) -> None:
-        """Take another gate's settings, and keep what this one has counted."""
-        for field in attrs.fields(type(self)):
-            if field.init:
-                setattr(self, field.name, getattr(other, field.name))
+    name: str
 
 
 @runtime_checkable
@@ -38,3 +26,34 @@ class AsyncLimiter(Protocol):
     def has_capacity(self, amount: float = 1) -> bool: ...
 
     async def acquire(self, amount: float = 1) -> None: ...
+
+
+def label(gate: GateBase | AsyncLimiter) -> str:
+    """The name under which a gate gives up: `breaker`, or `breaker.api` for a named one."""
+    if not isinstance(gate, GateBase):
+        return "limiter"
+    return f"{gate.role}.{gate.name}" if gate.name else gate.role
+
+
+def place(gate: GateBase | AsyncLimiter) -> str:
+    """A gate's key in `policy.gates`: its role if that is built in, and otherwise its label."""
+    return gate.role if isinstance(gate, GateBase) and gate.role in ROLES else label(gate)
+
+
+def picklable(gate: GateBase | AsyncLimiter) -> object:
+    """What to pickle for a gate, so that the copy has its settings and fresh counts."""
+    return gate if isinstance(gate, GateBase) else _stand_ins.setdefault(id(gate), _LimiterSettings(gate))
+
+
+class _LimiterSettings:
+    """Loads as a new `AsyncLimiter`. One that has been used holds its event loop, and does not pickle itself."""
+
+    def __init__(self, limiter: AsyncLimiter) -> None:
+        self._limiter = limiter
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self._limiter), (self._limiter.max_rate, self._limiter.time_period)
+
+
+# One for each limiter while it is being pickled, so that policies that share a limiter still share its copy.
+_stand_ins = weakref.WeakValueDictionary[int, _LimiterSettings]()

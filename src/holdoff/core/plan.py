@@ -1,35 +1,63 @@
 """Which rules see which kinds, worked out and checked once, when a policy is built."""
 
+import math
 from collections.abc import Collection, Sequence
-
-import attrs
+from typing import Any
 
 from holdoff.core import values
 from holdoff.core.backoff import Backoff, Delay
-from holdoff.core.classify import ENDING, Classify
-from holdoff.core.rule import Rule
+from holdoff.core.classify import ENDING, Classify, matcher_of
+from holdoff.core.rule import Rule, memory_key
 
 # A give-up names these itself, so no rule may.
 RESERVED_NAMES = ("fatal", "server", "aborted")
 
 
-@attrs.frozen
-class Plan:
+class KindPlan:
     """What happens to one retried kind."""
 
-    voters: tuple[tuple[str, Rule], ...]  # memory keys and rules, by name
-    cutoffs: tuple[tuple[float, str], ...]  # seconds and rule names, by name
-    hint_spread: float  # the share that a winning hint may gain
+    __slots__ = ("cutoffs", "deadline", "hint_spread", "voters")
 
-    def missed(self, since: float, start: float) -> tuple[str, float, float] | None:
-        """The deadline that a retry at `start` would miss: its rule, the seconds gone by, and its limit."""
-        for after, name in self.cutoffs:
-            if start >= since + after:
-                return name, float(start - since), float(after)
+    def __init__(self, kind: str, rules: Sequence[Rule]) -> None:
+        seeing = [rule for rule in rules if rule.sees(kind)]
+        self.voters = tuple((memory_key(rule), rule) for rule in seeing)
+        self.cutoffs = tuple((after, rule.name) for rule in seeing if (after := _cutoff_of(rule)) is not None)
+        self.deadline = min((after for after, _ in self.cutoffs), default=math.inf)
+        spreads = any(isinstance(rule, Delay) and rule.jitter not in ("none", "grpc") for rule in seeing)
+        self.hint_spread = 0.1 if spreads else 0.0  # the share that a winning hint may gain
+
+
+class Plan:
+    """A policy's rules, arranged for the step."""
+
+    __slots__ = ("by_kind", "gates", "has_deadline", "matcher", "rules")
+
+    def __init__(self, classify: Classify, rules: Sequence[Rule]) -> None:
+        self.matcher = matcher_of(classify)
+        voting = _with_default_backoff(rules, self.matcher.retried)
+        self.rules = tuple((memory_key(rule), rule) for rule in voting)
+        self.by_kind = {kind: KindPlan(kind, voting) for kind in self.matcher.retried}
+        self.has_deadline = any(rule.cutoff() is not None for rule in rules)
+        self.gates: Any = None  # for the engine, which puts them in order when it first needs them
+
+    def missed(self, kind: str | None, since: float | None, start: float) -> tuple[str, float, float] | None:
+        """The deadline that an attempt at `start` would miss: its rule, the seconds gone by, and its limit.
+
+        `kind` is that of the last failure. Before the first, the deadlines for `transient` apply.
+        """
+        if since is not None and (planned := self.by_kind.get(kind or "transient")):
+            for after, name in planned.cutoffs:
+                if start >= since + after:
+                    return name, float(start - since), float(after)
         return None
 
+    def cutoff(self, kind: str | None, since: float | None) -> float:
+        """The time from which an attempt would miss a deadline. Infinite if there is none."""
+        planned = self.by_kind.get(kind or "transient")
+        return math.inf if since is None or planned is None else since + planned.deadline
 
-def with_default_backoff(rules: Sequence[Rule], kinds: Collection[str]) -> list[Rule]:
+
+def _with_default_backoff(rules: Sequence[Rule], kinds: Collection[str]) -> list[Rule]:
     unpaced = [kind for kind in kinds if not any(rule.paces and rule.sees(kind) for rule in rules)]
     if not unpaced:
         return list(rules)
@@ -38,15 +66,11 @@ def with_default_backoff(rules: Sequence[Rule], kinds: Collection[str]) -> list[
     return sorted([*rules, default], key=lambda rule: values.fold(rule.name))
 
 
-def plan_for(kind: str, rules: Sequence[Rule]) -> Plan:
-    seeing = [rule for rule in rules if rule.sees(kind)]
-    cutoffs = tuple((after, rule.name) for rule in seeing if (after := rule.cutoff()) is not None)
-    spreads = any(isinstance(rule, Delay) and rule.jitter not in ("none", "grpc") for rule in seeing)
-    return Plan(
-        voters=tuple((rule._memory_key(), rule) for rule in seeing),
-        cutoffs=cutoffs,
-        hint_spread=0.1 if spreads else 0.0,
-    )
+def _cutoff_of(rule: Rule) -> float | None:
+    after = rule.cutoff()
+    if after is None or after == math.inf:
+        return None
+    return values.named(f"the cutoff of rule {rule.name}", values.duration)(after)  # type: ignore[no-any-return]
 
 
 def check_rules(classify: Classify, rules: Sequence[Rule], endless: frozenset[str]) -> None:
@@ -71,12 +95,14 @@ def check_rules(classify: Classify, rules: Sequence[Rule], endless: frozenset[st
 
 def unbounded_kinds(classify: Classify, rules: Sequence[Rule]) -> set[str]:
     """The kinds that can occur and that no total or deadline sees."""
-    return {kind for kind in classify._reachable() if not any(rule.bounds and rule.sees(kind) for rule in rules)}
+    return {
+        kind for kind in matcher_of(classify).reachable() if not any(rule.bounds and rule.sees(kind) for rule in rules)
+    }
 
 
 def _check_kinds(setting: str, kinds: Collection[str], classify: Classify) -> None:
     for kind in sorted(kinds):
         if kind in ENDING:
             raise values.SettingError(setting, f"{kind} ends the work, so no rule sees it")
-        if kind not in classify._retried:
-            raise values.SettingError(setting, values.unknown("kind", kind, classify._retried))
+        if kind not in (retried := matcher_of(classify).retried):
+            raise values.SettingError(setting, values.unknown("kind", kind, retried))

@@ -1,6 +1,8 @@
 """The protocol that every rule type follows, inside this package or out."""
 
+import math
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any, ClassVar
 
 import attrs
@@ -31,7 +33,7 @@ class Exceeded:
     limit: float
 
 
-Vote = Exceeded | float | None
+Vote = Exceeded | float | timedelta | None
 
 
 def optional_kinds(value: str | Iterable[str] | None) -> frozenset[str] | None:
@@ -77,7 +79,26 @@ class Rule:
         """Seconds after the first event from which no retry may start, if the rule sets such a time."""
         return None
 
-    def _memory_key(self) -> str:
-        # With the type in the key, a rule that an edit turns into another type does not misread its past.
-        type_name = _default_name(self)
-        return type_name if values.fold(self.name) == type_name else f"{values.fold(self.name)}:{type_name}"
+
+def memory_key(rule: Rule) -> str:
+    """Where a rule's memory is kept. The type is part of it, so a rule that changes type does not misread its past."""
+    type_name = _default_name(rule)
+    return type_name if values.fold(rule.name) == type_name else f"{values.fold(rule.name)}:{type_name}"
+
+
+def checked_vote(rule: Rule, vote: object) -> Exceeded | float:
+    """A vote as the step uses it. One that could be neither obeyed nor stored is an error that names the rule."""
+    if isinstance(vote, timedelta):
+        return vote.total_seconds()
+    if isinstance(vote, Exceeded) and _is_finite(vote.count) and _is_finite(vote.limit):
+        return vote
+    if _is_finite(vote):
+        return vote  # type: ignore[return-value]
+    raise ValueError(f"rule {rule.name} voted {values.shown(vote)}; a vote is seconds, Exceeded(count, limit) or None")
+
+
+def _is_finite(number: Any) -> bool:
+    try:
+        return isinstance(number, int) or math.isfinite(number)
+    except TypeError:
+        return False

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from typing import Any
 
-from holdoff.core.gate import Gate
+from holdoff.core.gate import GateBase
 from holdoff.core.policy import Policy, PolicySource
 
 
@@ -15,14 +15,14 @@ def source_of(policy: object) -> PolicySource:
 
 
 def refuse_async_limiter(policy: Policy) -> None:
-    if not isinstance(policy.gates.get("limiter"), Gate | None):
+    if (limiter := policy.gates.get("limiter")) is not None and not isinstance(limiter, GateBase):
         cure = 'make the function `async def`, or use a TokenBucket (backend = "holdoff")'
         raise TypeError(f"policy {policy.name}: an AsyncLimiter works only in async code; {cure}")
 
 
 async def settle(result: object) -> None:
     """Await what a hook returned, if it needs that."""
-    if isinstance(result, Awaitable):
+    if result is not None and isinstance(result, Awaitable):
         await result
 
 

@@ -34,3 +34,13 @@ def hides_cancellation(error: BaseException, ambient: BaseException | None) -> b
         seen.add(id(context))
         context = context.__context__
     return False
+
+
+def drop_frames(error: BaseException) -> None:
+    """Take the tracebacks off an error and its causes, so that keeping it does not keep a handler's locals alive."""
+    unseen: list[BaseException | None] = [error]
+    while unseen:
+        if (link := unseen.pop()) is not None and link.__traceback__ is not None:
+            BaseException.with_traceback(link, None)
+            leaves = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+            unseen += [link.__cause__, link.__context__, *leaves]

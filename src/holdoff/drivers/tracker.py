@@ -1,24 +1,24 @@
 """`Tracker`: the policy's decisions for a controller that keeps its own queue."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
 from holdoff import clock as clocks
-from holdoff import telemetry
+from holdoff import locks, telemetry
 from holdoff.core import values
 from holdoff.core.decision import DONE, GIVE_UP, RETRY, Decision
 from holdoff.core.events import Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure
-from holdoff.core.policy import PolicySource, Random
+from holdoff.core.policy import Policy, PolicySource, Random
 from holdoff.core.state import State
 from holdoff.drivers.arguments import source_of
-from holdoff.drivers.run import FRESH
 from holdoff.readers.exceptions import read_for
+
+_FRESH = State()
 
 
 class Tracker:
-    """Keeps each key's state and decides. It never waits, and uses no gates. Safe across threads.
+    """Keeps each key's state and decides. It never waits, and leaves gates to a `Gatekeeper`. Safe across threads.
 
     Success and `forget` drop a key; a give-up stands until `forget`. With `forget_idle`, so does going that long
     without an event, counted from the key's retry time. That resets its limits, so it is off by default.
@@ -35,7 +35,7 @@ class Tracker:
         self._source, self._rng = source_of(policy), rng
         self._now = clock or (lambda: clocks.current.now())
         self._forget_idle: float | None = values.named("forget_idle", values.timeout)(forget_idle)
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
         self._states: dict[Hashable, State] = {}
         self._touched: OrderedDict[Hashable, float] = OrderedDict()  # oldest first; only with `forget_idle`
 
@@ -46,19 +46,18 @@ class Tracker:
         return self._apply(key, Progress(attempt))
 
     def failed(self, key: Hashable, error_or_failure: BaseException | Failure, attempt: int | None = None) -> Decision:
-        failure = read_for(error_or_failure, self._source.current.classify._predicates)
+        failure = read_for(error_or_failure, self._source.current)
         return self._apply(key, Failed(failure, attempt))
 
     def succeeded(self, key: Hashable, attempt: int | None = None) -> Decision:
         return self._apply(key, Succeeded(attempt))
 
     def forget(self, key: Hashable) -> None:
-        with self._lock:
-            self._drop(key)
+        self._lock.run_soon(self._drop, key)
 
     def state(self, key: Hashable) -> State:
         """What is remembered of a key. Asking changes nothing."""
-        return self._states.get(key, FRESH)
+        return self._states.get(key, _FRESH)
 
     def __len__(self) -> int:
         return len(self._states)
@@ -71,22 +70,26 @@ class Tracker:
 
     def _apply(self, key: Hashable, event: Event) -> Decision:
         policy = self._source.current
-        with self._lock:
-            now = self._now()
-            if self._forget_idle is not None:
-                self._drop_idle(now, self._forget_idle)
-                self._touched[key] = now
-                self._touched.move_to_end(key)
-            before = self._states.get(key, FRESH)
-            self._states[key], decision = policy.step(before, event, now, self._rng)
-            if decision.action is DONE:
-                self._drop(key)
-        if decision is not before.decision:  # a repeat was reported the first time
+        standing, decision = self._lock.run(self._step, policy, key, event)
+        if decision is not standing:  # a repeat was reported the first time
             if decision.action is RETRY:
                 telemetry.retried(policy.name, decision, key)
             elif decision.action is GIVE_UP:
                 telemetry.gave_up(policy.name, decision, key)
         return decision
+
+    def _step(self, policy: Policy, key: Hashable, event: Event) -> tuple[Decision, Decision]:
+        """The decision that stood before the event, and the one on it."""
+        now = self._now()
+        if self._forget_idle is not None:
+            self._drop_idle(now, self._forget_idle)
+            self._touched[key] = now
+            self._touched.move_to_end(key)
+        before = self._states.get(key, _FRESH)
+        self._states[key], decision = policy.step(before, event, now, self._rng)
+        if decision.action is DONE:
+            self._drop(key)
+        return before.decision, decision
 
     def _drop(self, key: Hashable) -> None:
         self._states.pop(key, None)

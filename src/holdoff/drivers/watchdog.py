@@ -4,16 +4,9 @@ import asyncio
 from math import inf
 from typing import Any
 
-from holdoff.core.failure import Failure, FailureError
-from holdoff.core.values import spell
-
-
-class AttemptTimeout(FailureError, TimeoutError):
-    """`timeout:attempt` or `timeout:progress`."""
-
-
-def timed_out(what: str, limit: float | None) -> Failure:
-    return Failure(f"timeout:{what}", f"no {'result' if what == 'attempt' else what} within {spell(limit or 0)}")
+from holdoff.core.policy import Policy
+from holdoff.engine.timeouts import AttemptTimeout as AttemptTimeout  # stored pickles look for it here
+from holdoff.engine.timeouts import Timeout, next_timeout
 
 
 class Watchdog:
@@ -22,36 +15,33 @@ class Watchdog:
     Its one timer is moved only when it would fire too late, so a run of quick attempts costs no timer each.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, policy: Policy) -> None:
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = self._attempt_at = self._progress_at = inf
-        self._attempt_timeout: float | None = None
-        self._progress_timeout: float | None = None
+        self._timer_at = self._started_at = inf
+        self._policy = policy
+        self._first = self._timeout = next_timeout(policy, progressed=False)
         self._task: asyncio.Task[Any] | None = None  # only while it runs the attempt's own code
         self._cancelling = 0
-        self._fired: Failure | None = None
+        self._fired: Timeout | None = None
 
-    def start(
-        self, attempt_timeout: float | None, progress_timeout: float | None, task: "asyncio.Task[Any] | None" = None
-    ) -> None:
-        """Set a new attempt's limits. Given a task that nobody has asked to cancel, watch it too."""
-        now = self._loop.time()
-        self._attempt_timeout, self._progress_timeout = attempt_timeout, progress_timeout
-        self._attempt_at = now + attempt_timeout if attempt_timeout else inf
-        self._progress_at = now + progress_timeout if progress_timeout else inf
-        self._task, self._cancelling = task, 0
-        if task is not None and (self._attempt_at < self._timer_at or self._progress_at < self._timer_at):
+    def start(self, policy: Policy, task: "asyncio.Task[Any] | None" = None) -> None:
+        """Time a new attempt. Given a task that nobody has asked to cancel, watch it too."""
+        if policy is not self._policy:
+            self._policy, self._first = policy, next_timeout(policy, progressed=False)
+        self._started_at, self._timeout, self._task, self._cancelling = self._loop.time(), self._first, task, 0
+        if task is not None and self._started_at + self._first[0] < self._timer_at:
             self._set_timer()
 
     def progress(self) -> None:
-        self._progress_at = inf
+        if self._timeout.name == "progress":
+            self._timeout = next_timeout(self._policy, progressed=True)
 
     def watch(self) -> None:
         """Watch the current task."""
         self._task = task = asyncio.current_task()
         self._cancelling = task.cancelling() if task else 0
-        if self._attempt_at < self._timer_at or self._progress_at < self._timer_at:
+        if self._started_at + self._timeout.seconds < self._timer_at:
             self._set_timer()
 
     def release(self, error: BaseException | None = None) -> BaseException | None:
@@ -59,13 +49,11 @@ class Watchdog:
         task, self._task = self._task, None
         if self._fired is None or task is None:
             return error
-        failure, self._fired = self._fired, None
+        timeout, self._fired = self._fired, None
         cancelled_by_others_too = task.uncancel() > self._cancelling
         if cancelled_by_others_too or not isinstance(error, asyncio.CancelledError | Exception):
             return error
-        timeout = AttemptTimeout(failure)
-        timeout.__cause__ = error  # its traceback shows where the attempt was stuck
-        return timeout
+        return timeout.error(error)
 
     def close(self) -> None:
         if self._timer is not None:
@@ -74,7 +62,7 @@ class Watchdog:
 
     def _set_timer(self) -> None:
         self.close()
-        self._timer_at = min(self._attempt_at, self._progress_at)
+        self._timer_at = self._started_at + self._timeout.seconds
         if self._timer_at < inf:
             self._timer = self._loop.call_at(self._timer_at, self._ring)
 
@@ -83,11 +71,8 @@ class Watchdog:
         self.close()
         if self._task is None or self._fired:
             return
-        if min(self._attempt_at, self._progress_at) > rang_for:
+        if self._started_at + self._timeout.seconds > rang_for:
             self._set_timer()
-            return
-        late = self._attempt_at <= self._progress_at
-        self._fired = (
-            timed_out("attempt", self._attempt_timeout) if late else timed_out("progress", self._progress_timeout)
-        )
-        self._task.cancel()
+        else:
+            self._fired = self._timeout
+            self._task.cancel()

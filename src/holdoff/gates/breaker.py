@@ -1,17 +1,16 @@
-"""A circuit breaker: closed until too many attempts fail, then open, then a few probes decide."""
+"""A circuit breaker: closed until too many attempts fail, then open, then a few probes decide.
 
-import threading
-from collections.abc import Callable
+Each state is an object that is replaced on every change, so an attempt admitted before a change has no say after it.
+"""
+
 from typing import ClassVar
 
 import attrs
 
-from holdoff import clock, telemetry
+from holdoff import clock
 from holdoff.core import values
-from holdoff.core.gate import Gate
+from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Refusal, Request
 from holdoff.gates.recent import Recent
-
-_ASK_AGAIN_SECONDS = 0.1  # while probes are out
 
 
 def failure_share(value: float | str) -> float:
@@ -20,7 +19,61 @@ def failure_share(value: float | str) -> float:
     return result
 
 
-@attrs.define(eq=False, field_transformer=values.settings, on_setattr=attrs.setters.NO_OP)
+class _Closed(Permit):
+    """A closed breaker, and the permit of every attempt that it admits."""
+
+    __slots__ = ("breaker", "recent")
+
+    def __init__(self, breaker: "CircuitBreaker") -> None:
+        self.breaker, self.recent = breaker, Recent()  # failures are marked
+
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        if outcome is None or (healthy := outcome.healthy) is None:
+            return
+        breaker, recent = self.breaker, self.recent
+        recent.add(now, breaker.window, not healthy)
+        if recent.marked and breaker._state is self:
+            recent.forget_old(now, breaker.window)
+            if recent.events >= breaker.min_calls and recent.marked >= breaker.failure_rate * recent.events - 1e-9:
+                breaker._change(_Open(breaker, now), request)
+
+
+class _Open(Permit):
+    """A breaker that is open or half open, and the permit of each probe."""
+
+    __slots__ = ("breaker", "passed", "probes", "since")
+
+    def __init__(self, breaker: "CircuitBreaker", since: float) -> None:
+        self.breaker, self.since, self.passed = breaker, since, 0
+        self.probes: dict[Request, float] = {}  # those that are out, with when they left
+
+    def open_for_another(self, now: float) -> float:
+        return 0.0 if self.since > now else max(0.0, self.since + self.breaker.open_for - now)
+
+    def admit(self, request: Request, now: float) -> Answer:
+        breaker, left = self.breaker, self.open_for_another(now)
+        # A probe that never reports back gives up its place after `open_for`, so none can wedge the breaker.
+        out = sum(now - since < breaker.open_for for since in self.probes.values())
+        if left or out >= max(1, breaker.probes - self.passed):
+            return Refusal(left, "open")
+        self.probes[request] = now
+        return self
+
+    def progress(self, request: Request, now: float) -> None:
+        self.release(request, Outcome(healthy=True), now)  # a probe may go on for hours
+
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        breaker, was_out = self.breaker, self.probes.pop(request, None) is not None
+        if outcome is None or outcome.healthy is None or not was_out or breaker._state is not self:
+            return
+        self.passed += outcome.healthy
+        if not outcome.healthy:
+            breaker._change(_Open(breaker, now), request)
+        elif self.passed >= breaker.probes:
+            breaker._change(_Closed(breaker), request)
+
+
+@attrs.define(eq=False, field_transformer=values.settings)
 class CircuitBreaker(Gate):
     """Opens when `failure_rate` of at least `min_calls` attempts in `window` have failed.
 
@@ -46,65 +99,22 @@ class CircuitBreaker(Gate):
         default=3, converter=values.positive_count, metadata={"doc": "Attempts that must succeed to close it."}
     )
 
-    # A simulation gives its copy another time, and keeps it quiet.
-    _now: Callable[[], float] = attrs.field(init=False, repr=False, default=clock.now)
-    _report: Callable[[str, str], object] = attrs.field(init=False, repr=False, default=telemetry.breaker_changed)
-    _lock: threading.Lock = attrs.field(init=False, repr=False, factory=threading.Lock)
-    # Failures are marked. It is replaced on every change of state, and doubles as the ticket of a closed
-    # breaker, so an attempt admitted before a change has no say after it.
-    _recent: Recent = attrs.field(init=False, repr=False, factory=Recent)
-    _opened_at: float | None = attrs.field(init=False, repr=False, default=None)
-    _probing: dict[object, float] = attrs.field(init=False, repr=False, factory=dict)  # ticket -> when it left
-    _passed: int = attrs.field(init=False, repr=False, default=0)
+    _state: _Closed | _Open = attrs.field(init=False, repr=False, default=attrs.Factory(_Closed, takes_self=True))
 
     @property
     def state(self) -> str:
         """`closed`, `open` or `half_open`."""
-        return "closed" if self._opened_at is None else "open" if self._open_for_another() else "half_open"
+        if isinstance(state := self._state, _Closed):
+            return "closed"
+        return "open" if state.open_for_another(clock.current.now()) else "half_open"
 
-    def _open_for_another(self) -> float:
-        opened_at, now = self._opened_at, self._now()
-        return 0.0 if opened_at is None or opened_at > now else max(0.0, opened_at + self.open_for - now)
+    def admit(self, request: Request, now: float) -> Answer:
+        state = self._state
+        return state.admit(request, now) if type(state) is _Open else state
 
-    def _ask_again_in(self) -> float:
-        left = self._open_for_another()
-        return max(left, 1e-3) if left else min(_ASK_AGAIN_SECONDS, self.open_for)  # a rounding error is no wait
+    def withdraw(self, request: Request, now: float) -> None:
+        self._state.release(request, None, now)
 
-    def _enter(self) -> object | None:
-        """A ticket for one attempt, or None if it is refused."""
-        with self._lock:
-            if self._opened_at is None:
-                return self._recent
-            if self._open_for_another():
-                return None
-            # A probe that never reports back gives up its place after `open_for`, so none can wedge the breaker.
-            now = self._now()
-            out = sum(now - left < self.open_for for left in self._probing.values())
-            if out >= max(1, self.probes - self._passed):
-                return None
-            ticket = object()
-            self._probing[ticket] = now
-            return ticket
-
-    def _honours(self, ticket: object) -> bool:
-        """Whether the breaker has stayed as it was since it gave out the ticket."""
-        return ticket is self._recent or ticket in self._probing
-
-    def _leave(self, ticket: object, healthy: bool | None) -> None:
-        """Hand a ticket back. None is no verdict: the attempt was cancelled, or failed by its own fault."""
-        with self._lock:
-            was_probe = self._probing.pop(ticket, None) is not None
-            if healthy is None or not (was_probe or ticket is self._recent):
-                return
-            now, recent = self._now(), self._recent
-            if was_probe:
-                self._passed += healthy
-                if healthy and self._passed < self.probes:
-                    return
-            else:
-                recent.add(now, self.window, marked=not healthy)
-                if recent.events < self.min_calls or recent.marked < self.failure_rate * recent.events - 1e-9:
-                    return
-            closes = was_probe and healthy
-            self._opened_at, self._recent, self._probing, self._passed = (None if closes else now, Recent(), {}, 0)
-        self._report(self._label(), "closed" if closes else "open")
+    def _change(self, state: _Closed | _Open, request: Request) -> None:
+        self._state = state
+        request.report(self, "closed" if isinstance(state, _Closed) else "open")

@@ -1,44 +1,117 @@
-"""A token bucket for many threads and loops.
+"""A token bucket.
 
-A waiter takes its tokens at once, leaving the balance in debt, and sleeps until the debt ahead of it is paid.
-So the order is first come, first served, and nobody depends on another thread or loop to be woken. When a
-waiter is cancelled, each one behind it is moved up as it reaches the front.
+A token is taken only at the moment when it is used. So a waiter that leaves has cost nothing, and waiters that a
+stalled loop wakes together still go one token apart.
 """
 
-import contextlib
 import math
-import threading
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Generator
-from typing import Any, Self
+from collections.abc import Awaitable, Generator
+from typing import Any
 
 import attrs
 
 from holdoff import clock
 from holdoff.core import values
-from holdoff.gates.limiter import READY, Limiter
+from holdoff.gates.limiter import BURST_DOC, RATE_DOC, READY, Limiter, burst_size, check_tokens
+from holdoff.gates.line import Line
+from holdoff.gates.protocol import LOCK, Answer, Outcome, Permit, Request
 
-_SLACK = 1e-9  # of a token, for rounding: ten tenths make a whole one
-RATE_DOC = "Tokens a second, or text such as 100/s or 600/min."
-BURST_DOC = "Tokens that can be saved up, and spent at once."
-
-
-def burst_size(value: float | str) -> float:
-    if (result := values.number(value)) < 1:
-        raise ValueError("must be at least 1")
-    return result
+_ROUNDING = 1e-9  # of a token: ten tenths make a whole one
+# Timers fire late. While anyone waits, the bucket holds this much more, or a fast rate could not be reached.
+_CATCH_UP_SECONDS = 0.01
 
 
-@attrs.define(eq=False)
-class _Waiter:
-    tokens: float
-    on_moved: Callable[[], object]
-    due: float = 0.0
+class _Reservation(Request):
+    """The place of a `reserve` that came behind waiters. It never asks again."""
 
-    def rearm(self) -> None:
-        """Tell it, from any thread, that `due` has changed."""
-        with contextlib.suppress(RuntimeError):  # its loop has closed
-            self.on_moved()
+
+class _Tokens(Permit):
+    """A bucket's counts, and the permit for every token."""
+
+    __slots__ = ("balance", "burst", "line", "pollers", "rate", "stamp", "unclaimed")
+
+    def __init__(self, bucket: "TokenBucket") -> None:
+        self.rate, self.burst = bucket.rate, bucket.burst
+        self.balance, self.stamp = 0.0, -math.inf  # the tokens at that time; below 0 after a `reserve`
+        self.line, self.pollers = Line(), Line()  # pollers are behind everyone in the line
+        # The first in line left while its token was there, so anyone may have it. Or else callers whose time-outs
+        # are shorter than a turn of their loop would each leave before they could be woken.
+        self.unclaimed = False
+
+    def take_free(self, n: float, now: float) -> bool:
+        """The short cut: take tokens that are there, and that nobody waits for."""
+        balance = self.balance + (now - self.stamp) * self.rate
+        if balance >= n and now >= self.stamp and not self.line:
+            self.balance, self.stamp = (balance if balance < self.burst else self.burst) - n, now
+            return True
+        return False
+
+    def take_in_turn(self, request: Request, now: float) -> Answer:
+        line = self.line if request.queues else self.pollers
+        if self.stamp > now + 1e-3 and not self.line:  # a test has changed clocks: start full on the new one
+            self.stamp = -math.inf
+        self.refill(now)
+        place = line.get(request)
+        is_turn = place is not None and (place is self.line.first() or place.due <= now + 1e-6)
+        if (is_turn or self.unclaimed or not self.line) and self.holds(request.cost):
+            self.balance, self.unclaimed = self.balance - request.cost, False
+            if place is not None and place is not line.first():
+                self.line.drop_absent(now)
+                self.pollers.drop_absent(now)
+            line.leave(request)
+            self.move_up()
+            return self
+        place = line.join(request)
+        ahead = line.ahead_of(place) + (0.0 if request.queues else self.line.wanted)
+        return line.come_back(place, (ahead + request.cost - self.balance) / self.rate, now)
+
+    def take_at_once(self, n: float, now: float, on_credit: bool) -> float:
+        """Seconds until `n` tokens are free. They are taken if that is 0, or on credit."""
+        self.refill(now)
+        self.line.drop_absent(now)
+        self.move_up()
+        if self.balance >= self.line.wanted + n - _ROUNDING:
+            self.balance -= n
+            return 0.0
+        wait = (self.line.wanted + n - self.balance) / self.rate
+        if on_credit and self.line:
+            reservation = _Reservation()
+            reservation.cost = n
+            self.line.join(reservation).due = now + wait
+        elif on_credit:
+            self.balance -= n
+        return wait
+
+    def leave(self, request: Request, now: float) -> None:
+        self.refill(now)
+        if (first := self.line.first()) is not None and first.request is request and self.holds(request.cost):
+            self.unclaimed = len(self.line) > 1
+        (self.line if request.queues else self.pollers).leave(request)
+        self.move_up()
+
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        if outcome is None:
+            self.balance = min(self.balance + request.cost, self.burst)
+            self.move_up()
+
+    def refill(self, now: float) -> None:
+        if now > self.stamp:
+            first = self.line.first()  # which may want more than a burst that has been lowered since
+            most = max(self.burst, first.request.cost) + self.rate * _CATCH_UP_SECONDS if first else self.burst
+            self.balance, self.stamp = min(self.balance + (now - self.stamp) * self.rate, most), now
+
+    def holds(self, n: float) -> bool:
+        return self.balance >= n - _ROUNDING - self.rate * math.ulp(self.stamp)
+
+    def move_up(self) -> None:
+        """Wake the first in line if its tokens will be there before it comes back."""
+        while (first := self.line.first()) is not None and isinstance(first.request, _Reservation):
+            # Its caller cannot be told to go sooner, so nobody else may have the token of that time.
+            full_when_due = self.burst - (first.due - self.stamp) * self.rate
+            self.balance = min(self.balance, full_when_due) - first.request.cost
+            self.line.leave(first.request)
+        if first is not None and self.stamp + (first.request.cost - self.balance) / self.rate < first.due - 1e-5:
+            first.request.wake()
 
 
 class _Later:
@@ -51,166 +124,54 @@ class _Later:
         return self._bucket.acquire().__await__()
 
 
-@attrs.define(eq=False, field_transformer=values.settings, on_setattr=attrs.setters.NO_OP)
+@attrs.define(eq=False, field_transformer=values.settings)
 class TokenBucket(Limiter):
     """Allows `rate` tokens a second, and `burst` at once. It starts full, and belongs to no thread or loop."""
 
     rate: float = attrs.field(converter=values.positive_rate, metadata={"doc": RATE_DOC})
     burst: float = attrs.field(default=1, converter=burst_size, metadata={"doc": BURST_DOC})
 
-    _lock: threading.Lock = attrs.field(init=False, repr=False, factory=threading.Lock)
-    _balance: float = attrs.field(init=False, repr=False, default=0.0)  # at `_stamp`; below 0 when in debt
-    _stamp: float = attrs.field(init=False, repr=False, default=-math.inf)  # never goes back
-    _waiters: OrderedDict[_Waiter, None] = attrs.field(init=False, repr=False, factory=OrderedDict)
-    _owed: float = attrs.field(init=False, repr=False, default=0.0)  # the waiters' tokens, summed
+    _tokens: _Tokens = attrs.field(init=False, repr=False, default=attrs.Factory(_Tokens, takes_self=True))
+
+    def admit(self, request: Request, now: float) -> Answer:
+        tokens = self._tokens
+        if not tokens.pollers and tokens.take_free(request.cost, now):
+            return tokens
+        return tokens.take_in_turn(request, now)
+
+    def withdraw(self, request: Request, now: float) -> None:
+        self._tokens.leave(request, now)
+
+    def retuned(self, now: float) -> None:
+        tokens = self._tokens
+        if tokens.stamp > -math.inf:
+            tokens.refill(now)  # the time so far earns at the old rate
+        tokens.rate, tokens.burst, tokens.balance = self.rate, self.burst, min(tokens.balance, self.burst)
+        tokens.move_up()
 
     def try_acquire(self, n: float = 1, *, now: float | None = None) -> bool:
         """Take `n` tokens if they are free now."""
-        self._check(n, now)
-        with self._lock:
-            return n <= self.burst and not self._take(n, clock.current.now() if now is None else now, False)
+        check_tokens(n)
+        return n <= self.burst and not LOCK.run(self._take, n, now, False)
 
     def reserve(self, n: float = 1, *, now: float | None = None) -> float:
         """Take `n` tokens, and return the seconds to wait before using them."""
-        self._check(n, now, self.burst)
-        with self._lock:
-            return self._take(n, clock.current.now() if now is None else now, True)
-
-    async def acquire(self, n: float = 1) -> None:
-        if n == 1 and self._grab():
-            return
-        import asyncio
-
-        loop, timers = asyncio.get_running_loop(), list[clock.Timer]()
-        served = loop.create_future()
-
-        def serve(due: float) -> None:
-            if not served.done() and due >= waiter.due:  # or else a later timer has been set
-                served.set_result(None)
-
-        def set_timer() -> None:
-            if not served.done():
-                due = waiter.due
-                timers.append(clock.current.call_later(max(0.0, due - clock.current.now()), lambda: serve(due)))
-
-        waiter = _Waiter(n, lambda: loop.call_soon_threadsafe(set_timer))
-        refund = self._join(waiter)
-        try:
-            set_timer()
-            await served
-            refund = 0
-        finally:
-            self._leave(waiter, refund)
-            for timer in timers:
-                timer.cancel()
-
-    def acquire_sync(self, n: float = 1) -> None:
-        if not (n == 1 and self._grab()):
-            self._acquire_by(math.inf, n)
-
-    def _acquire_by(self, limit: float, n: float = 1) -> bool:
-        moved = threading.Event()
-        waiter = _Waiter(n, moved.set)
-        refund = self._join(waiter)
-        try:
-            while clock.current.wait(moved, max(0.0, min(waiter.due, limit) - clock.current.now())):
-                moved.clear()
-            refund = 0 if waiter.due <= limit else refund
-        finally:
-            self._leave(waiter, refund)
-        return not refund
+        check_tokens(n, self.burst)
+        return LOCK.run(self._take, n, now, True)
 
     def __aenter__(self) -> Awaitable[None]:
-        """The short cut for one free token. Anything else is left to `_take`."""
-        now, lock = clock.current.now(), self._lock
-        lock.acquire()  # cheaper than `with`
+        # Cheaper than `LOCK.run`, and as safe: `take_free` calls nothing, so nothing interrupts it half way.
+        mutex = LOCK.mutex
         try:
-            balance = self._balance + (now - self._stamp) * self.rate
-            if balance >= 1.0 and now >= self._stamp and not self._waiters:
-                self._balance, self._stamp = (balance if balance < self.burst else self.burst) - 1.0, now
-                return READY
+            mutex.acquire()
+            return READY if self._tokens.take_free(1.0, clock.current.now()) else _Later(self)
         finally:
-            lock.release()
-        return _Later(self)
+            try:  # noqa: SIM105
+                mutex.release()
+            except RuntimeError:  # interrupted while it waited for the lock
+                pass
 
-    def _grab(self) -> bool:
-        return self.__aenter__() is READY
-
-    def _has_free(self) -> bool:
-        with self._lock:
-            self._take(0.0, self._now(), False)
-            return not self._waiters and self._balance >= 1 - _SLACK
-
-    async def _poll(self) -> float:
-        with self._lock:
-            return self._take(1.0, self._now(), False)
-
-    def _interval(self) -> float:
-        return 1 / self.rate
-
-    def _retune(self, other: Self) -> None:
-        with self._lock:
-            if self._stamp > -math.inf:
-                self._take(0.0, clock.current.now(), False)  # time so far earns at the old rate
-            Limiter._retune(self, other)
-            self._balance = min(self._balance, self.burst)
-            waiters, ahead = list(self._waiters), -self._owed - self._balance
-            for waiter in waiters:
-                ahead += waiter.tokens
-                waiter.due = self._stamp + max(0.0, ahead) / self.rate
-        for waiter in waiters:
-            waiter.rearm()
-
-    def _now(self) -> float:
-        """Needs the lock."""
-        now = clock.current.now()
-        if self._stamp > now + 1e-3 and not self._waiters:  # a test has changed clocks: start full on the new one
-            self._stamp = -math.inf
-        return now
-
-    def _take(self, n: float, now: float, on_credit: bool) -> float:
-        """Seconds until `n` tokens are free. They are taken if that is 0, or on credit. Needs the lock."""
-        balance = self._balance
-        if now > self._stamp:
-            balance += (now - self._stamp) * self.rate
-            if balance > self.burst:
-                balance = self.burst
-            self._stamp = now
-        if balance >= n - _SLACK:
-            self._balance = balance - n
-            return 0.0
-        self._balance = balance - n if on_credit else balance
-        return (n - balance) / self.rate
-
-    def _join(self, waiter: _Waiter) -> float:
-        self._check(waiter.tokens, None, self.burst)
-        with self._lock:
-            now = self._now()
-            wait = self._take(waiter.tokens, now, True)
-            waiter.due = now + wait
-            self._waiters[waiter] = None
-            self._owed += waiter.tokens
-        clock.current.note_wait(wait)
-        return waiter.tokens
-
-    def _leave(self, waiter: _Waiter, refund: float) -> None:
-        with self._lock:
-            del self._waiters[waiter]
-            self._owed = self._owed - waiter.tokens if self._waiters else 0.0
-            self._balance = min(self._balance + refund, self.burst)
-            if (first := next(iter(self._waiters), None)) is None:
-                return
-            due = self._stamp + (first.tokens - self._owed - self._balance) / self.rate
-            if due > first.due - 1e-6:
-                return
-            first.due = due
-        first.rearm()
-
-    @staticmethod
-    def _check(n: float, now: float | None, most: float = math.inf) -> None:
-        if not n >= 0:
-            raise ValueError(f"cannot take {n} tokens")
-        if n > most:
-            raise ValueError(f"cannot take {n} tokens at once: the burst is {most:g}")
+    def _take(self, n: float, now: float | None, on_credit: bool) -> float:
         if now is not None and not math.isfinite(now):
             raise ValueError(f"now: {now} is not a time")
+        return self._tokens.take_at_once(n, clock.current.now() if now is None else now, on_credit)

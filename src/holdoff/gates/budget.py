@@ -1,58 +1,77 @@
 """Retry budgets: limits on how much of all traffic may be retries. First attempts are never refused."""
 
 import math
-import threading
 from collections.abc import Callable
 from typing import ClassVar
 
 import attrs
 
-from holdoff import clock
 from holdoff.core import values
-from holdoff.core.gate import Gate
+from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Refusal, Request
 from holdoff.gates.recent import Recent
 
-# A queue in which every item is a retry earns no budget, and would wait for ever. So a driver that waits
-# gets one retry through once none has been allowed for this long.
-TRICKLE_SECONDS = 1.0
-ASK_AGAIN_SECONDS = 0.1
+_TRICKLE_SECONDS = 1.0
+_SPENT = Refusal(reason="spent")
 
 
-@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
-class Budget(Gate):
-    role: ClassVar[str] = "budget"
+class Paid(Permit):
+    """A retry that a budget has allowed. If it never starts, `refund` undoes the payment."""
 
-    _lock: threading.Lock = attrs.field(init=False, repr=False, factory=threading.Lock)
-    _now: Callable[[], float] = attrs.field(init=False, repr=False, default=clock.now)  # a simulation has its own
-    _dry_since: float | None = attrs.field(init=False, repr=False, default=None)
+    __slots__ = ("_refund",)
+    lasting = True
 
-    def _requested(self) -> None:
-        """A first attempt is being sent."""
+    def __init__(self, refund: Callable[[float], object] = lambda now: None) -> None:
+        self._refund = refund
 
-    def _answered(self, healthy: bool) -> None:
-        """An attempt succeeded, or failed through the service's fault."""
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        if outcome is None:
+            self._refund(now)
 
-    def _spend(self, now: float) -> bool:
-        """Pay for one retry if the budget allows it. Called with the lock held."""
-        raise NotImplementedError
 
-    def _allow(self, *, patient: bool = False) -> bool:
-        """May one retry go? `patient` is for a driver that will wait if it may not."""
-        with self._lock:
-            now = self._now()
-            return self._or_trickle(self._spend(now), patient, now)
+class Trickle:
+    """Lets one retry of a patient driver through for each second in which none was allowed.
 
-    async def _allow_async(self, *, patient: bool = False) -> bool:
-        return self._allow(patient=patient)
+    A queue in which every item is a retry earns no budget, and would otherwise wait for ever.
+    """
 
-    def _or_trickle(self, allowed: bool, patient: bool, now: float) -> bool:
-        if allowed:
+    _dry_since: float | None = None
+
+    def answer(self, paid: Permit | None, unpaid: Permit, request: Request, now: float) -> Answer:
+        if paid is not None:
             self._dry_since = None
-        elif patient and self._dry_since is None:
+        elif request.patient and self._dry_since is None:
             self._dry_since = now
-        elif patient and self._dry_since is not None and now - self._dry_since >= TRICKLE_SECONDS:
-            self._dry_since, allowed = now, True
-        return allowed
+        elif request.patient and self._dry_since is not None and now - self._dry_since >= _TRICKLE_SECONDS:
+            self._dry_since, paid = now, unpaid
+        return paid or _SPENT
+
+
+class Traffic(Permit):
+    """A `RetryBudget`'s counts, and the permit of every first attempt."""
+
+    __slots__ = ("floor_free_at", "recent")
+
+    def __init__(self) -> None:
+        self.recent, self.floor_free_at = Recent(), -math.inf  # retries are marked
+
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        if outcome is None:
+            self.recent.take_back(marked=False)
+
+    def pay(self, ratio: float, floor: float, window: float, now: float) -> Paid | None:
+        recent = self.recent
+        recent.forget_old(now, window)
+        if recent.marked + 1 <= ratio * (recent.events - recent.marked) + 1e-9:
+            recent.add(now, window, marked=True)
+            return Paid(lambda now: recent.take_back(marked=True))
+        if not floor:
+            return None
+        # The floor saves up one second's worth, or one retry if that is more.
+        free_at = max(min(self.floor_free_at, now + 1e-6), now - max(1.0, 1 / floor)) + 1 / floor
+        if free_at > now + 1e-6:
+            return None
+        self.floor_free_at = free_at
+        return Paid(lambda now: setattr(self, "floor_free_at", self.floor_free_at - 1 / floor))
 
 
 def retry_share(value: float | str) -> float:
@@ -61,9 +80,11 @@ def retry_share(value: float | str) -> float:
     return result
 
 
-@attrs.define(eq=False, field_transformer=values.settings, on_setattr=attrs.setters.NO_OP)
-class RetryBudget(Budget):
+@attrs.define(eq=False, field_transformer=values.settings)
+class RetryBudget(Gate):
     """Allows retries up to `ratio` of the first attempts in the last `window`, plus `floor` a second."""
+
+    role: ClassVar[str] = "budget"
 
     ratio: float = attrs.field(
         default=0.2, converter=retry_share, metadata={"doc": "Retries allowed for each first attempt: 0.2 or 20%."}
@@ -75,30 +96,15 @@ class RetryBudget(Budget):
         default=10.0, converter=values.positive_duration, metadata={"doc": "How long a first attempt counts."}
     )
 
-    _recent: Recent = attrs.field(init=False, repr=False, factory=Recent)  # retries are marked
-    _floor_free_at: float = attrs.field(init=False, repr=False, default=-math.inf)
+    _traffic: Traffic = attrs.field(init=False, repr=False, factory=Traffic)
+    _trickle: Trickle = attrs.field(init=False, repr=False, factory=Trickle)
 
-    def _requested(self) -> None:
-        with self._lock:
-            self._recent.add(self._now(), self.window, marked=False)
-
-    def _spend(self, now: float) -> bool:
-        return self._spend_with_floor(now, self.floor)
-
-    def _spend_with_floor(self, now: float, floor: float) -> bool:
-        recent = self._recent
-        recent.forget_old(now, self.window)
-        if recent.marked + 1 <= self.ratio * (recent.events - recent.marked) + 1e-9:
-            recent.add(now, self.window, marked=True)
-            return True
-        if not floor:
-            return False
-        # The floor saves up one second's worth, or one retry if that is more.
-        free_at = max(min(self._floor_free_at, now + 1e-6), now - max(1.0, 1 / floor)) + 1 / floor
-        if free_at > now + 1e-6:
-            return False
-        self._floor_free_at = free_at
-        return True
+    def admit(self, request: Request, now: float) -> Answer:
+        traffic = self._traffic
+        if request.attempt == 1:
+            traffic.recent.add(now, self.window, False)
+            return traffic
+        return self._trickle.answer(traffic.pay(self.ratio, self.floor, self.window, now), Paid(), request, now)
 
 
 def thousandths(value: float | str) -> float:
@@ -108,9 +114,35 @@ def thousandths(value: float | str) -> float:
     return math.floor(result * 1000 + 1e-6) / 1000
 
 
-@attrs.define(eq=False, field_transformer=values.settings, on_setattr=attrs.setters.NO_OP)
-class GrpcBudget(Budget):
+class TokenCount(Permit):
+    """A `GrpcBudget`'s counter, in exact thousandths of a token, and the permit of every attempt."""
+
+    __slots__ = ("ceiling", "earned", "missing")
+    lasting = True
+
+    def __init__(self, budget: "GrpcBudget") -> None:
+        self.missing = 0  # below the ceiling
+        self.follow(budget)
+
+    def follow(self, budget: "GrpcBudget") -> None:
+        self.ceiling, self.earned = round(budget.max_tokens * 1000), round(budget.token_ratio * 1000)
+
+    def cost(self, healthy: bool) -> int:
+        return -self.earned if healthy else 1000
+
+    def is_over_half(self) -> bool:
+        return 2 * self.missing < self.ceiling
+
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        if outcome is not None and outcome.healthy is not None:
+            self.missing = min(max(self.missing + self.cost(outcome.healthy), 0), self.ceiling)
+
+
+@attrs.define(eq=False, field_transformer=values.settings)
+class GrpcBudget(Gate):
     """gRPC's token counter. A failure costs a token, a success earns `token_ratio`, and retries need over half."""
+
+    role: ClassVar[str] = "budget"
 
     max_tokens: float = attrs.field(
         default=10.0, converter=thousandths, metadata={"doc": "Where gRPC's counter starts, and its ceiling."}
@@ -119,21 +151,18 @@ class GrpcBudget(Budget):
         default=0.1, converter=thousandths, metadata={"doc": "Tokens that a success earns. A failure costs 1."}
     )
 
-    _missing: int = attrs.field(init=False, repr=False, default=0)  # thousandths below the ceiling: exact
+    _count: TokenCount = attrs.field(init=False, repr=False, default=attrs.Factory(TokenCount, takes_self=True))
+    _trickle: Trickle = attrs.field(init=False, repr=False, factory=Trickle)
 
     @property
     def tokens(self) -> float:
-        return max(0, self._ceiling() - self._missing) / 1000
+        return max(0, self._count.ceiling - self._count.missing) / 1000
 
-    def _ceiling(self) -> int:
-        return round(self.max_tokens * 1000)
+    def admit(self, request: Request, now: float) -> Answer:
+        count = self._count
+        if request.attempt == 1:
+            return count
+        return self._trickle.answer(count if count.is_over_half() else None, count, request, now)
 
-    def _cost(self, healthy: bool) -> int:
-        return -round(self.token_ratio * 1000) if healthy else 1000
-
-    def _answered(self, healthy: bool) -> None:
-        with self._lock:
-            self._missing = min(max(self._missing + self._cost(healthy), 0), self._ceiling())
-
-    def _spend(self, now: float) -> bool:
-        return 2 * self._missing < self._ceiling()
+    def retuned(self, now: float) -> None:
+        self._count.follow(self)

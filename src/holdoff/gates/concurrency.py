@@ -1,25 +1,77 @@
 """A limit on the attempts in flight, overall or for each group."""
 
-import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import ClassVar, Self
+from collections.abc import Hashable
+from typing import ClassVar
 
 import attrs
 
 from holdoff.core import values
-from holdoff.core.gate import Gate
-
-Grant = Callable[[], object]  # tells a waiter, from any thread, that it now holds a slot
+from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Request, Wait
 
 
-@attrs.define
 class _Group:
-    holders: set[object] = attrs.Factory(set)
-    waiters: OrderedDict[object, Grant] = attrs.Factory(OrderedDict)  # only while the group is full
+    __slots__ = ("holders", "key", "waiters")
+
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
+        self.holders: set[Request] = set()
+        self.waiters: OrderedDict[Request, None] = OrderedDict()  # only while the group is full
 
 
-@attrs.define(eq=False, field_transformer=values.settings, on_setattr=attrs.setters.NO_OP)
+class _Slots(Permit):
+    """A limit's counts, and the permit for every slot.
+
+    A `KeyboardInterrupt` can stop a method anywhere, and `leave` is then called again. So a request is noted before
+    it takes anything, and is forgotten last.
+    """
+
+    __slots__ = ("group_of", "groups", "limit")
+    lasting = True
+
+    def __init__(self, gate: "ConcurrencyLimit") -> None:
+        self.limit = gate.limit
+        self.groups: dict[Hashable, _Group] = {}  # none is idle
+        self.group_of: dict[Request, _Group] = {}
+
+    def take(self, request: Request, key: Hashable) -> Answer:
+        group = self.group_of[request] = self.group_of.get(request) or self.groups.get(key) or _Group(key)
+        self.groups[group.key] = group
+        if len(group.holders) < self.limit or request in group.holders or request.running:
+            group.holders.add(request)
+            group.waiters.pop(request, None)
+            return self
+        if request.queues:
+            group.waiters[request] = None
+        else:
+            del self.group_of[request]
+        return Wait()
+
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        self.leave(request)
+
+    def leave(self, request: Request) -> None:
+        if (group := self.group_of.get(request)) is not None:
+            group.holders.discard(request)
+            if group.waiters:
+                group.waiters.pop(request, None)
+                self.hand_over(group)
+            if not group.holders and self.groups.get(group.key) is group:
+                del self.groups[group.key]
+            del self.group_of[request]
+
+    def hand_over(self, group: _Group) -> None:
+        """Give free slots straight to waiters, so that no newcomer overtakes them."""
+        while group.waiters and len(group.holders) < self.limit:
+            waiter = next(iter(group.waiters))
+            if waiter.wake():
+                group.holders.add(waiter)
+            else:
+                self.group_of.pop(waiter, None)
+            del group.waiters[waiter]
+
+
+@attrs.define(eq=False, field_transformer=values.settings)
 class ConcurrencyLimit(Gate):
     """At most `limit` attempts at once. With `per_group`, that many for each `group=` given to the driver."""
 
@@ -30,46 +82,15 @@ class ConcurrencyLimit(Gate):
         default=False, converter=values.flag, metadata={"doc": "Count each group apart, not all together."}
     )
 
-    _lock: threading.Lock = attrs.field(init=False, repr=False, factory=threading.Lock)
-    _groups: dict[Hashable, _Group] = attrs.field(init=False, repr=False, factory=dict)  # none is idle
+    _slots: _Slots = attrs.field(init=False, repr=False, default=attrs.Factory(_Slots, takes_self=True))
 
-    def _enter(self, group: Hashable, holder: object, grant: Grant | None = None, *, force: bool = False) -> bool:
-        """Take a slot if one is free, or by force. Otherwise, with `grant`, join the line for one."""
-        with self._lock:
-            slots = self._groups.get(group) or self._groups.setdefault(group, _Group())
-            if force or len(slots.holders) < self.limit or holder in slots.holders:
-                slots.holders.add(holder)
-                return True
-            if grant:
-                slots.waiters[holder] = grant
-            return False
+    def admit(self, request: Request, now: float) -> Answer:
+        return self._slots.take(request, request.group if self.per_group else None)
 
-    def _is_full(self, group: Hashable) -> bool:
-        slots = self._groups.get(group)
-        return slots is not None and len(slots.holders) >= self.limit
+    def withdraw(self, request: Request, now: float) -> None:
+        self._slots.leave(request)
 
-    def _leave(self, group: Hashable, holder: object) -> None:
-        """Give up a slot or a place in line. Safe to repeat."""
-        leaving = [holder]
-        while leaving:
-            with self._lock:
-                if (slots := self._groups.get(group)) is None:
-                    return
-                slots.waiters.pop(leaving[-1], None)
-                slots.holders.discard(leaving.pop())
-                granted = []
-                while slots.waiters and len(slots.holders) < self.limit:
-                    granted.append(slots.waiters.popitem(last=False))
-                    slots.holders.add(granted[-1][0])
-                if not slots.holders:
-                    del self._groups[group]
-            for waiter, grant in granted:
-                try:
-                    grant()
-                except RuntimeError:  # its loop has closed
-                    leaving.append(waiter)
-
-    def _retune(self, other: Self) -> None:
-        Gate._retune(self, other)
-        for group in list(self._groups):
-            self._leave(group, None)  # a higher limit lets waiters in
+    def retuned(self, now: float) -> None:
+        self._slots.limit = self.limit
+        for group in self._slots.groups.values():
+            self._slots.hand_over(group)

@@ -1,12 +1,18 @@
-"""What drivers need of a rate limiter, and aiolimiter's `AsyncLimiter` made to fit."""
+"""What every rate limiter offers when it is used alone, outside a policy."""
 
+import math
 from collections.abc import Awaitable
 from typing import Any, ClassVar
 
 import attrs
 
-from holdoff.core.gate import AsyncLimiter, Gate
-from holdoff.core.policy import Policy
+from holdoff import clock
+from holdoff.core import values
+from holdoff.gates import waiting
+from holdoff.gates.protocol import LOCK, Answer, Gate, Request, Wait
+
+RATE_DOC = "Tokens a second, or text such as 100/s or 600/min."
+BURST_DOC = "Tokens that can be saved up, and spent at once."
 
 
 class _Ready:
@@ -16,40 +22,44 @@ class _Ready:
 READY: Awaitable[None] = _Ready()
 
 
+def burst_size(value: float | str) -> float:
+    if (result := values.number(value)) < 1:
+        raise ValueError("must be at least 1")
+    return result
+
+
+def check_tokens(n: float, burst: float = math.inf) -> None:
+    if not n >= 0:
+        raise ValueError(f"cannot take {n} tokens")
+    if n > burst:
+        raise ValueError(f"cannot take {n} tokens at once: the burst is {burst:g}")
+
+
 @attrs.define(eq=False)
 class Limiter(Gate):
-    """Hands out tokens at a rate. Works in `with` and `async with`."""
+    """Hands out tokens at a rate, and never refuses. Works in `with` and `async with`."""
 
     role: ClassVar[str] = "limiter"
 
     async def acquire(self, n: float = 1) -> None:
         """Wait for `n` tokens."""
-        raise NotImplementedError
+        request = self._request(n)
+        try:
+            while isinstance(answer := LOCK.run(self._ask, request), Wait):
+                await waiting.suspend(request, answer)
+        except BaseException:
+            LOCK.run_soon(self._leave, request)
+            raise
 
     def acquire_sync(self, n: float = 1) -> None:
         """Block the thread until it has `n` tokens."""
-        raise NotImplementedError
-
-    def _acquire_by(self, limit: float) -> bool:
-        """As `acquire_sync`, but False, with no token taken, if the clock reaches `limit` first."""
-        self.acquire_sync()
-        return True
-
-    def _grab(self) -> bool:
-        """Take a token if that needs no waiting and no I/O. Only ever a short cut."""
-        return False
-
-    def _has_free(self) -> bool:
-        """Whether `_grab` would succeed."""
-        return False
-
-    async def _poll(self) -> float:
-        """Take a token and return 0 if one is free. Otherwise take none, and say how long until there is one."""
-        raise NotImplementedError
-
-    def _interval(self) -> float:
-        """Seconds from one token to the next."""
-        raise NotImplementedError
+        request = self._request(n)
+        try:
+            while isinstance(answer := LOCK.run(self._ask, request), Wait):
+                waiting.block(request, answer)
+        except BaseException:
+            LOCK.run_soon(self._leave, request)
+            raise
 
     def __enter__(self) -> None:
         self.acquire_sync()
@@ -64,27 +74,15 @@ class Limiter(Gate):
     def __aexit__(self, kind: object, error: object, traceback: object) -> Awaitable[None]:
         return READY
 
+    def _request(self, n: float) -> Request:
+        check_tokens(n, getattr(self, "burst", math.inf))
+        request = Request()
+        request.cost = n
+        return request
 
-@attrs.define(eq=False)
-class _Aiolimiter(Limiter):
-    inner: AsyncLimiter
+    def _ask(self, request: Request) -> Answer:
+        request.woken = False
+        return self.admit(request, clock.current.now())
 
-    async def acquire(self, n: float = 1) -> None:
-        await self.inner.acquire(n)
-
-    def acquire_sync(self, n: float = 1) -> None:
-        raise TypeError("an AsyncLimiter works only in async code")  # a reload can bring one to a sync driver
-
-    async def _poll(self) -> float:
-        if not self.inner.has_capacity():
-            return self._interval()
-        await self.inner.acquire()
-        return 0.0
-
-    def _interval(self) -> float:
-        return self.inner.time_period / self.inner.max_rate
-
-
-def limiter_of(policy: Policy) -> Limiter | None:
-    limiter = policy.gates.get("limiter")
-    return limiter if limiter is None or isinstance(limiter, Limiter) else _Aiolimiter(limiter)
+    def _leave(self, request: Request) -> None:
+        self.withdraw(request, clock.current.now())

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import attrs
 
 from holdoff.core import codes, pattern
-from holdoff.core.failure import Failure, FailureError, Origin, first_hint
-from holdoff.core.outcome import inner_give_up, why
+from holdoff.core.failure import Failure, FailureError, Origin, as_read, first_hint, origin_of, with_origin
+from holdoff.core.outcome import why
+from holdoff.core.policy import Policy, plan_of
+from holdoff.marks import inner_give_up
 from holdoff.readers import grpc, http, monarch, process
 
 Reader = Callable[[Any], Failure | None]
@@ -34,11 +36,11 @@ class _Reading(NamedTuple):
 
 def read(error: BaseException | Failure) -> Failure:
     """What an exception says happened, with its causes: `grpc:`, `http:`, `exit:`, `signal:` or `python:`."""
-    return read_for(error, predicates=True)
+    return read_for(error, None)
 
 
-def read_for(error: BaseException | Failure, predicates: object, since: int = 0, asker: object = None) -> Failure:
-    """As `read`. The failure refers to the exception only if there are predicates, which need it.
+def read_for(error: BaseException | Failure, policy: Policy | None, since: int = 0, asker: object = None) -> Failure:
+    """As `read`. The failure refers to the exception unless the policy is known to have no predicate that needs it.
 
     `since` and `asker` tell an inner policy's give-up from a stale one: see `inner_give_up`.
     """
@@ -47,12 +49,14 @@ def read_for(error: BaseException | Failure, predicates: object, since: int = 0,
             raise TypeError(f"expected an exception or a Failure, not {type(error).__name__}")
         return error
     cls: type = type(error)
-    plain, reader = _about(cls)
-    # The usual case is one link. A give-up would be among the error's attributes.
-    if reader is None and error.__cause__ is None and not (predicates or error.__dict__):
+    code, origin, reader = _about(cls)
+    predicates = policy is None or plan_of(policy).matcher.predicates
+    # The usual case is one link, which no policy has given up on.
+    if error.__cause__ is None and not (predicates or reader is read or (error.__dict__ and why(error))):
         args = error.args
         if (len(args) == 1 and type(args[0]) is str) or not _cause_of(error):
-            return plain._with_message(_message(error))
+            found = reader and reader(error)
+            return with_origin(found, origin, None) if found else as_read(code, _message(error), origin)
     return _read_chain(error, _Reading(predicates, since, asker), set())
 
 
@@ -88,33 +92,32 @@ def _cause_of(error: BaseException) -> tuple[BaseException, ...]:
 
 def _read_link(error: BaseException, cause: Failure | None, reading: _Reading, groups_above: set[int]) -> Failure:
     cls: type = type(error)
-    plain, reader = _about(cls)
-    assert plain._origin is not None
-    code, origin = plain.code, Origin(plain._origin.classes, error=error) if reading.predicates else plain._origin
+    code, origin, reader = _about(cls)
+    if reading.predicates:
+        origin = Origin(origin.classes, error=error)
     if reader is None:
-        return Failure(code, _message(error), cause=cause, _origin=origin)
+        return as_read(code, _message(error), origin, cause)
     if isinstance(error, FailureError):
         given = error.failure
         # holdoff's own codes, and a failure that is about another class, are not matched by the carrier's class.
-        keeps_origin = given._origin or given.code in codes.OWN or given.code.startswith("python:")
-        return attrs.evolve(given, cause=given.cause or cause, _origin=given._origin if keeps_origin else origin)
+        keeps_origin = origin_of(given) or given.code in codes.OWN or given.code.startswith("python:")
+        return with_origin(given, origin_of(given) if keeps_origin else origin, cause)
     if isinstance(error, BaseExceptionGroup):
         above = groups_above | {id(error)}
         return _group(code, origin, [_read_chain(leaf, reading, above) for leaf in _leaves(error)])
-    found = reader(error) or Failure(code, _message(error))
-    return attrs.evolve(found, cause=found.cause or cause, _origin=origin)
+    return with_origin(reader(error) or as_read(code, _message(error)), origin, cause)
 
 
 @functools.lru_cache(maxsize=1024)
-def _about(cls: type) -> tuple[Failure, Reader | None]:
-    """The class as a failure with no message, and its own reader if it needs one."""
+def _about(cls: type) -> tuple[str, Origin, Reader | None]:
+    """A class's code and bases, and its own reader if it needs one."""
     classes = pattern.class_names(cls)
     reader = next((_READERS[name] for name in classes if name in _READERS), None)
     if issubclass(cls, BaseExceptionGroup):  # a pattern for `Exception` is about the leaves, not the group
         classes = tuple(name for name in classes if name not in ("builtins.Exception", "builtins.BaseException"))
     if issubclass(cls, FailureError | BaseExceptionGroup):
         reader = read
-    return Failure(f"python:{pattern.class_code(cls)}", _origin=Origin(classes)), reader
+    return f"python:{pattern.class_code(cls)}", Origin(classes), reader
 
 
 def _message(error: BaseException) -> str:
@@ -137,11 +140,11 @@ def _leaves(group: BaseExceptionGroup[BaseException]) -> list[BaseException]:
 
 def _group(code: str, origin: Origin, leaves: list[Failure]) -> Failure:
     hints = [first_hint(leaf) for leaf in leaves]
-    return Failure(
+    return as_read(
         code,
         ", ".join(dict.fromkeys(leaf.code for leaf in leaves)),
         cause=leaves[0],
         retry_after=max((hint.retry_after for hint in hints if hint.retry_after is not None), default=None),
         no_retry=any(hint.no_retry for hint in hints),
-        _origin=attrs.evolve(origin, leaves=tuple(leaves)),
+        origin=attrs.evolve(origin, leaves=tuple(leaves)),
     )

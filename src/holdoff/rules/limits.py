@@ -1,5 +1,6 @@
 """Rules that give up. `retries = N` allows N retries, so failure N + 1 is the last."""
 
+import bisect
 from typing import ClassVar
 
 import attrs
@@ -58,8 +59,10 @@ class WindowLimit(Rule):
     per: float = attrs.field(converter=values.positive_duration, metadata={"doc": "The length of the window."})
 
     def vote(self, memory: tuple[float, ...] | None, turn: Turn) -> tuple[Memory, Vote]:
+        times, now = memory or (), turn.now  # oldest first
+        oldest, future = bisect.bisect(times, False, key=lambda at: now - at < self.per), bisect.bisect(times, now)
         # A time in the future means that the clock stepped back. That failure ages from now.
-        young = (*(min(at, turn.now) for at in memory or () if turn.now - at < self.per), turn.now)
+        young = times[oldest:future] + (now,) * (len(times) - future + 1)
         return young, Exceeded(len(young), self.retries) if len(young) > self.retries else None
 
 

@@ -9,7 +9,7 @@ from holdoff.core import values
 from holdoff.core.decision import RETRY, Decision
 from holdoff.core.failure import Failure
 from holdoff.core.state import State
-from holdoff.drivers.ports import Launcher, Observation, Store, Stored
+from holdoff.drivers.reconciler.ports import Launcher, Observation, Store, Stored
 
 NewKey = Callable[[], Awaitable[str]]
 

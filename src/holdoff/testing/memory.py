@@ -6,7 +6,7 @@ import attrs
 
 from holdoff import clock
 from holdoff.core.failure import Failure
-from holdoff.drivers.ports import Observation, Stored
+from holdoff.drivers.reconciler.ports import Observation, Stored
 
 
 class MemoryStore:

@@ -59,9 +59,15 @@ class VirtualClock(clock.Clock):
         self.note_wait(seconds)
         self.advance(seconds)
 
-    def wait(self, event: threading.Event, seconds: float) -> bool:
+    def wait(self, event: clock.Event, seconds: float) -> bool:
         self.advance(seconds)
         return False
+
+    def wait_for(self, event: clock.Event, at_most: float) -> bool:
+        end = self._now + at_most
+        if not (was_set := super().wait_for(event, at_most)):
+            self._reach(end)
+        return was_set
 
     async def sleep_async(self, seconds: float) -> None:
         self.note_wait(seconds)
@@ -81,6 +87,15 @@ class VirtualClock(clock.Clock):
             loop.call_soon(self._jump, loop, _SETTLING_TURNS)
         heapq.heappush(self._timers[loop], timer := _Timer(self._now + seconds, callback))
         return timer
+
+    def time_out(self, seconds: float, callback: Callable[[], object]) -> clock.Timer:
+        end = self._now + seconds
+
+        def ring() -> None:
+            self._reach(end)
+            callback()
+
+        return super().time_out(seconds, ring)
 
     def note_wait(self, seconds: float) -> None:
         if seconds:

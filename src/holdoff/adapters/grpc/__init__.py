@@ -13,12 +13,12 @@ with extras.required("grpc"):
     import grpc
 
 from holdoff.adapters.grpc import aio_channel, sync_channel
-from holdoff.adapters.grpc.channel import PolicyFor
-from holdoff.config.load import Config
+from holdoff.adapters.grpc.channel import PolicyFor, Retries
+from holdoff.config.load import Config, is_for_methods
 from holdoff.config.service_config import names_methods
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import refuse_async_limiter, source_of
-from holdoff.drivers.run import Hook, Options
+from holdoff.drivers.calls.run import Hook, Options
 
 __all__ = ["retrying_channel"]
 
@@ -55,21 +55,21 @@ def retrying_channel(
     if any(name == _OWN_RETRIES and value for name, value in options):
         raise ValueError(f"{_OWN_RETRIES} would multiply gRPC's own retries with the policy's; leave it out")
     channel = open_channel(*args, options=[*options, (_OWN_RETRIES, 0)], **kwargs)
-    hooks = Options(on_retry=on_retry, on_give_up=on_give_up, recover=recover)
+    retries = Retries(policy_for, Options(on_retry, on_give_up, recover))
     if isinstance(channel, grpc.aio.Channel):
-        return cast(C, aio_channel.Channel(channel, policy_for, hooks))
+        return cast(C, aio_channel.Channel(channel, retries))
     if not isinstance(channel, grpc.Channel):
         raise TypeError(f"expected a function that returns a gRPC channel, but it returned {type(channel).__name__}")
     for each in map(policy.policy, filter(names_methods, policy.names)) if isinstance(policy, Config) else [policy]:
         refuse_async_limiter(each.current)
-    return cast(C, sync_channel.Channel(channel, policy_for, hooks))
+    return cast(C, sync_channel.Channel(channel, retries))
 
 
 def _policy_for(policy: PolicySource | Config) -> PolicyFor:
     if not isinstance(policy, Config):
         source = source_of(policy)
         return lambda method: source
-    if not policy._is_for_methods():
+    if not is_for_methods(policy):
         raise ValueError(
             "this configuration names no gRPC method, so nothing would be retried: give one of its policies, as in"
             " config.policy('grpc'), or name a policy 'package.Service/Method', 'package.Service/*' or 'default'"

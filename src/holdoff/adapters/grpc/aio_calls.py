@@ -1,4 +1,4 @@
-"""What an aio caller holds: a call that behaves as grpcio's own, and stands for all attempts. One task drives it."""
+"""What an aio caller holds: a call that behaves as grpcio's own, and stands for all attempts."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import grpc
 
+from holdoff import telemetry
 from holdoff.adapters.grpc.rpc import CANCELLED_DETAILS, EMPTY_HEADERS_SECONDS, Rpc
 
 
@@ -15,25 +16,39 @@ def _local_error(code: grpc.StatusCode, details: str) -> grpc.aio.AioRpcError:
 
 
 class Call(grpc.aio.Call):
+    """One task drives it, so that it goes on whether or not it is awaited."""
+
     _channel = None  # to close any channel, older grpcio searches all tasks for calls, and fails on one without this
+    _attempt: Any = None  # the latest
+    _value: Any = None
+    _error: Exception | None = None
+    _task: "asyncio.Task[None] | None" = None
+    _cancelled = _has_ended = False
+    _ended: asyncio.Event | None = None  # made for the first who waits
 
     def __init__(self, rpc: Rpc, invoke: Callable[..., Any]) -> None:
         rpc.keep_request()
         self._rpc, self._invoke = rpc, invoke
-        self._attempt: Any = None  # the latest
-        self._value: Any = None
-        self._error: Exception | None = None
-        self._cancelled = False
-        self._ended = asyncio.Event()
-        self._task = asyncio.get_event_loop().create_task(self._drive())
-        self._task.add_done_callback(self._finish)
+        self._callbacks: list[Callable[[], object]] = []
+        self._begin()
 
-    async def _drive(self) -> None:
+    def _begin(self) -> None:
+        self._spawn()
+
+    def _spawn(self, begun: Any = None) -> None:
+        self._task = asyncio.get_event_loop().create_task(self._drive(begun))
+        self._task.add_done_callback(lambda task: self._finish(task.cancelled()))
+
+    async def _drive(self, begun: Any) -> None:
+        """`begun` is an attempt that has been sent, or the error with which it has failed."""
         rpc = self._rpc
         try:
-            while await rpc.run.begin_async():
+            if isinstance(begun, Exception):
+                rpc.raised(begun)
+                begun = None
+            while begun is not None or await rpc.run.begin_async():
                 try:
-                    self._attempt = rpc.send(self._invoke)
+                    self._attempt, begun = begun or rpc.send(self._invoke), None
                     value = await self._follow(self._attempt)
                 except Exception as error:
                     rpc.raised(error)
@@ -47,33 +62,50 @@ class Call(grpc.aio.Call):
         """The attempt's response, or its error."""
         raise NotImplementedError
 
-    def _finish(self, task: "asyncio.Task[None]") -> None:
-        self._cancelled |= task.cancelled()
-        if self._attempt is not None:
+    def _finish(self, cancelled: bool) -> None:
+        self._cancelled |= cancelled
+        self._has_ended = True
+        if self._attempt is not None and self._value is None:
             self._attempt.cancel()
         self._rpc.close()
-        self._ended.set()
+        if self._ended is not None:
+            self._ended.set()
+        for callback in self._callbacks:
+            try:
+                callback()
+            except Exception as error:
+                telemetry.hook_failed(self._rpc.run.policy.name, error)
+        self._callbacks.clear()
+
+    async def _wait(self) -> None:
+        if not self._has_ended:
+            self._ended = self._ended or asyncio.Event()
+            await self._ended.wait()
 
     def cancel(self) -> bool:
         if self.done():
             return False
         self._cancelled = True
-        return self._task.cancel()
+        if self._task is None:
+            self._finish(cancelled=True)
+        else:
+            self._task.cancel()
+        return True
 
     def cancelled(self) -> bool:
         return self._cancelled
 
     def done(self) -> bool:
-        return self._cancelled or self._task.done()
+        return self._cancelled or self._has_ended or (self._task is not None and self._task.done())
 
     def time_remaining(self) -> float | None:
         return self._rpc.time_remaining()
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
-        if self._ended.is_set():
+        if self._has_ended:
             callback(self)
         else:
-            self._task.add_done_callback(lambda _: callback(self))
+            self._callbacks.append(lambda: callback(self))
 
     async def initial_metadata(self) -> Any:
         return await self._status("initial_metadata")
@@ -94,7 +126,7 @@ class Call(grpc.aio.Call):
         await self._result()
 
     async def _status(self, part: str) -> Any:
-        await self._ended.wait()
+        await self._wait()
         error = _local_error(grpc.StatusCode.CANCELLED, CANCELLED_DETAILS) if self._cancelled else self._error
         if error is None and self._attempt is not None:
             return await getattr(self._attempt, part)()
@@ -104,7 +136,7 @@ class Call(grpc.aio.Call):
 
     async def _result(self) -> Any:
         try:
-            await self._ended.wait()
+            await self._wait()
         except asyncio.CancelledError:
             self.cancel()
             raise
@@ -116,8 +148,49 @@ class Call(grpc.aio.Call):
 
 
 class UnaryCall(Call, grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
+    """Takes a short cut: the first attempt is sent at once, and a task is made only if it fails or nobody awaits it."""
+
+    _is_awaited = False
+
     def __await__(self) -> Generator[Any, None, Any]:
-        return self._result().__await__()
+        return self._await().__await__()
+
+    def _begin(self) -> None:
+        try:
+            if not self._rpc.run.starts_at_once():
+                return self._spawn()
+        except BaseException:
+            self._rpc.close()
+            raise
+        try:
+            self._attempt = self._rpc.send(self._invoke)
+        except Exception as error:
+            return self._spawn(error)
+        self._attempt.add_done_callback(self._first_ended)
+        return None
+
+    def _first_ended(self, attempt: Any) -> None:
+        if not (self._is_awaited or self._has_ended):
+            self._spawn(self._attempt)
+
+    async def _await(self) -> Any:
+        if self._task or self._is_awaited or self._has_ended:
+            return await self._result()
+        self._is_awaited = True
+        try:
+            self._value = await self._attempt
+        except Exception as error:
+            if not self._has_ended:
+                self._spawn(error)
+        except BaseException:
+            self.cancel()
+            raise
+        else:
+            if not self._has_ended:
+                self._rpc.run.succeeded()
+                self._finish(cancelled=False)
+                return self._value
+        return await self._result()
 
     async def _follow(self, attempt: Any) -> Any:
         return await attempt
@@ -195,7 +268,7 @@ class StreamCall(Call, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
         try:
             self._unread = (await anext(messages),)
             self._messages, self._rpc.committed = messages, True
-            self._rpc.run.progress()
+            self._rpc.run.made_progress()
             self._offer(headers)
             self._readable.set()
         except StopAsyncIteration:
@@ -210,8 +283,8 @@ class StreamCall(Call, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
         self._headers = headers
         self._answered.set()
 
-    def _finish(self, task: "asyncio.Task[None]") -> None:
-        super()._finish(task)
+    def _finish(self, cancelled: bool) -> None:
+        super()._finish(cancelled)
         self._readable.set()
         self._answered.set()
 
@@ -223,6 +296,6 @@ class HeldStreamCall(StreamCall):
         self.__dict__ = call.__dict__
 
     def __del__(self) -> None:
-        if not self.done():
+        if self._task is not None and not self.done():
             with contextlib.suppress(RuntimeError):  # its loop has closed
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)

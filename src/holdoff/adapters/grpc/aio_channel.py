@@ -1,27 +1,28 @@
 """An aio channel, and its stub methods."""
 
 import asyncio
+import contextlib
 from typing import Any, Self
 
 import grpc
 
 from holdoff.adapters.grpc.aio_calls import Call, HeldStreamCall, StreamCall, UnaryCall
-from holdoff.adapters.grpc.channel import Method, PolicyFor, Wrapper
+from holdoff.adapters.grpc.channel import Method, Retries, Wrapper
 from holdoff.adapters.grpc.rpc import Rpc
-from holdoff.drivers.run import Options
 
 
 class _Method(Method["Channel"]):
-    def _call(self, kind: type[Call], request: Any, arguments: dict[str, Any]) -> Any:
+    def _call(self, kind: Any, request: Any, arguments: dict[str, Any]) -> Any:
         channel = self._channel
         if channel._closing:
             raise grpc.aio.UsageError("Channel is closed.")
-        if (source := channel._policy_for(self._method)) is None:
+        if (source := self._retries.policy_for(self._method)) is None:
             return self._inner(request, **arguments)
-        call = kind(Rpc(source, channel._hooks, self._method, request, arguments, kind is StreamCall), self._inner)
+        rpc = Rpc(source, self._retries.options, self._method, request, arguments, kind is StreamCall)
+        call = kind(rpc, self._inner)
         channel._calls.add(call)
         call.add_done_callback(channel._calls.discard)
-        return HeldStreamCall(call) if isinstance(call, StreamCall) else call
+        return HeldStreamCall(call) if kind is StreamCall else call
 
 
 class _UnaryUnary(_Method, grpc.aio.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
@@ -37,8 +38,8 @@ class _UnaryStream(_Method, grpc.aio.UnaryStreamMultiCallable):  # type: ignore[
 class Channel(Wrapper, grpc.aio.Channel):
     _unary_unary, _unary_stream = _UnaryUnary, _UnaryStream
 
-    def __init__(self, channel: grpc.aio.Channel, policy_for: PolicyFor, hooks: Options) -> None:
-        super().__init__(channel, policy_for, hooks)
+    def __init__(self, channel: grpc.aio.Channel, retries: Retries) -> None:
+        super().__init__(channel, retries)
         self._calls: set[Call] = set()
         self._closing = False
 
@@ -63,8 +64,10 @@ class Channel(Wrapper, grpc.aio.Channel):
         self._closing, loop = True, asyncio.get_running_loop()
         began = loop.time()
         try:
-            if grace and self._calls:
-                await asyncio.wait([call._task for call in self._calls], timeout=grace)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(grace):
+                    for call in list(self._calls) if grace else ():
+                        await call.code()
         finally:
             for call in list(self._calls):
                 call.cancel()

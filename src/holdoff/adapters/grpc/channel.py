@@ -1,15 +1,22 @@
 """What the sync and aio channels share."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import attrs
 
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.run import Options
+from holdoff.drivers.calls.run import Options
 
 C = TypeVar("C")
 PolicyFor = Callable[[str], PolicySource | None]
+
+
+class Retries(NamedTuple):
+    """What a channel's user gave it."""
+
+    policy_for: PolicyFor
+    options: Options
 
 
 @attrs.frozen(eq=False)
@@ -17,6 +24,7 @@ class Method(Generic[C]):
     """A stub method, around grpcio's own."""
 
     _channel: C
+    _retries: Retries
     _method: str
     _inner: Any
 
@@ -27,14 +35,14 @@ class Wrapper:
     _unary_unary: ClassVar[type[Method[Any]]]
     _unary_stream: ClassVar[type[Method[Any]]]
 
-    def __init__(self, channel: Any, policy_for: PolicyFor, hooks: Options) -> None:
-        self._inner, self._policy_for, self._hooks = channel, policy_for, hooks
+    def __init__(self, channel: Any, retries: Retries) -> None:
+        self._inner, self._retries = channel, retries
 
     def unary_unary(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return self._unary_unary(self, method, self._inner.unary_unary(method, *args, **kwargs))
+        return self._unary_unary(self, self._retries, method, self._inner.unary_unary(method, *args, **kwargs))
 
     def unary_stream(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return self._unary_stream(self, method, self._inner.unary_stream(method, *args, **kwargs))
+        return self._unary_stream(self, self._retries, method, self._inner.unary_stream(method, *args, **kwargs))
 
     # A stream of requests cannot be read twice, so these two are not retried.
     def stream_unary(self, *args: Any, **kwargs: Any) -> Any:

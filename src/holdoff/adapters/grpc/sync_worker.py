@@ -12,9 +12,8 @@ from typing import Any, NoReturn
 import grpc
 
 from holdoff import telemetry
-from holdoff.adapters.grpc.rpc import EMPTY_HEADERS_SECONDS, Rpc, status_of
-
-_WAITING_GATES = ("limiter", "concurrency")
+from holdoff.adapters.grpc.rpc import CANCELLED_DETAILS, EMPTY_HEADERS_SECONDS, Rpc, status_of
+from holdoff.gates.waiting import Stop
 
 
 class LocalError(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-arg]
@@ -65,9 +64,10 @@ class LocalError(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-ar
 
 
 class Worker:
-    def __init__(self, rpc: Rpc, invoke: Callable[..., Any], stop: threading.Event) -> None:
+    def __init__(self, rpc: Rpc, invoke: Callable[..., Any]) -> None:
         rpc.keep_request()
-        self.rpc, self._invoke, self._stop = rpc, invoke, stop
+        self.rpc, self._invoke = rpc, invoke
+        self._stop = rpc.run.stop = Stop(lambda: LocalError(grpc.StatusCode.CANCELLED, CANCELLED_DETAILS))
         self._context = contextvars.copy_context()  # the caller's trace
         self.changed = threading.Condition()  # guards all that follows
         self._attempt: Any = None  # the one in flight
@@ -79,8 +79,7 @@ class Worker:
         self.cancelled = False
 
     def start(self) -> None:
-        waits = any(role in self.rpc.run.policy.gates for role in _WAITING_GATES)
-        (self._in_thread if waits else self._here)(self._begin)
+        self._here(self._begin_first)
 
     def stop(self, details: str, *, cancelled: bool = False) -> bool:
         """End the call now. False if it had ended."""
@@ -98,10 +97,18 @@ class Worker:
                 self._callbacks.append(callback)
             return self.last is None
 
+    def _begin_first(self) -> None:
+        if self.rpc.run.starts_at_once():
+            return self._send()
+        return self._in_thread(self._begin) if self.rpc.run.decision is None else self._begin()
+
     def _begin(self) -> None:
-        if not self._stop.is_set() and not self.rpc.run.begin():
+        if not self._stop.is_set and not self.rpc.run.begin():
             self._end(value=self.rpc.result(LocalError))
-        if self._stop.is_set():
+        self._send()
+
+    def _send(self) -> None:
+        if self._stop.is_set:
             return self.rpc.close()
         try:
             attempt = self.rpc.send(self._invoke)
@@ -110,7 +117,7 @@ class Worker:
         with self.changed:
             self._attempt = attempt
             self.changed.notify_all()
-        if self._stop.is_set():
+        if self._stop.is_set:
             attempt.cancel()
         return self._follow(attempt)
 
@@ -124,7 +131,7 @@ class Worker:
                 return
             self._attempt, self._judged = None, attempt
             self.changed.notify_all()
-        if self._stop.is_set():
+        if self._stop.is_set:
             self.rpc.close()
         elif attempt.code() is grpc.StatusCode.OK:
             self._here(self._succeeded, attempt)
@@ -136,7 +143,7 @@ class Worker:
         self._begin()
 
     def _failed(self, error: Exception) -> None:
-        if not self._stop.is_set():
+        if not self._stop.is_set:
             self.rpc.raised(error)
         self._begin()
 
@@ -227,7 +234,7 @@ class StreamWorker(Worker):
         finally:
             if alarm:
                 alarm.cancel()
-        self.rpc.run.progress()
+        self.rpc.run.made_progress()
         with self.changed:
             self.rpc.committed, self._source, self._unread = True, attempt, (first,)
             self.changed.notify_all()

@@ -16,7 +16,7 @@ from holdoff.adapters.kubernetes.api import STRATEGIC_PATCH, ApiError, Json
 from holdoff.adapters.kubernetes.keys import KEY_ANNOTATION, owner_of
 from holdoff.adapters.kubernetes.store import ResourceStore, stored_in
 from holdoff.core import values
-from holdoff.drivers.ports import Observation
+from holdoff.drivers.reconciler.ports import Observation
 from holdoff.readers.pod import read_pod
 
 OWNER_LABEL, ATTEMPT_LABEL = "holdoff/owner", "holdoff/attempt"

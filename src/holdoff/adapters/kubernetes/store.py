@@ -9,7 +9,7 @@ from holdoff.adapters.kubernetes.keys import owner_of
 from holdoff.core import values
 from holdoff.core.decision import DONE, GIVE_UP
 from holdoff.core.state import State, StateError
-from holdoff.drivers.ports import Stored
+from holdoff.drivers.reconciler.ports import Stored
 
 _LAST_PRINTABLE_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 

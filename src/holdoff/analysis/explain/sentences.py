@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from holdoff.analysis.words import counted, duration, listing, number, percent, rate
-from holdoff.core.backoff import Backoff, Delay
+from holdoff.core.backoff import Backoff, Delay, wait_range
+from holdoff.core.classify import matcher_of
 from holdoff.core.gate import AsyncLimiter
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
@@ -13,7 +14,9 @@ from holdoff.gates.breaker import CircuitBreaker
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.budget import GrpcBudget, RetryBudget
 from holdoff.gates.concurrency import ConcurrencyLimit
-from holdoff.gates.shared import SharedGate, SharedGrpcBudget, SharedRetryBudget, SharedTokenBucket
+from holdoff.gates.shared.bucket import SharedTokenBucket
+from holdoff.gates.shared.budgets import SharedGrpcBudget, SharedRetryBudget
+from holdoff.gates.shared.gate import SharedGate, server_key
 from holdoff.rules.limits import ConsecutiveLimit, Deadline, TotalLimit, WindowLimit
 from holdoff.rules.schedule import Schedule
 
@@ -40,7 +43,7 @@ def describe(part: Any) -> str:
 
 def scope(rule: Rule, policy: Policy) -> str:
     """Which of the kinds that can occur the rule sees, unless it sees them all."""
-    kinds = sorted(policy.classify._reachable())
+    kinds = sorted(matcher_of(policy.classify).reachable())
     seen, unseen = [kind for kind in kinds if rule.sees(kind)], [kind for kind in kinds if not rule.sees(kind)]
     if not seen:
         return "It sees no kind that can occur."
@@ -64,7 +67,7 @@ def option(name: str, policy: Policy) -> str:
             return f"A server may ask for a wait of {'any length' if value is None else 'up to ' + duration(value)}."
         case "long_hint":
             return f"A hint above max_hint {'is cut to it' if value == 'cut' else 'gives up, by rule server'}."
-        case "endless" if kinds := sorted(value & policy.classify._reachable()):
+        case "endless" if kinds := sorted(value & matcher_of(policy.classify).reachable()):
             return f"Failures of kind {listing(kinds)} need no total or deadline, and may be retried for ever."
         case "endless":
             return "No kind may be retried for ever."
@@ -84,7 +87,7 @@ def _consecutive(rule: ConsecutiveLimit) -> str:
 
 
 def _backoff(rule: Backoff) -> str:
-    first, longest = rule._range()
+    first, longest = wait_range(rule)
     if not first:
         return "Does not wait."
     growth = f"Waits {duration(first)}, then {number(rule.factor)} times as long each time, up to {duration(longest)}."
@@ -99,7 +102,7 @@ def _schedule(rule: Schedule) -> str:
 
 
 def _jitter_and_reset(rule: Delay) -> str:
-    reset_after = rule._range()[1] if rule.reset_after is None else rule.reset_after
+    reset_after = wait_range(rule)[1] if rule.reset_after is None else rule.reset_after
     return f"{_JITTERS[rule.jitter]} {_progress(reset_after)} starts the waits again."
 
 
@@ -131,7 +134,7 @@ def _breaker(gate: CircuitBreaker) -> str:
 
 def _shared(gate: SharedGate, alone: str) -> str:
     return (
-        f"{describe(gate._local())} That is over all processes that use the key {gate._server_key()} on {gate.url}."
+        f"{describe(gate.simulated())} That is over all processes that use the key {server_key(gate)} on {gate.url}."
         f" While that server is lost, each process {alone}."
     )
 

@@ -12,10 +12,12 @@ from holdoff.config import parts
 from holdoff.config.definition import OPTIONS, Definition
 from holdoff.config.entries import Entry
 from holdoff.core import values
-from holdoff.core.classify import ENDING, RETRIED, Classify
-from holdoff.core.gate import ROLES, AsyncLimiter, Gate
+from holdoff.core.classify import ENDING, RETRIED, Classify, matcher_of
+from holdoff.core.gate import ROLES, AsyncLimiter
+from holdoff.core.gate import label as gate_label
 from holdoff.core.pattern import Pattern, Predicate
-from holdoff.core.policy import Policy
+from holdoff.core.policy import Policy, plan_of
+from holdoff.gates.protocol import Gate
 from holdoff.gates.shared.address import address
 from holdoff.gates.shared.bucket import fallback_rate
 from holdoff.gates.shared.budgets import fallback_floor
@@ -63,9 +65,12 @@ class Kind:
 
 
 def kinds(policy: Policy, defined: Definition | None) -> tuple[Kind, ...]:
-    table: list[tuple[Pattern | Predicate, str]] = [*policy.classify._predicates, *policy.classify._patterns.items()]
+    table: list[tuple[Pattern | Predicate, str]] = [
+        *matcher_of(policy.classify).predicates,
+        *matcher_of(policy.classify).patterns.items(),
+    ]
     found = []
-    for kind in dict.fromkeys([*_OUTCOMES, *ENDING, *RETRIED, *sorted(policy.classify._retried)]):
+    for kind in dict.fromkeys([*_OUTCOMES, *ENDING, *RETRIED, *sorted(matcher_of(policy.classify).retried)]):
         # A list replaces all of its kind's patterns, so they have one source.
         if own := [pattern for pattern, given in table if given == kind]:
             texts = tuple(map(pattern_text, own))
@@ -87,7 +92,7 @@ def pattern_source(pattern: Pattern | Predicate, defined: Definition | None) -> 
 
 def rules(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
     items = []
-    for _, rule in sorted(policy._remembering, key=lambda keyed: keyed[1].paces):
+    for _, rule in sorted(plan_of(policy).rules, key=lambda keyed: keyed[1].paces):
         summary = f"{sentences.describe(rule)} {sentences.scope(rule, policy)}".strip()
         if any(rule is written for written in policy.rules):
             settings = _settings(rule, defined.rules[values.fold(rule.name)].entries if defined else None)
@@ -112,7 +117,7 @@ def gates(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
     items = []
     for role in filter(policy.gates.__contains__, ROLES):
         gate, entries = policy.gates[role], defined.gates[role].entries if defined else None
-        summary, label = sentences.describe(gate), gate._label() if isinstance(gate, Gate) else role
+        summary, label = sentences.describe(gate), gate_label(gate)
         settings = _settings(gate, entries) if isinstance(gate, Gate) else _aiolimiter_settings(gate, entries)
         if defined and (identity := defined.gate_identity(role))[1:-1] != ("inline",):
             label = label if isinstance(gate, Gate) else f"{role}.{identity[-1]}"

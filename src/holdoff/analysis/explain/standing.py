@@ -10,7 +10,7 @@ from holdoff.analysis import words
 from holdoff.analysis.explain.sentences import is_built_in
 from holdoff.core import values
 from holdoff.core.policy import Policy
-from holdoff.core.rule import Rule
+from holdoff.core.rule import Rule, memory_key
 from holdoff.core.state import State, StateError
 from holdoff.rules.limits import ConsecutiveLimit, Deadline, TotalLimit, WindowLimit
 
@@ -71,7 +71,7 @@ def _last_event(state: State) -> float:
 
 
 def _nearness(rule: Rule, state: State, now: float) -> Nearness:
-    memory: Any = state.memory.get(rule._memory_key())
+    memory: Any = state.memory.get(memory_key(rule))
     if type(rule) is Deadline:
         elapsed = 0.0 if state.since is None else max(0.0, now - state.since)
         if state.decision.rule == rule.name:  # it is judged by when the retry would have started

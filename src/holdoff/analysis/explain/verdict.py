@@ -7,12 +7,13 @@ import attrs
 from holdoff.analysis.explain.settings import pattern_source, pattern_text
 from holdoff.config.definition import Definition
 from holdoff.core import codes, pattern, values
-from holdoff.core.classify import Match
+from holdoff.core.classify import matcher_of
 from holdoff.core.decision import RETRY
 from holdoff.core.events import Failed
-from holdoff.core.failure import Failure
+from holdoff.core.failure import Failure, origin_of
+from holdoff.core.matcher import Match
 from holdoff.core.pattern import Pattern
-from holdoff.core.policy import Policy
+from holdoff.core.policy import Policy, plan_of
 from holdoff.core.state import State
 from holdoff.readers.exceptions import read
 
@@ -56,14 +57,14 @@ def failure_of(error: str | Failure | BaseException, message: str) -> Failure:
 
 
 def verdict_on(failure: Failure, policy: Policy, defined: Definition | None) -> Verdict:
-    match, link = policy.classify._match(failure)
+    match, link = matcher_of(policy.classify).match(failure)
     low, high = (policy.step(State(), Failed(failure), 0.0, draw)[1] for draw in (lambda: 0.0, lambda: 1.0))
     if low.action is RETRY:
         waits = dict.fromkeys(values.spell(decision.delay or 0.0) for decision in (low, high) if not decision.final)
         outcome = f"it is retried after {' to '.join(waits)}"
     else:
         outcome = f"the policy gives up by rule {low.rule}" if low.rule else "the work is done"
-    plan = policy._plans.get(match.kind)
+    plan = plan_of(policy).by_kind.get(match.kind)
     return Verdict(
         failure=str(failure),
         kind=match.kind,
@@ -89,7 +90,7 @@ def _reason(match: Match, link: Failure, failure: Failure) -> str:
     if match.reason:
         reasons.append(match.reason)
     namespace, _, name = link.code.partition(":")
-    if namespace == "python" and link._origin is None and not pattern.classes_named(name)[0].startswith("builtins."):
+    if namespace == "python" and origin_of(link) is None and not pattern.classes_named(name)[0].startswith("builtins."):
         reasons.append("a name does not tell a class's bases, and a pattern for one of those may match the real error")
     return "; ".join(reasons)
 
@@ -106,10 +107,10 @@ def _how_it_fits(found: Pattern) -> str:
 
 def _rivals(match: Match, link: Failure, policy: Policy) -> Iterator[Rival]:
     namespace, _, name = codes.canonical(link.code).partition(":")
-    classes = (link._origin.classes if link._origin else ()) or (
+    classes = (origin.classes if (origin := origin_of(link)) else ()) or (
         pattern.classes_named(name) if namespace == "python" else ()
     )
-    for rival, kind in policy.classify._patterns.items():
+    for rival, kind in matcher_of(policy.classify).patterns.items():
         if rival == match.pattern or not (rival.namespace == "*" or rival.fit(namespace, name, classes)):
             continue
         if rival.text.casefold() not in link.message.casefold():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import attrs
 
 from holdoff.analysis.explain.sentences import is_built_in
-from holdoff.core.classify import RETRIED, Classify
+from holdoff.core.classify import RETRIED, Classify, matcher_of
 from holdoff.core.decision import Decision
 from holdoff.core.events import Failed
 from holdoff.core.failure import Failure
@@ -49,7 +49,7 @@ class WaitTable:
 def wait_tables(policy: Policy) -> tuple[WaitTable, ...]:
     """Kinds that fare the same share a table."""
     kinds_by_table: dict[WaitTable, list[str]] = {}
-    reachable = policy.classify._reachable()
+    reachable = matcher_of(policy.classify).reachable()
     for kind in filter(reachable.__contains__, dict.fromkeys([*RETRIED, *sorted(reachable)])):
         kinds_by_table.setdefault(_table(policy, kind), []).append(kind)
     return tuple(attrs.evolve(table, kinds=tuple(kinds)) for table, kinds in kinds_by_table.items())
@@ -71,7 +71,7 @@ def _table(policy: Policy, kind: str) -> WaitTable:
 
 def _calling_everything(kind: str, policy: Policy) -> Policy:
     """The same rules, without the need to invent a failure that a pattern or a predicate would give this kind."""
-    table = {retried: ["*"] if retried == kind else [] for retried in policy.classify._retried}
+    table = {retried: ["*"] if retried == kind else [] for retried in matcher_of(policy.classify).retried}
     built_in = {retried: table.pop(retried) for retried in RETRIED}
     return Policy(Classify(**built_in, custom=table), *policy.rules, endless=True)
 

@@ -18,14 +18,14 @@ import attrs
 from holdoff.analysis.proof import samples
 from holdoff.analysis.proof.pace import Pace
 from holdoff.core.backoff import Backoff, Delay
-from holdoff.core.classify import ENDING, RETRIED, Classify
+from holdoff.core.classify import ENDING, RETRIED, Classify, matcher_of
 from holdoff.core.decision import RETRY
 from holdoff.core.events import Event, Failed, Progress, Started
 from holdoff.core.pattern import Pattern
-from holdoff.core.policy import Policy
-from holdoff.core.rule import Rule
+from holdoff.core.policy import Policy, plan_of
+from holdoff.core.rule import Rule, memory_key
 from holdoff.core.state import State
-from holdoff.rules import BUILT_IN
+from holdoff.rules.built_in import BUILT_IN
 from holdoff.rules.limits import ConsecutiveLimit, Deadline, TotalLimit, WindowLimit
 
 R = TypeVar("R", bound=Rule)
@@ -63,7 +63,7 @@ class Game:
 
     def __init__(self, policy: Policy) -> None:
         self.unknown_rules = [rule for rule in policy.rules if type(rule) not in BUILT_IN.values()]
-        self.rules = [rule for _, rule in policy._remembering if type(rule) in BUILT_IN.values()]
+        self.rules = [rule for _, rule in plan_of(policy).rules if type(rule) in BUILT_IN.values()]
         # These keep the default backoff away from the kinds that an unknown rule paces.
         no_waits = [Backoff(0, name=r.name, only=r.only, exempt=r.exempt) for r in self.unknown_rules if r.paces]
         self.policy = Policy(_without_predicates(policy.classify), *self.rules, *no_waits, endless=True)
@@ -74,7 +74,7 @@ class Game:
         self.work = 0  # steps so far, the slow ones counting as several
         self._windows = {kind: self._keyed(self.seeing(kind, WindowLimit)) for kind in self.kinds}
         self._counters = self._keyed(rule for rule in self.rules if isinstance(rule, ConsecutiveLimit))
-        self._series = [(pace.rule._memory_key(), pace.settles) for pace in self.all_paces]
+        self._series = [(memory_key(pace.rule), pace.settles) for pace in self.all_paces]
         self._all_windows = self._keyed(rule for rule in self.rules if isinstance(rule, WindowLimit))
         self._events: dict[Move, Failed] = {}
 
@@ -167,7 +167,7 @@ class Game:
 
     @staticmethod
     def _keyed(rules: Iterable[R]) -> list[tuple[str, R]]:
-        return [(rule._memory_key(), rule) for rule in rules]
+        return [(memory_key(rule), rule) for rule in rules]
 
 
 def _lowest() -> float:
@@ -184,11 +184,11 @@ def _times(state: State, key: str) -> tuple[float, ...]:
 
 def _without_predicates(classify: Classify) -> Classify:
     """The table with a made-up code for each predicate, which is assumed to accept something."""
-    if not classify._predicates:
+    if not matcher_of(classify).predicates:
         return classify
-    table: dict[str, list[Pattern]] = {kind: [] for kind in (*ENDING, *classify._retried)}
-    stand_ins = {Pattern("predicate", kind): kind for _, kind in classify._predicates}
-    for pattern, kind in (*classify._patterns.items(), *stand_ins.items()):
+    table: dict[str, list[Pattern]] = {kind: [] for kind in (*ENDING, *matcher_of(classify).retried)}
+    stand_ins = {Pattern("predicate", kind): kind for _, kind in matcher_of(classify).predicates}
+    for pattern, kind in (*matcher_of(classify).patterns.items(), *stand_ins.items()):
         table[kind].append(pattern)
-    custom = {kind: table.pop(kind) for kind in classify._retried.difference(RETRIED)}
+    custom = {kind: table.pop(kind) for kind in matcher_of(classify).retried.difference(RETRIED)}
     return Classify(**table, custom=custom)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from holdoff.analysis.proof.game import Game
 from holdoff.analysis.proof.report import Note, Report
 from holdoff.analysis.words import counted
-from holdoff.core.classify import ENDING
+from holdoff.core.classify import ENDING, matcher_of
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy
 
@@ -42,6 +42,6 @@ def _stops_after(outer: Policy, inner: Policy) -> bool:
     if outer.attempt_timeout or outer.progress_timeout:  # it can cut the inner one short, and start it again
         return False
     classify = Game(outer).policy.classify
-    messages = {"", *(pattern.text for pattern in classify._patterns if pattern.namespace == "gave_up")}
-    matches = [classify._match(Failure(f"gave_up:{inner.name}", message))[0] for message in messages]
+    messages = {"", *(pattern.text for pattern in matcher_of(classify).patterns if pattern.namespace == "gave_up")}
+    matches = [matcher_of(classify).match(Failure(f"gave_up:{inner.name}", message))[0] for message in messages]
     return all(match.kind in ENDING and getattr(match.pattern, "namespace", "") == "gave_up" for match in matches)

@@ -8,8 +8,9 @@ from holdoff.analysis.proof.game import Game, Limit, restarts_on_hint
 from holdoff.analysis.proof.packing import Cap
 from holdoff.analysis.proof.report import Note, quoted
 from holdoff.analysis.words import counted
-from holdoff.core.backoff import Delay
-from holdoff.core.classify import _NEVER_RETRIED, ENDING
+from holdoff.core.backoff import Delay, wait_range
+from holdoff.core.classify import ENDING, matcher_of
+from holdoff.core.matcher import NEVER_RETRIED
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
 from holdoff.core.values import spell
@@ -34,7 +35,7 @@ def _unseen_parts(policy: Policy, game: Game) -> Iterator[Note]:
     for rule in game.unknown_rules:
         text = f"`{rule.name}` is a {type(rule).__name__}, which cannot be analysed. Any bound here holds without it."
         yield Note("unknown_rule", rule.name, text)
-    for kind in sorted({kind for _, kind in policy.classify._predicates}):
+    for kind in sorted({kind for _, kind in matcher_of(policy.classify).predicates}):
         text = f"A predicate of kind {kind} cannot be analysed. It is assumed to accept some errors, and not all."
         yield Note("predicate", kind, text)
 
@@ -77,8 +78,8 @@ def _timeouts(policy: Policy, game: Game) -> Iterator[Note]:
 
 
 def _dead_patterns(policy: Policy, game: Game) -> Iterator[Note]:
-    for pattern, kind in policy.classify._patterns.items():
-        names_interrupt = pattern.name != "*" and pattern.fit("python", "", tuple(_NEVER_RETRIED))
+    for pattern, kind in matcher_of(policy.classify).patterns.items():
+        names_interrupt = pattern.name != "*" and pattern.fit("python", "", tuple(NEVER_RETRIED))
         if names_interrupt and kind not in ENDING:
             reason = "cancellation and exits are never retried"
         elif samples.for_pattern(game.policy.classify, pattern) is None:
@@ -96,6 +97,6 @@ def _why_no_delay(game: Game, kind: str) -> str | None:
     rules = game.seeing(kind, Delay)
     if hinted := list(filter(restarts_on_hint, rules)):
         return f"a hint of 0 replaces the wait of {quoted(hinted)}"
-    if jittered := [rule for rule in rules if rule.jitter == "full" and rule._range()[1]]:
+    if jittered := [rule for rule in rules if rule.jitter == "full" and wait_range(rule)[1]]:
         return f"the full jitter of {quoted(jittered)} can draw 0"
     return f"{quoted(rules)} can wait 0s"

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 
-from holdoff.core.backoff import Delay
+from holdoff.core.backoff import Delay, wait_range
 from holdoff.core.failure import Failure
 from holdoff.core.rule import Turn
 from holdoff.rules.schedule import Schedule
@@ -30,7 +30,7 @@ class Pace:
 
     def __init__(self, rule: Delay) -> None:
         self.rule = rule
-        self.reset_after = rule._range()[1] if rule.reset_after is None else rule.reset_after
+        self.reset_after = wait_range(rule)[1] if rule.reset_after is None else rule.reset_after
         self.last = ask(rule, FAR, 0.0)
         self.settles = _settles_at(rule, self.last)
         size = self.settles + 1 if isinstance(rule, Schedule) else min(self.settles + 1, TABLE_SIZE)

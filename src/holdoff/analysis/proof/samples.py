@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from holdoff.core import codes
-from holdoff.core.classify import Classify
-from holdoff.core.failure import Failure, Origin
+from holdoff.core.classify import Classify, matcher_of
+from holdoff.core.failure import Failure, Origin, as_read
 from holdoff.core.pattern import Pattern
 
 _STATUSES = [str(status) for status in (*range(500, 600), *range(400, 500), *range(100, 400), *range(600, 1000))]
@@ -20,7 +20,7 @@ _CLOSED_NAMES = {
 
 def by_kind(classify: Classify) -> dict[str, Failure]:
     """A failure of each kind that can occur. `fatal` always can."""
-    matching = filter(None, (for_pattern(classify, pattern) for pattern in classify._patterns))
+    matching = filter(None, (for_pattern(classify, pattern) for pattern in matcher_of(classify).patterns))
     unnamed = map(Failure, [*sorted(codes.OWN, reverse=True), "python:KeyboardInterrupt"])
     samples: dict[str, Failure] = {}
     for failure in itertools.chain(matching, unnamed):
@@ -31,8 +31,10 @@ def by_kind(classify: Classify) -> dict[str, Failure]:
 def for_pattern(classify: Classify, pattern: Pattern) -> Failure | None:
     """A failure that this pattern decides, or None if other patterns take all that it fits."""
     # One more name than there are patterns: so one is free of them all.
-    spare = range(1, len(classify._patterns) + 2)
-    return next((found for found in _fitting(pattern, spare) if classify._match(found)[0].pattern == pattern), None)
+    spare = range(1, len(matcher_of(classify).patterns) + 2)
+    return next(
+        (found for found in _fitting(pattern, spare) if matcher_of(classify).match(found)[0].pattern == pattern), None
+    )
 
 
 def _fitting(pattern: Pattern, spare: range) -> Iterator[Failure]:
@@ -42,7 +44,7 @@ def _fitting(pattern: Pattern, spare: range) -> Iterator[Failure]:
         return
     origin = Origin((pattern.exact_class,)) if pattern.exact_class else None
     for name in _names(pattern, spare):
-        failure = Failure(f"{pattern.namespace}:{name}", pattern.text, _origin=origin)
+        failure = as_read(f"{pattern.namespace}:{name}", pattern.text, origin)
         yield failure
         if pattern.namespace == "python":  # an exit or a cancellation matches only as a cause
             yield Failure("other:error", cause=failure)

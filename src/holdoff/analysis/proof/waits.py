@@ -7,6 +7,7 @@ from holdoff.analysis.proof.game import Game
 from holdoff.analysis.proof.pace import FAR, TABLE_SIZE, ask
 from holdoff.analysis.proof.packing import Cap
 from holdoff.core.backoff import Delay
+from holdoff.core.policy import plan_of
 from holdoff.rules.schedule import Schedule
 
 
@@ -24,7 +25,7 @@ def longest_wait(game: Game, caps: list[Cap], retries: float) -> float:
 
 def longest_wait_with_hints(game: Game, retries: float, max_hint: float | None) -> float:
     """When a server asks for `max_hint` every time."""
-    spread = max((game.policy._plans[kind].hint_spread for kind in game.kinds), default=0.0)
+    spread = max((plan_of(game.policy).by_kind[kind].hint_spread for kind in game.kinds), default=0.0)
     each = max([math.inf if max_hint is None else max_hint * (1 + spread), *map(_ceiling, _delay_rules(game))])
     return min(retries * each if retries and each else 0.0, _last_deadline(game))
 

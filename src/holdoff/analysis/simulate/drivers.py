@@ -1,153 +1,130 @@
-"""The order in which each driver asks the gates, and what it does when one refuses.
+"""Simulated drivers. They run the real engine, and turn its waits into events."""
 
-`Calls` follows `holdoff.drivers.run`, and `Queue` follows `holdoff.drivers.worker`. Tests hold them to the real
-ones, attempt by attempt.
-"""
-
+import itertools
 import math
-from collections import deque
-from collections.abc import Mapping
-from typing import Any
 
-from holdoff.analysis.simulate.process import Client, Process
-from holdoff.analysis.simulate.world import World
-from holdoff.core.decision import RETRY, Decision
-from holdoff.core.gate import Gate
-from holdoff.core.policy import give_up
-from holdoff.drivers.waiting import Line, begin_wait
-from holdoff.gates.budget import ASK_AGAIN_SECONDS
+from holdoff.analysis.simulate.models import ROUNDING
+from holdoff.analysis.simulate.world import Client, World
+from holdoff.core.decision import DONE
+from holdoff.core.policy import Policy
+from holdoff.engine.execution import BACK_OFF, START, Execution, Step
+from holdoff.engine.scheduler import Scheduler
+from holdoff.engine.timeouts import next_timeout
+from holdoff.gates.protocol import Refusal, Wait
+
+_waits = itertools.count()
 
 
-class Calls(Process):
-    """Each client is a call of its own. When a budget or a breaker refuses, it gives up."""
+class Calls:
+    """One process, with its own copy of the policy's gates, in which each client is a call."""
 
-    def due(self, client: Client) -> None:
-        begin_wait(client)
-        if self._claim_slot(client, self._with_slot):
-            self._with_slot(client)
-        self._watch_deadline(client)
+    def __init__(self, world: World, policy: Policy) -> None:
+        self._world, self._policy, self._events = world, policy, world.events
 
-    def _with_slot(self, client: Client) -> None:
-        if client.wait is None:
-            return  # the deadline came in the same instant as the slot
-        if breaker := self._refusing_breaker(client):
-            self._refuse(client, breaker)
-        else:
-            self._start_with_token(client)
+    def arrive(self, client: Client) -> None:
+        client.execution = Execution(self._policy, self._world.host, client, client.group)
+        self._ready(client)
 
-    def _out_of_time(self, client: Client) -> None:
-        if self._tokens is not None:
-            self._tokens.leave(client)
-        self._start(client)  # which finds it too late
+    def _ready(self, client: Client) -> None:
+        self._advance(client)
 
-    def _start(self, client: Client) -> None:
+    def _advance(self, client: Client) -> None:
+        execution, now = client.execution, self._events.now
+        step = execution.next(now)
+        if not isinstance(step, Step):
+            return self._hold(client, step)
+        self._passed(client, running=step is START)
+        if step is START:
+            return self._send(client)
+        if step is BACK_OFF:
+            return self._back_off(client, now + execution.state.delay)
+        assert execution.decision is not None
+        if succeeded := execution.decision.action is DONE:
+            self._world.tally.took.append(now - self._world.model.arrivals[client.index])
+        return self._world.model.ended(client.index, now, succeeded=succeeded)
+
+    def _passed(self, client: Client, running: bool) -> None:
         client.wait = None
-        if self._too_late(client):
-            self._retry_or_end(client)
-            return
-        if breaker := self._refusing_breaker(client):
-            self._refuse(client, breaker)
-            return
-        if self._budget is not None and not client.state.counted:
-            self._budget._requested()
-        self._send(client)
 
-    def _settled(self, client: Client) -> None:
-        if gate := self._against_retry(client.state.decision):
-            self._refuse(client, gate)
+    def _back_off(self, client: Client, until: float) -> None:
+        self._events.at(until, self._advance, client)
+
+    def _hold(self, client: Client, answer: Wait | Refusal) -> None:
+        execution, events = client.execution, self._events
+        assert isinstance(answer, Wait)
+        assert execution.admission is not None
+        client.wait = wait = next(_waits)
+
+        def ask_again() -> None:
+            if client.wait == wait:
+                self._advance(client)
+
+        execution.admission.waker = lambda: events.call_soon(ask_again)
+        seconds = min(max(answer.seconds, ROUNDING), execution.latest_start - events.now)
+        events.call_later(0.0 if execution.admission.woken else seconds, ask_again)
+
+    def _send(self, client: Client) -> None:
+        world, now = self._world, self._events.now
+        lasts, failure, progress_after = world.model.attempt(client.index, client.execution.number, now)
+        timeout = next_timeout(self._policy, progressed=False)
+        if progress_after <= timeout.seconds:
+            timeout = next_timeout(self._policy, progressed=True)
+        if timeout.seconds <= lasts:
+            lasts, failure = timeout.seconds, timeout.failure()
+        client.second, client.failure, client.held_by = int(now + ROUNDING), failure, ()
+        world.tally.sent[client.second] += 1
+        if progress_after <= lasts:
+            self._events.at(now + progress_after, self._progress, client)
+        self._events.at(now + lasts, self._answered, client)
+
+    def _progress(self, client: Client) -> None:
+        client.execution.progress(self._events.now)
+        self._world.model.progressed(client.index, self._events.now)
+
+    def _answered(self, client: Client) -> None:
+        world, now = self._world, self._events.now
+        if client.failure is None:
+            world.tally.served[client.second] += 1
+            client.execution.succeeded()
         else:
-            self._retry_or_end(client)
-
-    def _against_retry(self, decision: Decision) -> Gate | None:
-        """Gates judge a retry before its wait."""
-        if decision.action is not RETRY:
-            return None
-        if self._breaker is not None and self._breaker._open_for_another() > (decision.delay or 0.0):
-            return self._breaker
-        return None if self._budget is None or self._budget._allow() else self._budget
-
-    def _refuse(self, client: Client, gate: Gate) -> None:
-        self._held(client, gate)
-        client.state, client.wait = give_up(client.state, gate._label()), None
-        self._retry_or_end(client)
+            world.tally.failed[client.second] += 1
+            world.model.failed(client.index, now)
+            client.execution.failed(client.failure, now)
+        self._advance(client)
 
 
-class Queue(Process):
-    """Clients are the items of one `RetryQueue`. When a gate refuses, they wait, and that costs no retry."""
+class Queue(Calls):
+    """One process in which clients are the items of a `RetryQueue`, on the same scheduler."""
 
-    def __init__(self, world: World, gates: Mapping[str, Any], workers: int | None) -> None:
-        super().__init__(world, gates)
+    _scheduler: Scheduler[Client]
+
+    def __init__(self, world: World, policy: Policy, workers: int | None) -> None:
+        super().__init__(world, policy)
         self._idle = math.inf if workers is None else workers
-        self._ready: deque[Client] = deque()
-        self._lines: dict[Gate, Line[Client]] = {}
-        self._dealing = False
+        events = world.events
+        self._scheduler = Scheduler(world.host, self._idle, self._work_soon, events.call_soon, events.call_later)
 
-    def due(self, client: Client) -> None:
-        self._ready.append(client)
-        self._deal()
+    def _work_soon(self) -> None:
+        self._events.at(self._events.now, Queue._work, self)
 
-    def _granted(self, client: Client) -> None:
-        if client.wait is not None:  # or its deadline came first
-            client.wait = None
-            self._ready.appendleft(client)
-            self._deal()
+    def _work(self) -> None:
+        while self._idle and (client := self._scheduler.take()) is not None:
+            self._advance(client)
 
-    def _deal(self) -> None:
-        """Hand ready clients to idle workers. One that a gate turns back frees its worker within this loop."""
-        if self._dealing:
-            return
-        self._dealing = True
-        while self._ready and self._idle:
-            self._idle -= 1
-            self._admit(self._ready.popleft())
-        self._dealing = False
+    def _ready(self, client: Client) -> None:
+        self._scheduler.put(client)
 
-    def _free_worker(self) -> None:
+    def _passed(self, client: Client, running: bool) -> None:
+        self._idle -= running
+        self._scheduler.passed(client)
+
+    def _back_off(self, client: Client, until: float) -> None:
+        self._scheduler.put_at(client, until)
+
+    def _hold(self, client: Client, answer: Wait | Refusal) -> None:
+        self._scheduler.hold(client, client.execution, answer)
+
+    def _answered(self, client: Client) -> None:
+        super()._answered(client)
         self._idle += 1
-        self._deal()
-
-    def _admit(self, client: Client) -> None:
-        is_retry = client.state.counted > 0
-        if self._too_late(client):
-            self._settled(client)
-        elif not self._claim_slot(client, self._granted):
-            begin_wait(client)
-            self._watch_deadline(client)
-            self._free_worker()
-        elif breaker := self._refusing_breaker(client):
-            self._hold(client, breaker, breaker._ask_again_in())
-        elif self._budget is not None and is_retry and not self._budget._allow(patient=True):
-            self._hold(client, self._budget, ASK_AGAIN_SECONDS)
-        else:
-            if self._budget is not None and not is_retry:
-                self._budget._requested()
-            self._start_with_token(client)
-
-    def _start(self, client: Client) -> None:
-        if self._too_late(client):
-            self._settled(client)
-        elif breaker := self._refusing_breaker(client):
-            self._hold(client, breaker, breaker._ask_again_in())
-        else:
-            self._send(client)
-
-    def _settled(self, client: Client) -> None:
-        self._retry_or_end(client)
-        self._free_worker()
-
-    def _hold(self, client: Client, gate: Gate, ask_again_in: float) -> None:
-        self._held(client, gate)
-        self._leave_gates(client)
-        if gate not in self._lines:
-            self._lines[gate] = Line(self._wake, self._agenda.call_later)
-        begin_wait(client)
-        self._lines[gate].add(client, ask_again_in)
-        self._watch_deadline(client)
-        self._free_worker()
-
-    def _wake(self, client: Client) -> None:
-        client.wait = None
-        self._soon(self.due, client)
-
-    def _out_of_time(self, client: Client) -> None:
-        self._wake(client)  # a worker finds it too late
+        self._work()

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from holdoff.core import pattern, values
-from holdoff.core.classify import Classify
-from holdoff.core.failure import Failure, Origin
+from holdoff.core.classify import Classify, matcher_of
+from holdoff.core.failure import Failure, Origin, as_read
 from holdoff.core.pattern import Pattern
-from holdoff.readers.exceptions import read_for
+from holdoff.readers.exceptions import read
 
 
 @attrs.frozen
@@ -23,7 +23,7 @@ class Sort:
         usual = [Failure(code) for code in self.codes]
         candidates = [*usual, *_named_by(classify)]
         fitting = [failure for kind in self.kinds for failure in candidates if classify.kind(failure) == kind]
-        retried = [failure for failure in usual if classify.kind(failure) in classify._retried]
+        retried = [failure for failure in usual if classify.kind(failure) in matcher_of(classify).retried]
         return (fitting or retried or usual)[0]
 
 
@@ -37,7 +37,7 @@ def optional_failure(value: str | Failure | Exception | None) -> Failure | None:
     if value is None or isinstance(value, Failure):
         return value
     if isinstance(value, Exception):
-        return read_for(value, True)
+        return read(value)
     parsed = pattern.parse(value) if isinstance(value, str) else None
     if not (isinstance(parsed, Pattern) and _is_one_code(parsed)):
         raise ValueError(f"{values.shown(value)} is not one failure; give a code like UNAVAILABLE or http:503")
@@ -45,7 +45,7 @@ def optional_failure(value: str | Failure | Exception | None) -> Failure | None:
 
 
 def _named_by(classify: Classify) -> Iterator[Failure]:
-    return (_failure_matching(named) for named in classify._patterns if _is_one_code(named))
+    return (_failure_matching(named) for named in matcher_of(classify).patterns if _is_one_code(named))
 
 
 def _is_one_code(named: Pattern) -> bool:
@@ -54,4 +54,4 @@ def _is_one_code(named: Pattern) -> bool:
 
 def _failure_matching(named: Pattern) -> Failure:
     origin = Origin((named.exact_class,)) if named.exact_class else None
-    return Failure(f"{named.namespace}:{named.name}", named.text, _origin=origin)
+    return as_read(f"{named.namespace}:{named.name}", named.text, origin)

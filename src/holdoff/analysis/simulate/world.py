@@ -1,18 +1,43 @@
 """One run of one policy: what its processes share, and what they count."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import attrs
 
-from holdoff.analysis.simulate.agenda import Agenda
+from holdoff import locks
+from holdoff.analysis.simulate.events import Events
 from holdoff.analysis.simulate.models import Model
-from holdoff.core.policy import Policy
+from holdoff.core.decision import Decision
+from holdoff.core.failure import Failure
+from holdoff.core.gate import AsyncLimiter, label
+from holdoff.core.policy import Policy, with_gates
+from holdoff.engine.execution import Execution
+from holdoff.engine.host import Host
+from holdoff.engine.scheduler import Item
+from holdoff.gates.bucket import TokenBucket
+from holdoff.gates.protocol import Gate, Request, Watchers
+
+_START_UTC = 1_798_761_600.0  # 2027-01-01T00:00Z, for a gate that reads the wall time
+
+
+class Client(Item):
+    __slots__ = ("execution", "failure", "group", "held_by", "index", "second")
+
+    execution: Execution
+    second: int  # in which the attempt in flight started
+    failure: Failure | None  # with which it will end
+
+    def __init__(self, index: int, group: int) -> None:
+        self.index, self.group, self.wait, self.lane = index, group, None, None
+        self.held_by: tuple[str, ...] = ()  # the gates that have held back its next attempt
 
 
 @attrs.define
 class Tally:
-    """What one policy did, over all processes."""
+    """What one policy did, over all processes. The engine reports to it in place of the telemetry."""
 
     sent: Counter[int] = attrs.Factory(Counter)  # attempts, by the second in which they started
     served: Counter[int] = attrs.Factory(Counter)  # the same, for those that succeeded
@@ -20,22 +45,55 @@ class Tally:
     took: list[float] = attrs.Factory(list)  # from arrival to success
     give_ups: Counter[str] = attrs.Factory(Counter)  # by rule
     held: Counter[str] = attrs.Factory(Counter)  # attempts that were delayed or refused, by gate
-    breaker_opened: int = 0
+    opened: Counter[str] = attrs.Factory(Counter)  # by gate
+    fault: tuple[str, Exception] | None = None  # the first of any gate
 
     @property
     def ended(self) -> int:
         return len(self.took) + self.give_ups.total()
 
-    def breaker_changed(self, gate: str, state: str) -> None:
-        self.breaker_opened += state == "open"
+    def gave_up(self, policy: str, decision: Decision, subject: object = None, has_caller: bool = False) -> None:
+        self.give_ups[decision.rule or ""] += 1
+
+    def held_back(self, policy: str, gate: Gate, request: Request) -> None:
+        client: Any = request.key
+        if (name := label(gate)) not in client.held_by:
+            client.held_by += (name,)
+            self.held[name] += 1
+
+    def gate_changed(self, gate: Gate, state: str) -> None:
+        self.opened[label(gate)] += state == "open"
+
+    def gate_failed(self, gate: Gate, error: Exception) -> None:
+        self.fault = self.fault or (label(gate), error)
+
+    def retried(self, *details: Any, **more: Any) -> None:
+        """Retries and waits show in the attempts that are sent."""
+
+    waited = retried
 
 
-@attrs.frozen
 class World:
-    """What all processes share."""
+    """What all processes share. It has its own time and its own lock, so real drivers can run beside it."""
 
-    policy: Policy
-    model: Model
-    agenda: Agenda
-    tally: Tally
-    draw: Callable[[], float]  # for jitter
+    def __init__(self, policy: Policy, model: Model, draw: Callable[[], float], has_caller: bool) -> None:
+        self.policy, self.model, self.events, self.tally = policy, model, Events(), Tally()
+        self.host = Host(
+            now=lambda: self.events.now,
+            utc=lambda: _START_UTC + self.events.now,
+            draw=draw,
+            report=self.tally,
+            lock=locks.Lock(),
+            watchers=Watchers(),
+            has_caller=has_caller,
+        )
+        # By place in the policy: for a gate that lives on a server, the one stand-in that all processes see.
+        self.shared = {place: isinstance(gate, Gate) and gate.simulated() for place, gate in policy.gates.items()}
+
+    def policy_for_process(self) -> Policy:
+        gates = [self.shared[place] or _fresh_copy(gate) for place, gate in self.policy.gates.items()]
+        return with_gates(self.policy, gates) if gates else self.policy
+
+
+def _fresh_copy(gate: Gate | AsyncLimiter) -> Gate:
+    return copy.copy(gate) if isinstance(gate, Gate) else TokenBucket(gate.max_rate / gate.time_period, gate.max_rate)

@@ -1,27 +1,79 @@
-"""A token bucket on the server. One round trip reserves a token, and says how long to sleep before using it."""
+"""A token bucket on the server. One round trip reserves a token, and says how long to wait before using it.
 
-import bisect
+The server takes no token back. So a reservation belongs to the process: when its waiter leaves, the next caller gets
+it. And a process reserves only a little way ahead, so that callers who give up cannot run up a debt for the fleet.
+"""
+
 import math
-from collections.abc import Iterator
-from typing import ClassVar, Self
+from collections import deque
+from typing import ClassVar
 
 import attrs
 
-from holdoff import clock
 from holdoff.core import values
-from holdoff.gates.bucket import BURST_DOC, RATE_DOC, TokenBucket, burst_size
-from holdoff.gates.limiter import Limiter
+from holdoff.gates.bucket import TokenBucket
+from holdoff.gates.limiter import BURST_DOC, RATE_DOC, Limiter, burst_size
+from holdoff.gates.line import Line
+from holdoff.gates.protocol import Answer, Outcome, Permit, Request, Wait, retune, settings_of
 from holdoff.gates.shared import scripts
-from holdoff.gates.shared.gate import SharedGate
+from holdoff.gates.shared.gate import PENDING, Question, SharedGate
 
-_ON_CREDIT = 1
+_HORIZON_SECONDS = 0.1  # how far ahead a process reserves, and how late a reservation may be used
 
 
 def fallback_rate(value: float | str | None) -> float | None:
     return None if value is None else values.positive_rate(value)
 
 
-@attrs.define(eq=False, slots=False, field_transformer=values.settings, on_setattr=attrs.setters.NO_OP)
+class _Reservation(Question, Permit):
+    """Tokens that the server was asked for, and the permit that they become."""
+
+    tokens: float
+    spares: "deque[_Reservation]"
+
+    @property
+    def due(self) -> float:
+        return self.answered_at + (self.reply or 0.0) if self.answered else math.inf
+
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        if outcome is None and self.sent and (request.queues or self.reply == 0):  # a poller takes none on credit
+            self.spares.append(self)
+
+
+class _Reservations:
+    """Those of one process."""
+
+    def __init__(self) -> None:
+        self.held: dict[Request, _Reservation] = {}
+        self.tokens = 0.0  # in those that are held
+        self.spares: deque[_Reservation] = deque()
+        self.line, self.pollers = Line(), Line()  # of those who hold none
+        self.in_debt_until = -math.inf  # as far as replies have shown
+
+    def claim_spare(self, request: Request, now: float) -> _Reservation | None:
+        for spare in sorted(self.spares, key=lambda spare: spare.due):
+            if spare.due < now - _HORIZON_SECONDS:
+                self.spares.remove(spare)
+            elif spare.tokens >= request.cost and (request.queues or spare.due <= now):
+                self.spares.remove(spare)
+                spare.request = request
+                return spare
+        return None
+
+    def hold(self, request: Request, reservation: _Reservation) -> None:
+        self.held[request] = reservation
+        self.tokens += reservation.tokens
+        self.line.leave(request)
+
+    def let_go(self, request: Request) -> _Reservation | None:
+        if (reservation := self.held.pop(request, None)) is not None:
+            self.tokens = self.tokens - reservation.tokens if self.held else 0.0
+            if (first := self.line.first()) is not None:
+                first.request.wake()
+        return reservation
+
+
+@attrs.define(eq=False, slots=False, field_transformer=values.settings)
 class SharedTokenBucket(SharedGate, Limiter):
     """Allows `rate` tokens a second and `burst` at once, over all processes that have its `url` and `name`.
 
@@ -40,90 +92,83 @@ class SharedTokenBucket(SharedGate, Limiter):
         metadata={"doc": "Each process's own rate while the server is lost. The default is the whole rate."},
     )
 
-    _own: TokenBucket = attrs.field(init=False, repr=False)
-    # The times and tokens that cancelled waiters had reserved, soonest first. They go to the next callers.
-    # Otherwise callers who time out would run up a debt that nobody could wait out.
-    _spare: list[tuple[float, float]] = attrs.field(init=False, repr=False)
+    _reservations: _Reservations = attrs.field(init=False, repr=False, factory=_Reservations)
+    _own: TokenBucket = attrs.field(init=False, repr=False)  # for when the server is lost
+    _late: TokenBucket = attrs.field(init=False, repr=False)  # for reservations that a stalled loop finds overdue
 
-    async def acquire(self, n: float = 1) -> None:
-        wait = self._claim_spare(n) or await self._link.call_async(n, _ON_CREDIT)
-        if wait is None:
-            for part in self._own_parts(n):
-                await self._own.acquire(part)
-            wait = await self._link.call_async(n, _ON_CREDIT)  # if the server is back by now, its limit holds
-        if wait:
-            from asyncio import CancelledError
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        self._own, self._late = self._fallback_bucket(), self.simulated()
 
-            due = clock.current.now() + wait
-            try:
-                await clock.current.sleep_async(wait)
-            except CancelledError:
-                self._leave_spare(due, n)
-                raise
+    def admit(self, request: Request, now: float) -> Answer:
+        reservations = self._reservations
+        if request not in reservations.held:
+            if self._link.lost:
+                reservations.line.leave(request)
+                return self._own.admit(request, now)
+            self._own.withdraw(request, now)  # the server is back, so its limit holds
+            if (wait := self._reserve(request, now)) is not None:
+                return wait
+        reservation = reservations.held[request]
+        if not reservation.answered:
+            return PENDING
+        early = reservation.due - now
+        reservations.in_debt_until = max(reservations.in_debt_until, reservation.due)
+        if early > 1e-6 and request.queues:
+            return Wait(early, in_line=True)
+        reservations.let_go(request)
+        if reservation.reply is None:
+            return self._own.admit(request, now)
+        if reservation.reply and not request.queues:
+            pollers = reservations.pollers
+            pollers.drop_absent(now)
+            place = pollers.join(request)
+            return pollers.come_back(place, early + pollers.ahead_of(place) / self.rate, now)
+        if early < -_HORIZON_SECONDS and not self._late.try_acquire(min(request.cost, self.burst), now=now):
+            return self.admit(request, now)
+        reservations.pollers.leave(request)
+        return reservation
 
-    def acquire_sync(self, n: float = 1) -> None:
-        self._acquire_by(math.inf, n)
+    def withdraw(self, request: Request, now: float) -> None:
+        self._own.withdraw(request, now)
+        self._reservations.line.leave(request)
+        self._reservations.pollers.leave(request)
+        if (reservation := self._reservations.let_go(request)) is not None:
+            reservation.release(request, None, now)
 
-    def _acquire_by(self, limit: float, n: float = 1) -> bool:
-        wait = self._claim_spare(n) or self._link.call(n, _ON_CREDIT)
-        if wait is None:
-            if not all(self._own._acquire_by(limit, part) for part in self._own_parts(n)):
-                return False
-            wait = self._link.call(n, _ON_CREDIT)
-        if not wait:
-            return True
-        now = clock.current.now()
-        if too_late := now + wait > limit:
-            self._leave_spare(now + wait, n)
-        clock.current.sleep(max(0.0, limit - now) if too_late else wait)
-        return not too_late
+    def retuned(self, now: float) -> None:
+        link, old = self._link, self._reservations
+        super().retuned(now)
+        retune(self._own, settings_of(self._fallback_bucket()))
+        if self._link is not link:  # reservations were timed by the old settings
+            self._reservations, self._late = _Reservations(), self.simulated()
+            for request in (*old.held, *old.line):
+                request.wake()
 
-    async def _poll(self) -> float:
-        wait = await self._link.call_async(1)
-        return await self._own._poll() if wait is None else wait
-
-    def _interval(self) -> float:
-        return self._own._interval() if self._link.lost else 1 / self.rate
-
-    def _local(self) -> TokenBucket:
+    def simulated(self) -> TokenBucket:
         return TokenBucket(self.rate, self.burst, name=self.name)
+
+    def _reserve(self, request: Request, now: float) -> Wait | None:
+        """Get the request a reservation, or else say when it is worth making one."""
+        reservations, line = self._reservations, self._reservations.line
+        if (reservation := reservations.claim_spare(request, now)) is None:
+            if request.queues and (reservations.held or line):
+                is_new, place = request not in line, line.join(request)
+                free = self.burst if reservations.in_debt_until <= now else 0.0
+                too_soon_by = (reservations.tokens + line.ahead_of(place) - free) / self.rate - _HORIZON_SECONDS
+                if too_soon_by > 0 and (is_new or place.due > now + 1e-6):
+                    return line.come_back(place, too_soon_by, now)
+                if not is_new:
+                    line.drop_absent(now)
+            reservation = _Reservation(self._link, request, request.cost, int(request.queues))
+            reservation.tokens, reservation.spares = request.cost, reservations.spares
+        reservations.hold(request, reservation)
+        return None
 
     def _script_settings(self) -> tuple[float, ...]:
         return self.rate, self.burst
-
-    def _start_afresh(self) -> None:
-        super()._start_afresh()
-        self._own, self._spare = self._fallback_bucket(), []
-
-    def _retune(self, other: Self) -> None:
-        link = self._link
-        super()._retune(other)
-        self._own._retune(self._fallback_bucket())
-        if self._link is not link:
-            self._spare = []
 
     def _fallback_bucket(self) -> TokenBucket:
         """A process with a fifth of the rate gets a fifth of the burst."""
         rate = self.fallback or self.rate
         return TokenBucket(rate, max(1.0, self.burst * min(1.0, rate / self.rate)))
-
-    def _own_parts(self, n: float) -> Iterator[float]:
-        """`n` may be more than the smaller burst holds."""
-        while n > 0:
-            yield (part := min(n, self._own.burst))
-            n -= part
-
-    def _claim_spare(self, n: float) -> float | None:
-        """The wait for a reservation that a cancelled waiter left, if there is one."""
-        TokenBucket._check(n, None, self.burst)
-        if not self._spare:
-            return None
-        with self._lock:
-            now, spare = clock.current.now(), self._spare
-            del spare[: bisect.bisect_right(spare, now, key=lambda reservation: reservation[0])]
-            index = next((index for index, (_, tokens) in enumerate(spare) if tokens >= n), None)
-            return None if index is None else spare.pop(index)[0] - now
-
-    def _leave_spare(self, due: float, n: float) -> None:
-        with self._lock:
-            bisect.insort(self._spare, (due, n))

@@ -4,72 +4,74 @@ Only a retry waits for a round trip. First attempts and answers are noted in mem
 retry or by a timer. Each class is also its in-process parent, kept up to date, which decides while the server is lost.
 """
 
-import contextlib
 import threading
+from collections import deque
 from typing import ClassVar
 
 import attrs
 
 from holdoff.core import values
-from holdoff.gates.budget import Budget, GrpcBudget, RetryBudget
+from holdoff.gates.budget import GrpcBudget, Paid, RetryBudget, TokenCount
+from holdoff.gates.protocol import LOCK, Answer, Outcome, Permit, Request
 from holdoff.gates.shared import scripts
-from holdoff.gates.shared.gate import SharedGate
+from holdoff.gates.shared.gate import PENDING, Question, SharedGate
 
 REPORT_SECONDS = 0.1
+_SPARE_SECONDS = 1.0  # for which a retry that was paid for, and never started, is kept for the next
 
 
-@attrs.define(eq=False, slots=False, on_setattr=attrs.setters.NO_OP)
-class _SharedBudget(SharedGate, Budget):
-    _report_due: bool = attrs.field(init=False, repr=False)
+@attrs.define(eq=False, slots=False)
+class _SharedBudget(SharedGate):
+    _questions: dict[Request, Question] = attrs.field(init=False, repr=False, factory=dict)
+    _report_due: bool = attrs.field(init=False, repr=False, default=False)
+
+    def withdraw(self, request: Request, now: float) -> None:
+        self._questions.pop(request, None)
 
     def _take_news(self, wants_retry: bool) -> tuple[float, ...]:
-        """The script's arguments: what has happened here since the last report. Needs the lock."""
+        """The script's arguments: what has happened here since the last report."""
         raise NotImplementedError
 
-    def _judge(self, reply: float | None, now: float) -> bool:
-        """Whether the retry may go, given the server's reply or none. Needs the lock."""
-        raise NotImplementedError
+    def _ask(self, request: Request) -> Question | None:
+        """Whether a retry may go, once the server has said."""
+        if request not in self._questions:
+            self._questions[request] = Question(self._link, request, *self._take_news(True))
+        return self._questions.pop(request) if self._questions[request].answered else None
 
-    def _allow(self, *, patient: bool = False) -> bool:
-        return self._verdict(self._link.call(*self._question()), patient)
-
-    async def _allow_async(self, *, patient: bool = False) -> bool:
-        return self._verdict(await self._link.call_async(*self._question()), patient)
-
-    def _question(self) -> tuple[float, ...]:
-        with self._lock:
-            return self._take_news(True)
-
-    def _verdict(self, reply: float | None, patient: bool) -> bool:
-        with self._lock:
-            now = self._now()
-            return self._or_trickle(self._judge(reply, now), patient, now)
-
-    def _report_soon(self) -> None:
-        """Needs the lock. The timer is no daemon unless its caller is, so a short-lived program reports too."""
+    def _report_soon(self, request: Request) -> None:
         if not self._report_due:
-            timer = threading.Timer(REPORT_SECONDS, self._report)
-            timer.name = "holdoff-shared"
-            with contextlib.suppress(RuntimeError):  # no thread to be had; the news goes with the next report
-                timer.start()
-                self._report_due = True
+            request.defer(self._start_timer)
+            self._report_due = True
 
-    def _report(self) -> None:
-        with self._lock:
-            news, self._report_due = self._take_news(False), False
-        self._link.call(*news)
+    def _start_timer(self) -> None:
+        """The timer is no daemon unless its caller is, so a short-lived program reports too."""
+        timer = threading.Timer(REPORT_SECONDS, lambda: self._link.call(*LOCK.run(self._take_report)))
+        timer.name = "holdoff-shared"
+        try:
+            timer.start()
+        except RuntimeError:  # no thread to be had; the news goes with the next report
+            self._report_due = False
 
-    def _start_afresh(self) -> None:
-        super()._start_afresh()
+    def _take_report(self) -> tuple[float, ...]:
         self._report_due = False
-        self._take_news(False)  # a forked child's are its parent's to report
+        return self._take_news(False)
 
 
 def fallback_floor(value: float | str | None) -> float | None:
     return None if value is None else values.rate(value)
 
 
-@attrs.define(eq=False, slots=False, field_transformer=values.settings, on_setattr=attrs.setters.NO_OP)
+class _FirstAttempt(Permit):
+    def __init__(self, budget: "SharedRetryBudget") -> None:
+        self._budget = budget
+
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        if outcome is None:
+            self._budget._traffic.release(request, None, now)
+            self._budget._unreported -= 1
+
+
+@attrs.define(eq=False, slots=False, field_transformer=values.settings)
 class SharedRetryBudget(_SharedBudget, RetryBudget):
     """A `RetryBudget` over all processes that have its `url` and `name`. Safe across threads, loops and forks.
 
@@ -86,26 +88,31 @@ class SharedRetryBudget(_SharedBudget, RetryBudget):
         metadata={"doc": "Each process's own floor while the server is lost. The default is the whole floor."},
     )
 
-    _unreported: int = attrs.field(init=False, repr=False, default=0)  # first attempts
+    _unreported: int = attrs.field(init=False, repr=False, default=0)  # first attempts; below 0 if some never started
+    _spares: deque[float] = attrs.field(init=False, repr=False, factory=deque)  # when each was given back
 
-    def _requested(self) -> None:
-        with self._lock:
-            self._recent.add(self._now(), self.window, marked=False)
+    def admit(self, request: Request, now: float) -> Answer:
+        if request.attempt == 1:
+            super().admit(request, now)
             self._unreported += 1
-            self._report_soon()
+            self._report_soon(request)
+            return _FirstAttempt(self)
+        while self._spares and request not in self._questions:
+            if now - self._spares.popleft() < _SPARE_SECONDS:
+                return Paid(self._spares.append)
+        if (question := self._ask(request)) is None:
+            return PENDING
+        # What the server allows is spent here too, or losing it would bring a whole window's budget afresh.
+        floor = self.floor if self.fallback is None else self.fallback
+        paid = None if question.reply == 0 else self._traffic.pay(self.ratio, floor, self.window, now)
+        return self._trickle.answer(Paid(self._spares.append) if question.reply else paid, Paid(), request, now)
+
+    def simulated(self) -> RetryBudget:
+        return RetryBudget(self.ratio, self.floor, self.window, name=self.name)
 
     def _take_news(self, wants_retry: bool) -> tuple[float, ...]:
-        firsts, self._unreported = self._unreported, 0
+        firsts, self._unreported = max(0, self._unreported), min(0, self._unreported)
         return int(wants_retry), firsts
-
-    def _judge(self, reply: float | None, now: float) -> bool:
-        if reply == 0:
-            return False
-        # What the server allows is spent here too, or losing it would bring a whole window's budget afresh.
-        return self._spend_with_floor(now, self.floor if self.fallback is None else self.fallback) or reply is not None
-
-    def _local(self) -> RetryBudget:
-        return RetryBudget(self.ratio, self.floor, self.window, name=self.name)
 
     def _script_settings(self) -> tuple[float, ...]:
         return self.ratio, self.floor, self.window
@@ -130,7 +137,19 @@ class _Answers:
         return min(max(missing + self.shift, self.least), self.most)
 
 
-@attrs.define(eq=False, slots=False, field_transformer=values.settings, on_setattr=attrs.setters.NO_OP)
+class _SharedCount(TokenCount):
+    def __init__(self, budget: "SharedGrpcBudget") -> None:
+        super().__init__(budget)
+        self._budget, self.unreported = budget, _Answers()
+
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        super().release(request, outcome, now)
+        if outcome is not None and outcome.healthy is not None:
+            self.unreported = self.unreported.then(self.cost(outcome.healthy), self.ceiling)
+            self._budget._report_soon(request)
+
+
+@attrs.define(eq=False, slots=False, field_transformer=values.settings)
 class SharedGrpcBudget(_SharedBudget, GrpcBudget):
     """A `GrpcBudget` over all processes that have its `url` and `name`. Safe across threads, loops and forks.
 
@@ -141,25 +160,22 @@ class SharedGrpcBudget(_SharedBudget, GrpcBudget):
     _sort: ClassVar[str] = "grpc-budget"
     _script: ClassVar[str] = scripts.GRPC_BUDGET
 
-    _unreported: _Answers = attrs.field(init=False, repr=False, default=_Answers())
+    _count: _SharedCount = attrs.field(init=False, repr=False, default=attrs.Factory(_SharedCount, takes_self=True))
 
-    def _answered(self, healthy: bool) -> None:
-        super()._answered(healthy)
-        with self._lock:
-            self._unreported = self._unreported.then(self._cost(healthy), self._ceiling())
-            self._report_soon()
+    def admit(self, request: Request, now: float) -> Answer:
+        if request.attempt > 1:
+            if (question := self._ask(request)) is None:
+                return PENDING
+            if question.reply is not None:
+                self._count.missing = self._count.unreported.applied_to(round(question.reply))
+        return super().admit(request, now)
 
-    def _take_news(self, wants_retry: bool) -> tuple[float, ...]:
-        answers, self._unreported = self._unreported, _Answers()
-        return answers.shift, answers.least, answers.most
-
-    def _judge(self, reply: float | None, now: float) -> bool:
-        if reply is not None:
-            self._missing = self._unreported.applied_to(round(reply))
-        return self._spend(now)
-
-    def _local(self) -> GrpcBudget:
+    def simulated(self) -> GrpcBudget:
         return GrpcBudget(self.max_tokens, self.token_ratio, name=self.name)
 
+    def _take_news(self, wants_retry: bool) -> tuple[float, ...]:
+        answers, self._count.unreported = self._count.unreported, _Answers()
+        return answers.shift, answers.least, answers.most
+
     def _script_settings(self) -> tuple[float, ...]:
-        return (self._ceiling(),)
+        return (self._count.ceiling,)

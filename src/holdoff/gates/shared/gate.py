@@ -1,18 +1,18 @@
-"""What every shared gate has: a server, a key on it, and a link that follows reloads and forks."""
+"""What every shared gate has: a server, a key on it, and a link that follows its settings."""
 
 import contextlib
 import contextvars
-import os
 import re
-import threading
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar
 
 import attrs
 
+from holdoff import clock
 from holdoff.core import values
-from holdoff.core.gate import Gate
+from holdoff.core.gate import label
+from holdoff.gates.protocol import Gate, Request, Wait
 from holdoff.gates.shared.address import Address, address
 
 if TYPE_CHECKING:
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 # It goes up when what a script stores changes, so that two releases never misread each other's keys.
 KEY_VERSION = 1
 
-_gates: "weakref.WeakSet[SharedGate]" = weakref.WeakSet()
+PENDING = Wait(pending=True)
+
 _only_settings = contextvars.ContextVar("only_settings", default=False)
 
 
@@ -41,7 +42,27 @@ def key_name(value: str | None) -> str | None:
     return value
 
 
-@attrs.define(eq=False, slots=False, kw_only=True, field_transformer=values.settings, on_setattr=attrs.setters.NO_OP)
+class Question:
+    """One round trip to the server, which wakes a request when it ends."""
+
+    sent = answered = False
+    reply: float | None = None  # None once answered means that the server is lost
+    answered_at = 0.0
+
+    def __init__(self, link: "Link", request: Request, *arguments: float) -> None:
+        self.request = request
+        request.defer(lambda: self._send(link, arguments))  # it may have to start a thread
+
+    def _send(self, link: "Link", arguments: tuple[float, ...]) -> None:
+        link.send(arguments, self._deliver)
+        self.sent = True
+
+    def _deliver(self, reply: float | None) -> None:
+        self.reply, self.answered_at, self.answered = reply, clock.current.now(), True
+        self.request.wake()
+
+
+@attrs.define(eq=False, slots=False, kw_only=True, field_transformer=values.settings)
 class SharedGate(Gate):
     _sort: ClassVar[str]  # part of the key, since each sort of gate stores something else
     _script: ClassVar[str]
@@ -61,61 +82,42 @@ class SharedGate(Gate):
     )
 
     _link: "Link" = attrs.field(init=False, repr=False)
-    _lock: threading.Lock = attrs.field(init=False, repr=False, factory=threading.Lock)
+    _linked_with: tuple[object, ...] = attrs.field(init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if not (self.key or self.name):
             raise ValueError(f"a shared {self.role} needs a name= or a key=, by which other processes find it")
         try:
-            self._start_afresh()
+            self._open_link()
         except ModuleNotFoundError:
             if not _only_settings.get():
                 raise
-        else:
-            _gates.add(self)
 
-    def _local(self) -> Gate:
-        """A new in-process gate that allows what the whole fleet is allowed."""
-        raise NotImplementedError
+    def retuned(self, now: float) -> None:
+        super().retuned(now)
+        if self._link_settings() != self._linked_with:
+            old = self._link
+            self._open_link()
+            old.close()
 
     def _script_settings(self) -> tuple[float, ...]:
         raise NotImplementedError
 
-    def _server_key(self) -> str:
-        return f"holdoff:v{KEY_VERSION}:{self._sort}:{self.key or values.fold(self.name)}"
+    def _link_settings(self) -> tuple[object, ...]:
+        return self.url, self.timeout, server_key(self), self._script_settings()
 
-    def _start_afresh(self) -> None:
-        """Also in a forked child, which must not use its parent's connection, locks or tokens."""
-        self._lock = threading.Lock()
-        self._link = self._new_link()
-
-    def _new_link(self) -> "Link":
+    def _open_link(self) -> None:
         from holdoff.gates.shared.link import Link
 
-        link = Link(self._label(), self.url, self.timeout, self._script, self._server_key(), self._script_settings())
-        weakref.finalize(self, _close, weakref.ref(link))
-        return link
+        self._link = Link(label(self), self.url, self.timeout, self._script, server_key(self), self._script_settings())
+        self._linked_with = self._link_settings()
+        weakref.finalize(self, _close, weakref.ref(self._link))
 
-    def _retune(self, other: Self) -> None:
-        before = self._link_settings()
-        Gate._retune(self, other)
-        if self._link_settings() != before:
-            old, self._link = self._link, self._new_link()
-            old.close()
 
-    def _link_settings(self) -> tuple[object, ...]:
-        return self.url, self.timeout, self._server_key(), self._script_settings()
+def server_key(gate: SharedGate) -> str:
+    return f"holdoff:v{KEY_VERSION}:{gate._sort}:{gate.key or values.fold(gate.name)}"
 
 
 def _close(reference: "weakref.ref[Link]") -> None:
     if link := reference():
         link.close()
-
-
-def _after_fork() -> None:
-    for gate in list(_gates):
-        gate._start_afresh()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,11 +1,10 @@
 """One gate's connection to its server.
 
-A sync caller that finds the connection idle uses it. Every other request joins a line, which a thread sends on
-in one pipeline. So no event loop owns the connection or waits for the network, and a busy loop is never mistaken
-for a slow server. Once the server is lost every call returns None at once, while another thread tries again.
+Calls join a line, which a thread sends on in one pipeline. So no gate or event loop waits for the network, and a
+busy loop is never mistaken for a slow server. Once the server is lost every call gets None at once, while another
+thread tries again.
 """
 
-import asyncio
 import contextlib
 import hashlib
 import queue
@@ -30,7 +29,7 @@ _LONGEST_TIMEOUT = 3600.0  # the platform's timers overflow on huge ones
 
 Arguments = tuple[float, ...]
 Reply = float | None  # None: the server is lost
-Request = tuple[Arguments, Callable[[Reply], object], Callable[[], bool]]  # and how to deliver, and if it is cancelled
+_Call = tuple[Arguments, Callable[[Reply], object]]
 
 
 class Link:
@@ -49,38 +48,29 @@ class Link:
         self._closed = False
         self._turn = threading.Lock()  # held by whoever is using the connection
         self._connection: Any = None
-        self._line: queue.SimpleQueue[Request] = queue.SimpleQueue()
-        self._hiring = threading.Lock()  # guards `_served`
+        self._line: queue.SimpleQueue[_Call] = queue.SimpleQueue()
+        self._starting = threading.Lock()  # guards `_served`
         self._served = False  # a thread is serving the line
         try:
             self._unconnected()
         except Exception:  # its text may quote the URL
             raise values.SettingError("url", "has an option after '?' that redis-py does not take") from None
 
+    def send(self, arguments: Arguments, deliver: Callable[[Reply], object]) -> None:
+        """Run the script without waiting. `deliver` is called with the reply, usually from another thread."""
+        if not self.lost:
+            with contextlib.suppress(RuntimeError), self._starting:  # no thread to be had
+                if not self._served:
+                    _in_background(self._serve_line)
+                    self._served = True
+                return self._line.put((arguments, deliver))
+        deliver(None)
+        return None
+
     def call(self, *arguments: float) -> Reply:
-        if self.lost:
-            return None
-        if self._turn.acquire(blocking=False):
-            try:
-                return self._exchange([arguments])[0]
-            finally:
-                self._turn.release()
-        reply: Future[Reply] = Future()
-        self._join_line((arguments, reply.set_result, reply.cancelled))
-        return reply.result()
-
-    async def call_async(self, *arguments: float) -> Reply:
-        if self.lost:
-            return None
-        loop = asyncio.get_running_loop()
-        reply: asyncio.Future[Reply] = loop.create_future()
-
-        def settle(value: Reply) -> None:
-            if not reply.done():
-                reply.set_result(value)
-
-        self._join_line((arguments, lambda value: loop.call_soon_threadsafe(settle, value), reply.cancelled))
-        return await reply
+        """Run the script, and wait for its reply."""
+        with self._turn:
+            return self._exchange([arguments])[0]
 
     def close(self) -> None:
         """Never waits. Calls that are under way still get their replies."""
@@ -89,32 +79,23 @@ class Link:
             self._hang_up()
             self._turn.release()
 
-    def _join_line(self, request: Request) -> None:
-        with self._hiring:
-            if not self._served:
-                _in_background(self._serve_line)
-                self._served = True
-            self._line.put(request)
-
     def _serve_line(self) -> None:
         while True:
             try:
                 self._serve([self._line.get(timeout=_IDLE_SECONDS)])
             except queue.Empty:
-                with self._hiring:
+                with self._starting:
                     if self._line.empty():
                         self._served = False
                         return
 
-    def _serve(self, requests: list[Request]) -> None:
+    def _serve(self, calls: list[_Call]) -> None:
         with self._turn:
-            while len(requests) < _LONGEST_PIPELINE and not self._line.empty():
-                requests.append(self._line.get())
-            wanted = [(arguments, deliver) for arguments, deliver, is_cancelled in requests if not is_cancelled()]
-            replies = self._exchange([arguments for arguments, _ in wanted])
-        for (_, deliver), reply in zip(wanted, replies, strict=True):
-            with contextlib.suppress(RuntimeError):  # its loop has closed
-                deliver(reply)
+            while len(calls) < _LONGEST_PIPELINE and not self._line.empty():
+                calls.append(self._line.get())
+            replies = self._exchange([arguments for arguments, _ in calls])
+        for (_, deliver), reply in zip(calls, replies, strict=True):
+            deliver(reply)
 
     def _exchange(self, calls: Sequence[Arguments]) -> list[Reply]:
         """One round trip. A connection that was closed while idle, or a flushed script, earns a second."""

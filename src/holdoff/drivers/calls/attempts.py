@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterat
 from holdoff.core.decision import GIVE_UP
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, settle, source_of
-from holdoff.drivers.run import Hook, Options, Run
+from holdoff.drivers.calls.run import Hook, Options, Run
 
 
 class Attempt:
@@ -25,7 +25,7 @@ class Block(Attempt):
     """An attempt that is the body of a `with` statement."""
 
     def __init__(self, run: Run) -> None:
-        super().__init__(run.number, run.timeout, lambda: run.progress() if self._stage == "inside" else None)
+        super().__init__(run.number, run.timeout, lambda: run.made_progress() if self._stage == "inside" else None)
         self._run, self._stage = run, "new"
         self._hook: object = None  # an async `on_give_up`, for the loop to await
 
@@ -39,11 +39,14 @@ class Block(Attempt):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         run, self._stage = self._run, "over"
-        if error is None:
-            run.returned(None)
-            return False
-        run.raised(error)
-        if run.state.decision.action is GIVE_UP:
+        try:
+            if error is None:
+                run.returned(None)
+                return False
+            run.raised(error)
+        finally:
+            run.close()  # now, since the loop around the block may be left and never resumed
+        if run.decision is not None and run.decision.action is GIVE_UP:
             self._hook = run.announce()
             if not isinstance(self._hook, Awaitable):
                 run.result()  # raises here, so that the code after the block does not run
@@ -89,4 +92,4 @@ def attempts(
 ) -> Attempts:
     """Retry a block: `for attempt in attempts(policy): with attempt: ...`, or the same with `async for`."""
     source, options = source_of(policy), Options(on_retry, on_give_up)
-    return Attempts(lambda: Run(source, options, group))
+    return Attempts(lambda: Run(source, options, group=group))

@@ -6,16 +6,13 @@ from collections import Counter
 from collections.abc import Callable
 from random import Random
 
-from holdoff.analysis.simulate.agenda import Agenda
 from holdoff.analysis.simulate.drivers import Calls, Queue
-from holdoff.analysis.simulate.gates import GateCopier, is_shared, label
 from holdoff.analysis.simulate.models import Cluster, Service
-from holdoff.analysis.simulate.process import Client, Process
 from holdoff.analysis.simulate.report import GateUse, Result, Simulation
 from holdoff.analysis.simulate.workloads import Fleet, Outage, Workload
-from holdoff.analysis.simulate.world import Tally, World
+from holdoff.analysis.simulate.world import Client, World
 from holdoff.core import values
-from holdoff.core.gate import ROLES
+from holdoff.core.gate import ROLES, label
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers.arguments import source_of
 
@@ -58,31 +55,25 @@ def run(policy: Policy, workload: Workload, seed: int, on_progress: Callable[[fl
         if isinstance(workload, Outage)
         else Cluster(workload, policy.classify, seed)
     )
-    agenda, tally, arrivals = Agenda(), Tally(), model.arrivals
-    world = World(policy, model, agenda, tally, Random(seed).random)
-    copier = GateCopier(policy, agenda, tally.breaker_changed)
-    processes: list[Process] = []
+    has_caller, workers = isinstance(workload, Outage) and workload.driver == "call", getattr(workload, "workers", None)
+    world = World(policy, model, Random(seed).random, has_caller)
+    events, tally, arrivals, processes = world.events, world.tally, model.arrivals, list[Calls]()
 
     def arrive(index: int) -> None:
         turn, place = divmod(index, workload.processes)
         if not turn:
-            processes.append(_process(workload, world, copier))
-        if index + 1 < len(arrivals):  # one at a time, which keeps the agenda short
-            agenda.at(arrivals[index + 1], arrive, index + 1)
-        processes[place].due(Client(index, turn % workload.groups))
+            own = world.policy_for_process()
+            processes.append(Calls(world, own) if has_caller else Queue(world, own, workers))
+        if index + 1 < len(arrivals):  # one at a time, which keeps the heap of events small
+            events.at(arrivals[index + 1], arrive, index + 1)
+        processes[place].arrive(Client(index, turn % workload.groups))
 
-    agenda.at(arrivals[0], arrive, 0)
-    agenda.run(workload.until, lambda: on_progress(tally.ended / len(arrivals)))
+    events.at(arrivals[0], arrive, 0)
+    events.run(workload.until, lambda: on_progress(tally.ended / len(arrivals)))
+    if tally.fault is not None:
+        raise RuntimeError("gate {} raised {!r}".format(*tally.fault)) from tally.fault[1]
     on_progress(1.0)
     return world
-
-
-def _process(workload: Workload, world: World, copier: GateCopier) -> Process:
-    if isinstance(workload, Fleet):
-        return Queue(world, copier.for_process(), None)
-    if workload.driver == "queue":
-        return Queue(world, copier.for_process(), workload.workers)
-    return Calls(world, copier.for_process())
 
 
 def _by_name(policies: list[Policy]) -> dict[str, Policy]:
@@ -107,7 +98,9 @@ def _result(world: World, interval: int, intervals: int) -> Result:
     def percentile(share: float) -> float | None:
         return took[math.ceil(share * len(took)) - 1] if took else None
 
-    gates = {role: policy.gates[role] for role in ROLES if role in policy.gates}
+    places = sorted(policy.gates, key=lambda place: (ROLES.index(place) if place in ROLES else len(ROLES), place))
+    labels = {place: label(policy.gates[place]) for place in places}
+    opened = {"breaker": tally.opened[labels["breaker"]]} if "breaker" in labels else {}
     return Result(
         attempts=attempts,
         amplification=attempts / clients,
@@ -120,10 +113,8 @@ def _result(world: World, interval: int, intervals: int) -> Result:
         p99=percentile(0.99),
         give_ups=dict(tally.give_ups.most_common()),
         gates={
-            label(gate): GateUse(
-                tally.held[label(gate)], is_shared(gate), tally.breaker_opened if role == "breaker" else None
-            )
-            for role, gate in gates.items()
+            name: GateUse(tally.held[name], bool(world.shared[place]), opened.get(place))
+            for place, name in labels.items()
         },
         errors={setting: str(failure) for setting, failure in model.failures.items()},
         kinds={setting: policy.classify.kind(failure) for setting, failure in model.failures.items()},

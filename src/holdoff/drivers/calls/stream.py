@@ -10,10 +10,11 @@ import attrs
 
 from holdoff import clock
 from holdoff.core import values
+from holdoff.core.classify import matcher_of
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import refuse_async_limiter, settle, source_of
-from holdoff.drivers.run import Hook, Options, Run
+from holdoff.drivers.calls.run import Hook, Options, Run
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ class _Reading:
 
     def resume(self) -> Resume:
         self._connected_at = None
-        return Resume(self._item, self._position, self.run.state.decision.failure, self.run.timeout)
+        return Resume(self._item, self._position, self.run.state.failure, self.run.timeout)
 
     def connected(self) -> None:
         run, self._connected_at = self.run, clock.current.now()
@@ -64,7 +65,7 @@ class _Reading:
                 if isinstance(oldest, int | float):
                     self._forgotten = oldest if self._forgotten is None else max(oldest, self._forgotten)
         self._item = item
-        self.run.progress()
+        self.run.made_progress()
         return True
 
     def broke(self, error: BaseException) -> None:
@@ -73,11 +74,11 @@ class _Reading:
             uptime = clock.current.now() - self._connected_at
             if uptime >= self._healthy_after:
                 ran_for = uptime
-                self.run.progress()
+                self.run.made_progress()
         self.run.raised(error, ran_for)
 
     def ended(self) -> None:
-        named = self.run.policy.classify._match(_ENDED)[0].pattern
+        named = matcher_of(self.run.policy.classify).match(_ENDED)[0].pattern
         if getattr(named, "namespace", None) == "stream":  # `*` does not name it
             self.broke(FailureError(_ENDED))
         else:
@@ -92,11 +93,10 @@ class Stream(Generic[T]):
 
     def __iter__(self) -> Generator[T, None, None]:
         reading = self._new_reading()
-        run = reading.run
+        run, source, items = reading.run, None, None
         refuse_async_limiter(run.policy)
-        while run.begin():
-            source = items = None
-            try:
+        try:
+            while run.begin():
                 while True:
                     # Only the connection's errors are retried: not the consumer's, nor those of `position`.
                     try:
@@ -113,19 +113,18 @@ class Stream(Generic[T]):
                         break
                     if reading.is_new(item):
                         yield item
-            finally:
-                run.close()
-                for hang_up in _hang_ups(items, source, "close"):
-                    with contextlib.suppress(Exception):
-                        hang_up()
+                _hang_up(items, source)
+                source = items = None
+        finally:
+            run.close()
+            _hang_up(items, source)
         run.result()
 
     async def __aiter__(self) -> AsyncGenerator[T, None]:
         reading = self._new_reading()
-        run = reading.run
-        while await run.begin_async():
-            source = items = None
-            try:
+        run, source, items = reading.run, None, None
+        try:
+            while await run.begin_async():
                 while True:
                     if run.watchdog is not None:
                         run.watchdog.watch()
@@ -147,12 +146,24 @@ class Stream(Generic[T]):
                         run.watchdog.release()  # the consumer's code must never be cancelled
                     if reading.is_new(item):
                         yield item
-            finally:
-                run.close()
-                for hang_up in _hang_ups(items, source, "aclose"):
-                    with contextlib.suppress(Exception):
-                        await settle(hang_up())
+                await _hang_up_async(items, source)
+                source = items = None
+        finally:
+            run.close()
+            await _hang_up_async(items, source)
         run.result()
+
+
+def _hang_up(items: object, source: object) -> None:
+    for close in _hang_ups(items, source, "close"):
+        with contextlib.suppress(Exception):
+            close()
+
+
+async def _hang_up_async(items: object, source: object) -> None:
+    for close in _hang_ups(items, source, "aclose"):
+        with contextlib.suppress(Exception):
+            await settle(close())
 
 
 def _hang_ups(items: object, source: object, close: str) -> list[Callable[[], object]]:
@@ -181,4 +192,4 @@ def stream(
         raise TypeError("stream needs a function that opens the stream, such as lambda resume: stub.Watch(...)")
     source, options = source_of(policy), Options(on_retry, on_give_up)
     healthy = values.named("healthy_after", values.optional_duration)(healthy_after)
-    return Stream(factory, lambda: _Reading(Run(source, options, group), position, healthy))
+    return Stream(factory, lambda: _Reading(Run(source, options, group=group), position, healthy))

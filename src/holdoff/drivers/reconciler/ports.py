@@ -1,4 +1,4 @@
-"""What a `Reconciler` needs from a backend: somewhere to keep a record, and a way to run an attempt."""
+"""Where a `Reconciler` meets a backend: somewhere to keep a record, a way to run an attempt, and what it answers."""
 
 import math
 from datetime import datetime
@@ -7,6 +7,7 @@ from typing import Protocol
 import attrs
 
 from holdoff.core import values
+from holdoff.core.decision import Decision
 from holdoff.core.failure import Failure
 from holdoff.core.state import State
 
@@ -64,6 +65,14 @@ class Observation:
     def __attrs_post_init__(self) -> None:
         if self.phase == "failed" and not isinstance(self.failure, Failure):
             raise ValueError("a failed observation needs a Failure that says what happened")
+
+
+@attrs.frozen
+class Reconciled:
+    """The standing decision, and the seconds until the next look: None once final and cleaned up."""
+
+    decision: Decision
+    requeue_after: float | None
 
 
 class Store(Protocol):

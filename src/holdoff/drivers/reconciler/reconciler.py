@@ -6,35 +6,31 @@ between any two calls. `_advance` is the whole algorithm: each save or conflict 
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
+from math import inf
+from typing import Any
 
 import attrs
 
 from holdoff import clock as clocks
 from holdoff import telemetry
 from holdoff.core import values
-from holdoff.core.decision import GIVE_UP, NOTHING, RETRY, Decision
+from holdoff.core.decision import DONE, GIVE_UP, NOTHING, Decision
 from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure
-from holdoff.core.policy import Policy, PolicySource, Random
+from holdoff.core.policy import Policy, PolicySource, Random, give_up, plan_of
 from holdoff.core.state import State, StateError
 from holdoff.drivers.arguments import source_of
-from holdoff.drivers.launch_gates import LaunchGates
-from holdoff.drivers.passage import health
-from holdoff.drivers.ports import Launcher, Observation, Store, Stored
-from holdoff.drivers.watchdog import AttemptTimeout, timed_out
-from holdoff.readers.exceptions import read_for
+from holdoff.drivers.gatekeeper import Gatekeeper
+from holdoff.drivers.reconciler.loop import Loop, only_our_own_cancels
+from holdoff.drivers.reconciler.ports import Launcher, Observation, Reconciled, Store, Stored, key_text
+from holdoff.engine.admission import counts_running
+from holdoff.engine.timeouts import next_timeout
+from holdoff.readers.exceptions import read
 
 _ROUNDS = 50  # saves and conflicts in one call, so that one key cannot keep its caller for ever
 _GONE = Failure("launch:gone", "the attempt was launched, and has vanished")
-
-
-@attrs.frozen
-class Reconciled:
-    """The standing decision, and the seconds until the next look: None once final and cleaned up."""
-
-    decision: Decision
-    requeue_after: float | None
 
 
 class Reconciler:
@@ -61,8 +57,9 @@ class Reconciler:
         self._source, self._store, self._launcher, self._wanted = source_of(policy), store, launcher, wanted
         self._now, self._rng = clock or (lambda: clocks.current.utc()), rng
         self._poll: float = values.named("poll", values.positive_duration)(poll)
-        self._gates = LaunchGates(group, self._poll)
-        self._on_abort: list[Callable[[str], None]] = []  # wakes each `run` under way
+        self._loops: list[Loop] = []  # one for each `run` under way
+        self._wake = functools.partial(_wake, self._loops)  # not a method, which would keep a dropped one alive
+        self._gates, self._group_of = Gatekeeper(policy, poll=poll, on_wake=self._wake), group or (lambda key: None)
 
     async def reconcile(self, key: str) -> Reconciled:
         """Do whatever is due for the key. Errors of the store, `observe` and `discard` propagate, and cost no retry."""
@@ -70,17 +67,21 @@ class Reconciler:
             if (stored := await self._store.load(key)) is None:
                 return await self._clean_up(key, NOTHING, through=None)
             state = _state_of(key, stored)
-            outcome = await self._advance(self._source.current, key, state)
-            if isinstance(outcome, Reconciled):
-                return outcome
-            await self._save(key, stored, state, outcome)
+            try:
+                outcome = await self._advance(self._source.current, key, state)
+                if isinstance(outcome, Reconciled):
+                    return outcome
+                await self._save(key, stored, state, outcome)
+            except BaseException:
+                if state.started < state.attempt:  # no launch is on record, so the next look passes the gates again
+                    self._gates.release(key)
+                raise
         return Reconciled(state.decision, 0.0)
 
     async def abort(self, key: str) -> Reconciled:
         """Give up on the key with rule `aborted`, unless it has already ended, and discard what runs."""
         await self._update(key, lambda state: self._step(self._source.current, state, Aborted()))
-        for wake in self._on_abort:
-            wake(key)
+        self._wake(key)  # or it would sleep out its backoff
         return await self.reconcile(key)
 
     async def revive(self, key: str) -> bool:
@@ -103,9 +104,20 @@ class Reconciler:
         `keys` may be a watch: each key that it yields is looked at at once. A key whose `reconcile` raises is
         tried again with backoff. One whose record is damaged is left alone, and its error raised at the end.
         """
-        from holdoff.drivers.loop import keep_reconciled
-
-        await keep_reconciled(self, keys, workers, on_end)
+        if isinstance(keys, str):
+            raise TypeError("keys must be a collection of keys, not one string")
+        loop, listed = Loop(self.reconcile, workers, on_end), list[str]()
+        self._loops.append(loop)
+        try:
+            if not isinstance(keys, AsyncIterable):
+                keys = listed = list(map(key_text, keys))
+                await self._adopt_live_attempts(listed)
+            await loop.run(keys)
+        finally:
+            self._loops.remove(loop)
+            for key in (*listed, *loop.unfinished):  # their attempts go on, for the next controller to count
+                if not any(key in other.unfinished for other in self._loops):
+                    self._gates.release(key)
 
     async def _advance(self, policy: Policy, key: str, state: State) -> State | Reconciled:
         """The state to save, or else when to look again."""
@@ -121,28 +133,29 @@ class Reconciler:
         return self._judge(policy, key, state, await self._launcher.observe(key, n))
 
     async def _launch(self, policy: Policy, key: str, state: State) -> State | Reconciled:
-        self._gates.not_alive(key)
-        now, standing, n = self._now(), state.decision, state.attempt
+        now, standing, n, plan = self._now(), state.decision, state.attempt, plan_of(policy)
         if standing.retry_at is not None and standing.delay is not None:
-            expired = policy._expire(state, max(now, standing.retry_at))
+            if standing.retry_at > now:
+                self._gates.release(key)  # the last attempt is gone, and a backoff holds nothing
             # A deadline interrupts no attempt, not even one whose launch a crash kept from being recorded.
-            if expired is not state and await self._launcher.observe(key, n) is None:
-                return expired
+            missed = plan.missed(standing.kind, state.since, max(now, standing.retry_at))
+            if missed and await self._launcher.observe(key, n) is None:
+                return give_up(state, *missed)
             if _stepped_back(key, standing.retry_at - standing.delay, now):
                 return attrs.evolve(state, decision=attrs.evolve(standing, retry_at=now + standing.delay))
             if standing.retry_at > now:
                 return Reconciled(standing, min(standing.retry_at - now, standing.delay or 1e-3))
-        if wait := await self._gates.admit(policy, key, is_retry=standing.action is RETRY):
-            cutoff = policy._cutoff(state)
-            return Reconciled(standing, wait if cutoff is None or cutoff <= now else min(wait, cutoff - now))
+        if wait := await self._gates.admit_async(key, standing.attempts + 1, group=self._group_of(key)):
+            left = plan.cutoff(standing.kind, state.since) - now
+            return Reconciled(standing, left if 0 < left < wait else wait)
         limit = asyncio.timeout(policy.attempt_timeout)
         try:
             async with limit:
                 await self._launcher.launch(key, n)
         except Exception as error:
-            late = AttemptTimeout(timed_out("attempt", policy.attempt_timeout))
+            raised = next_timeout(policy, progressed=True).error() if limit.expired() else error
             # No number: the launch may have happened, so the retry is this same attempt again.
-            failed = self._step(policy, state, Failed(read_for(late if limit.expired() else error, True)))
+            failed = self._step(policy, state, Failed(read(raised)))
             if failed.decision.action != "done":
                 return failed
         return self._step(policy, state, Started(n))
@@ -156,37 +169,38 @@ class Reconciler:
         if seen.phase == "failed":
             assert seen.failure is not None
             failure = seen.failure
+            if seen.started_at is not None or state.progress:
+                self._gates.progress(key)
             if seen.started_at is not None and seen.finished_at is not None:
                 failure = attrs.evolve(failure, ran_for=max(0.0, seen.finished_at - seen.started_at))
             return self._step(policy, state, Failed(failure, n))
 
-        self._gates.alive(policy, key, progress=seen.phase == "running")
-        if seen.phase == "running" and state.progress is None:
-            return self._step(policy, state, Progress(n))
-        now = self._now()
-        age, wait = 0.0 if state.started_at is None else now - state.started_at, self._poll
-        limits = {"attempt": policy.attempt_timeout, "progress": None if state.progress else policy.progress_timeout}
-        for limit, what in sorted((limit, what) for what, limit in limits.items() if limit is not None):
-            if _stepped_back(key, now - age, now):
-                return attrs.evolve(state, started_at=now)
-            if age >= limit:
-                return self._step(policy, state, Failed(timed_out(what, limit), n))
-            wait = min(wait, max(limit - age, 1e-3))
-        return Reconciled(state.decision, wait)
+        self._gates.adopt(key, group=self._group_of(key))  # an earlier controller may have launched it
+        if seen.phase == "running" or state.progress:
+            self._gates.progress(key)
+            if state.progress is None:
+                return self._step(policy, state, Progress(n))
+        now, timeout = self._now(), next_timeout(policy, progressed=state.progress is not None)
+        age = 0.0 if state.started_at is None else now - state.started_at
+        if timeout.seconds < inf and _stepped_back(key, now - age, now):
+            return attrs.evolve(state, started_at=now)
+        if age >= timeout.seconds:
+            return self._step(policy, state, Failed(timeout.failure(), n))
+        return Reconciled(state.decision, min(self._poll, max(timeout.seconds - age, 1e-3)))
 
     async def _clean_up(self, key: str, decision: Decision, through: int | None) -> Reconciled:
         if not await self._launcher.discard(key, through=through):
             return Reconciled(decision, self._poll)
-        self._gates.forget(key)
+        self._gates.release(key)
         return Reconciled(decision, None)
 
-    async def _count_live_attempts(self, keys: Iterable[str]) -> None:
+    async def _adopt_live_attempts(self, keys: Iterable[str]) -> None:
         """Give attempts that an earlier controller launched their slots, before any new one can take them."""
-        policy = self._source.current
-        for key in keys if "concurrency" in policy.gates else ():
-            with contextlib.suppress(Exception):  # reconciling the key will meet it again, and report it
+        for key in keys if counts_running(self._source.current) else ():
+            # Reconciling the key will meet any error again, and report it.
+            with contextlib.suppress(Exception), only_our_own_cancels():
                 if (stored := await self._store.load(key)) and (state := stored.state).started > state.counted:
-                    self._gates.alive(policy, key, progress=False)
+                    self._gates.adopt(key, group=self._group_of(key))
 
     def _step(self, policy: Policy, state: State, event: Event) -> State:
         return policy.step(state, event, self._now(), self._rng)[0]
@@ -198,7 +212,7 @@ class Reconciler:
         policy, decision = self._source.current, after.decision
         counted = decision.attempts > before.decision.attempts
         if counted or decision.final:
-            self._gates.ended(policy, key, health(decision) if counted or decision.action != GIVE_UP else None)
+            self._gates.release(key, decision if counted or decision.action is DONE else None, stopping=True)
         if decision.action is GIVE_UP:
             telemetry.gave_up(policy.name, decision, key)
         elif counted:
@@ -217,6 +231,11 @@ class Reconciler:
             if await self._save(key, stored, before, after):
                 return True
         raise RuntimeError(f"key {key!r}: the store refused {_ROUNDS} writes in a row as conflicts")
+
+
+def _wake(loops: list[Loop], key: Any) -> None:
+    for loop in list(loops):
+        loop.wake(key)
 
 
 def _require_methods(role: str, port: object, *names: str) -> None:

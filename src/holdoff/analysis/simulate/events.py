@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,7 +23,7 @@ class Timer:
             self._callback()
 
 
-class Agenda:
+class Events:
     """Actions by time. Those due at the same time run in the order in which they were added."""
 
     def __init__(self) -> None:
@@ -34,8 +35,13 @@ class Agenda:
         heapq.heappush(self._heap, (when, next(self._order), action, subject))
 
     def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer:
-        self.at(self.now + seconds, Timer.fire, timer := Timer(callback))
+        timer = Timer(callback)
+        if seconds < math.inf:
+            self.at(self.now + seconds, Timer.fire, timer)
         return timer
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        self.call_later(0.0, callback)
 
     def run(self, until: float, tick: Callable[[], object]) -> None:
         heap = self._heap

@@ -1,0 +1,157 @@
+"""Which pattern of a `Classify` decides a failure, and so what kind the failure is."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from holdoff.core import codes, pattern
+from holdoff.core.failure import Failure, origin_of
+from holdoff.core.pattern import Pattern, Predicate
+
+SUCCESS = ("success", "success_on_retry")
+ENDING = ("fatal", *SUCCESS)
+
+NEVER_RETRIED = frozenset(
+    {
+        "asyncio.exceptions.CancelledError",
+        "concurrent.futures._base.CancelledError",
+        "builtins.KeyboardInterrupt",
+        "builtins.SystemExit",
+        "builtins.GeneratorExit",
+    }
+)
+# A mixed exception group takes the first of its kinds here, so that an excused failure cannot hide a real one.
+_BLAME_ORDER = {"user": 1, "system": 2, "transient": 3, "throttled": 4, "preempted": 5}
+_CACHE_SIZE = 1024
+
+
+@attrs.frozen
+class Match:
+    """A failure's kind, and the pattern that gave it or else the reason."""
+
+    kind: str
+    pattern: Pattern | Predicate | None = None
+    reason: str = ""
+    is_fallback: bool = False  # no link matched, so `*` or the default decided
+
+
+_UNNAMED = Match("fatal", reason="no pattern matches", is_fallback=True)
+_OWN = Match("transient", reason="holdoff's own codes are transient unless a pattern names them")
+_INTERRUPT = Match("fatal", reason="cancellation and exits are never retried")
+
+
+@attrs.frozen
+class _Code:
+    """All that follows from a link's code and classes, before its message is read."""
+
+    namespace: str
+    is_interrupt: bool
+    with_text: tuple[tuple[str, Match], ...]  # best first
+    without_text: Match | None
+
+
+@attrs.frozen
+class Matcher:
+    """The parsed patterns of a `Classify`, each with its kind."""
+
+    patterns: Mapping[Pattern, str] = attrs.field(hash=False)
+    predicates: tuple[tuple[Predicate, str], ...]
+    retried: frozenset[str]  # built-in and custom kinds, whether or not they have a pattern
+    _codes: dict[tuple[str, tuple[str, ...]], _Code] = attrs.field(factory=dict, init=False, eq=False, repr=False)
+
+    def kind(self, failure: Failure) -> str:
+        origin = origin_of(failure)
+        # Most failures are one link whose code alone decides.
+        if failure.cause is None and not self.predicates and not (origin and origin.leaves):
+            code = self._codes.get((failure.code, origin.classes if origin else ()))
+            if code is not None and code.without_text is not None and not (code.with_text or code.is_interrupt):
+                return code.without_text.kind
+        return self.match(failure)[0].kind
+
+    def match(self, failure: Failure, wrapped: bool = False) -> tuple[Match, Failure]:
+        """The deciding match, and the link that it was made on."""
+        by_class = None  # stands unless something deeper is fatal
+        link: Failure | None = failure
+        while link is not None:
+            origin = origin_of(link)
+            key = link.code, origin.classes if origin else ()
+            code = self._codes.get(key) or self._learn(*key)
+            if code.is_interrupt and link is failure:
+                return _INTERRUPT, link
+            match = code.without_text
+            if code.with_text or self.predicates:
+                match = self._match_content(link, code) or match
+            if origin and origin.leaves and not (match and match.kind == "fatal"):
+                found = self._match_group(origin.leaves)
+                return by_class if by_class and (found[0].kind != "fatal" or found[0].is_fallback) else found
+            if match:
+                if wrapped and match.kind in SUCCESS:
+                    match = Match("fatal", match.pattern, "a success below the outermost link is fatal")
+                if match.kind == "fatal":
+                    return match, link
+                by_class = by_class or (match, link)
+                if link.cause is None or not (
+                    isinstance(match.pattern, Pattern) and match.pattern.namespace == "python"
+                ):
+                    break
+            if code.namespace in ("grpc", "http"):
+                break  # a server's answer is the cause that matters
+            wrapped = wrapped or code.namespace != "gave_up"
+            link = link.cause
+        return by_class or self._match_anything(failure, link)
+
+    def _match_content(self, link: Failure, code: _Code) -> Match | None:
+        error = origin.error if (origin := origin_of(link)) else link
+        for predicate, kind in self.predicates if code.namespace != "gave_up" else ():
+            try:
+                if predicate(error):
+                    return Match(kind, predicate)
+            except AttributeError:
+                continue  # it was written for another sort of error
+        message = link.message.casefold()
+        return next((match for text, match in code.with_text if text in message), None)
+
+    def _match_group(self, leaves: tuple[Failure, ...]) -> tuple[Match, Failure]:
+        found = [self.match(leaf, wrapped=True) for leaf in leaves]
+        if ending := [pair for pair in found if pair[0].kind in ENDING]:
+            match, leaf = max(ending, key=lambda pair: not pair[0].is_fallback)
+            return attrs.evolve(match, kind="fatal", reason="a group is retried only if every leaf is"), leaf
+        return min(found, key=lambda pair: (_BLAME_ORDER.get(pair[0].kind, 0), pair[0].kind))
+
+    def _match_anything(self, failure: Failure, last: Failure | None) -> tuple[Match, Failure]:
+        stars = [(star, kind) for star, kind in self.patterns.items() if star.namespace == "*"]
+        for star, kind in sorted(stars, key=lambda pair: (-len(pair[0].text), pair[1] != "fatal", pair[1])):
+            for link in failure.chain():
+                if star.text.casefold() in link.message.casefold():
+                    return Match(
+                        "fatal" if kind in SUCCESS and link is not failure else kind, star, is_fallback=True
+                    ), link
+                if link is last:
+                    break
+        return _UNNAMED, failure
+
+    def _learn(self, written: str, given_classes: tuple[str, ...]) -> _Code:
+        canonical = codes.canonical(written)
+        namespace, _, name = canonical.partition(":")
+        classes = given_classes or (pattern.classes_named(name) if namespace == "python" else ())
+        fitting = [
+            (fit, kind == "fatal", kind, candidate)
+            for candidate, kind in self.patterns.items()
+            if (fit := candidate.fit(namespace, name, classes))
+        ]
+        fitting.sort(key=lambda row: row[:3], reverse=True)
+        plain = next((Match(kind, found) for *_, kind, found in fitting if not found.text), None)
+        code = _Code(
+            namespace,
+            is_interrupt=not NEVER_RETRIED.isdisjoint(classes),
+            with_text=tuple((found.text.casefold(), Match(kind, found)) for *_, kind, found in fitting if found.text),
+            without_text=plain or (_OWN if canonical.lower() in codes.OWN else None),
+        )
+        if len(self._codes) >= _CACHE_SIZE:
+            self._codes.clear()
+        self._codes[written, given_classes] = code
+        return code
+
+    def reachable(self) -> frozenset[str]:
+        """The retried kinds that a failure can be given."""
+        return self.retried & {"transient", *self.patterns.values(), *(kind for _, kind in self.predicates)}

@@ -1,0 +1,1 @@
+"""Drivers with a caller who waits for the result: `retry`, `attempts` and `stream`."""

@@ -1,0 +1,196 @@
+"""Driving a function through a run. A plain function may turn out to return an awaitable, and is then async."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import TYPE_CHECKING, Any
+
+from holdoff import clock, marks
+from holdoff.drivers.arguments import refuse_awaitable
+from holdoff.drivers.calls.run import Run
+from holdoff.gates.protocol import Refusal, Wait
+
+if TYPE_CHECKING:
+    import asyncio
+
+Function = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def call(run: Run, function: Function, arguments: Arguments) -> Any:
+    """Drive a run to its end. If the function returns an awaitable, this returns a coroutine that does the rest."""
+    args, kwargs = arguments
+    try:
+        while run.begin():
+            try:
+                value = function(*args, **kwargs)
+            except BaseException as error:
+                run.raised(error)
+            else:
+                if hasattr(value, "__await__") and inspect.isawaitable(value):
+                    return go_on_async(run, value, function, arguments)
+                run.returned(value)
+    except BaseException:
+        run.close()
+        raise
+    result = run.result()
+    if run.recovers:
+        refuse_awaitable(result)
+    return result
+
+
+async def call_async(run: Run, function: Function, arguments: Arguments) -> Any:
+    args, kwargs = arguments
+    try:
+        while await run.begin_async():
+            if run.watchdog is not None:
+                run.watchdog.watch()
+            try:
+                value = await function(*args, **kwargs)
+            except BaseException as error:
+                run.raised(error)
+            else:
+                run.returned(value)
+    except BaseException:
+        run.close()
+        raise
+    result = run.result()
+    return await result if run.recovers and inspect.isawaitable(result) else result
+
+
+def go_on_async(run: Run, made: Awaitable[Any], function: Function, arguments: Arguments) -> Coroutine[Any, Any, Any]:
+    """Finish a run whose current attempt has returned an awaitable. What this returns may never be awaited."""
+    if not hasattr(made, "add_done_callback"):  # it does nothing until it is awaited, and passes the gates then
+        run.postpone()
+        return _start_with(run, [made], function, arguments)
+    awaited = False
+
+    async def follow() -> Any:
+        nonlocal awaited
+        awaited = True
+        try:
+            run.start_watchdog().watch()
+            try:
+                value = await made
+            except BaseException as error:
+                run.raised(error)
+            else:
+                run.returned(value)
+        except BaseException:
+            run.close()
+            raise
+        return await call_async(run, function, arguments)
+
+    if run.admission is not None:
+        made.add_done_callback(lambda _: None if awaited else run.close())
+    return follow()
+
+
+def call_without_blocking_a_loop(run: Run, function: Function, arguments: Arguments) -> Any:
+    """As `call`, for a plain function that has never yet returned, and so may be a lambda around a coroutine.
+
+    Such a function must not block an event loop at a gate, and only calling it can tell. So it is called first, with
+    any tasks that it makes held back. If it was sync after all, it has gone ahead, and takes its turn afterwards.
+    """
+    asyncio = sys.modules.get("asyncio")
+    if not (run.policy.gates and asyncio and (loop := asyncio._get_running_loop())):
+        return call(run, function, arguments)
+    try:
+        if not _must_look_first(run):
+            return call(run, function, arguments)
+        run.last_mark, error = marks.latest, None
+        with _holding_new_tasks(loop) as (go, tasks):
+            try:
+                value = function(*arguments[0], **arguments[1])
+            except Exception as raised:
+                value, error = None, raised
+        if inspect.isawaitable(value):
+            run.cancel()  # it may never be awaited
+            return _start_with(run, [value], function, arguments, go, tasks)
+        go.set()
+        assert run.admission is not None
+        run.admission.running = True
+        while (wait := run.admission.ask()) is not None and clock.current.now() < run.latest_start:
+            run.block(wait)
+        run.start(clock.current.now())
+        run.returned(value) if error is None else run.raised(error)
+    except BaseException:
+        run.close()
+        raise
+    return call(run, function, arguments)
+
+
+def _must_look_first(run: Run) -> bool:
+    """Whether the first attempt has to wait in a gate's line. A gate that is shut to it ends the run instead."""
+    step = run.next(clock.current.now())
+    if not isinstance(step, Wait):
+        if run.decision is None:
+            run.postpone()
+        return False
+    assert run.admission is not None
+    answer = run.admission.ask_ahead(0.0) if step.in_line else Refusal(reason="closed")
+    if isinstance(answer, Refusal):
+        run.refuse(answer.reason)
+    return run.decision is None
+
+
+async def _start_with(
+    run: Run,
+    made: list[Awaitable[Any]],
+    function: Function,
+    arguments: Arguments,
+    go: "asyncio.Event | None" = None,
+    held: "list[asyncio.Future[Any]] | None" = None,
+) -> Any:
+    """Drive a run whose next attempt is an awaitable that has been made, but has not begun."""
+
+    def attempt(*args: Any, **kwargs: Any) -> Any:
+        if made and go is not None:
+            go.set()
+        return made.pop() if made else function(*args, **kwargs)
+
+    if held and go is not None and _is_grpc_call(made[0]):  # its time-out is already running, so it is made anew
+        made.pop().cancel()  # type: ignore[attr-defined]
+        go.set()
+    try:
+        return await call_async(run, attempt, arguments)
+    finally:
+        if made:  # a gate refused it, or the caller gave up waiting
+            for task in held or ():
+                task.cancel()
+            if inspect.iscoroutine(made[0]):
+                made[0].close()
+
+
+@contextlib.contextmanager
+def _holding_new_tasks(
+    loop: "asyncio.AbstractEventLoop",
+) -> "Iterator[tuple[asyncio.Event, list[asyncio.Future[Any]]]]":
+    """The tasks that are made inside, and the event that lets them begin."""
+    import asyncio
+
+    go, tasks, usual = asyncio.Event(), list[asyncio.Future[Any]](), loop.get_task_factory()
+
+    async def when_allowed(work: Coroutine[Any, Any, Any]) -> Any:
+        await go.wait()
+        return await work
+
+    def make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Future[Any]:
+        held = when_allowed(work)
+        tasks.append(usual(loop, held, **options) if usual else asyncio.Task(held, loop=loop, **options))
+        tasks[-1].add_done_callback(lambda _: work.close())  # if it never began
+        return tasks[-1]
+
+    loop.set_task_factory(make_task)
+    try:
+        yield go, tasks
+    except BaseException:
+        go.set()
+        raise
+    finally:
+        loop.set_task_factory(usual)
+
+
+def _is_grpc_call(made: object) -> bool:
+    return any(cls.__module__.startswith("grpc.aio") for cls in type(made).__mro__)

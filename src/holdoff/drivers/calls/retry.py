@@ -1,0 +1,230 @@
+"""`retry`: a policy around a function, sync or async.
+
+The wrappers take a short cut: they ask the gates and make the first attempt with no `Run`, which is made only for a
+wait or a failure. They reach shared objects through modules, since cloudpickle copies whatever else a closure names.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from holdoff import clock, marks
+from holdoff.core.backoff import Backoff
+from holdoff.core.classify import Classify, Patterns
+from holdoff.core.failure import Failure
+from holdoff.core.policy import Policy, PolicySource, plan_of
+from holdoff.drivers import hosts
+from holdoff.drivers.arguments import refuse_async_limiter, source_of
+from holdoff.drivers.calls.functions import (
+    Arguments,
+    Function,
+    call,
+    call_async,
+    call_without_blocking_a_loop,
+    go_on_async,
+)
+from holdoff.drivers.calls.run import Hook, Options, Run
+from holdoff.engine.admission import SUCCESS, Admission
+from holdoff.gates.protocol import Refusal, Wait
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def retry(
+    policy: PolicySource | None = None,
+    *,
+    on: Patterns | None = None,
+    retries: int | None = None,
+    read_result: Callable[[Any], Failure | bool | None] | None = None,
+    recover: Callable[[Any], Any] | None = None,
+    on_retry: Hook | None = None,
+    on_give_up: Hook | None = None,
+    group: Callable[..., Hashable] | None = None,
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Decorate a function, or anything that returns an awaitable, so that it is retried under a policy.
+
+    The short form, `retry(on=ConnectionError, retries=5)`, makes a policy with that total (3 if not given) and
+    the default backoff. On giving up, the caller gets the function's own last exception or value.
+
+    `read_result(value)` says whether a returned value is a failure: a `Failure`, True, or else None or False.
+    `recover(error)` gives the value for a failure classed `success`. The hooks get the error or value, and the
+    `Decision`. `group` gets the call's arguments, and names its group for a concurrency limit.
+    """
+    if callable(policy):
+        raise TypeError("say what to retry: @retry(policy), or @retry(on=ConnectionError)")
+    if policy is not None and (on is not None or retries is not None):
+        raise TypeError("give either a policy, or on= and retries=")
+    if policy is None and on is None and read_result is None:
+        raise TypeError("say what to retry: give a policy, or on=")
+    if inspect.iscoroutinefunction(read_result):
+        raise TypeError("read_result cannot be async; read what it needs inside the function")
+    if policy is None:
+        from holdoff.rules.limits import TotalLimit  # as little as possible is imported up front
+
+        total = TotalLimit(3 if retries is None else retries)
+        policy = Policy(Classify(transient=() if on is None else on), total, Backoff())
+    source, options = source_of(policy), Options(on_retry, on_give_up, recover, read_result)
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        if isinstance(function, staticmethod | classmethod):
+            return type(function)(decorate(function.__func__))
+        if not callable(function):
+            raise TypeError(f"{type(function).__name__} is not callable; give retry the function, not its result")
+        if _is(function, inspect.isgeneratorfunction) or _is(function, inspect.isasyncgenfunction):
+            raise TypeError("retry cannot see the errors of a generator function; use holdoff.stream")
+        calls = _Calls(source, options, getattr(function, "__qualname__", None), group)
+        wrap = _wrap_async if _is_async(function) else _wrap_sync
+        # A callable object's attributes are its own state, and are not copied.
+        updated = ("__dict__",) if inspect.isroutine(function) else ()
+        return functools.update_wrapper(wrap(function, calls), function, updated=updated)
+
+    return decorate
+
+
+class _Calls(NamedTuple):
+    """What all calls of one decorated function share."""
+
+    source: PolicySource
+    options: Options
+    name: str | None
+    group: Function | None
+
+    def new_run(self, arguments: Arguments) -> Run:
+        return Run(self.source, self.options, self.name, self.group and self.group(*arguments[0], **arguments[1]))
+
+    def after_short_cut(
+        self,
+        arguments: Arguments,
+        admission: Admission | None,
+        answer: Wait | Refusal | None,
+        began: float | None,
+        last_mark: int,
+    ) -> Run:
+        run = Run(self.source, self.options, self.name, admission.group) if admission else self.new_run(arguments)
+        run.take_over(admission, answer, began)
+        run.last_mark = last_mark
+        return run
+
+
+def _wrap_async(function: Function, calls: _Calls) -> Function:
+    source, options, name, group = calls
+    live = source is not source.current
+    timed = live or plan_of(source.current).has_deadline
+    quick: Policy | None = None  # the policy, once it is known to allow the short cut
+
+    async def retrying(*args: Any, **kwargs: Any) -> Any:
+        nonlocal quick
+        policy: Any = source.current if live else source
+        if policy is not quick:
+            if options.read_result or policy.attempt_timeout or policy.progress_timeout:
+                return await call_async(calls.new_run((args, kwargs)), function, (args, kwargs))
+            quick = policy
+        began, last_mark, admission, answer = clock.current.now() if timed else None, marks.latest, None, None
+        try:
+            if policy.gates:
+                admission = Admission(policy, hosts.CALL, name, group and group(*args, **kwargs))
+                answer = admission.ask()
+            if answer is None:
+                try:
+                    value = await function(*args, **kwargs)
+                except Exception as error:
+                    first = error
+                else:
+                    if admission is not None:
+                        admission.release(SUCCESS)
+                    return value
+            run = calls.after_short_cut((args, kwargs), admission, answer, began, last_mark)
+            if answer is None:
+                run.raised(first)
+                del first
+            return await call_async(run, function, (args, kwargs))
+        except BaseException:
+            if admission is not None:
+                admission.cancel()
+            raise
+
+    return retrying
+
+
+def _wrap_sync(function: Function, calls: _Calls) -> Function:
+    source, options, name, group = calls
+    refuse_async_limiter(source.current)
+    live = source is not source.current
+    timed = live or plan_of(source.current).has_deadline
+    quick: Policy | None = None  # the policy, once it is known to allow the short cut
+    plain_type: type | None = None  # of the last result that was not awaitable
+    as_async: Function | None = None  # once one was
+
+    def retrying(*args: Any, **kwargs: Any) -> Any:
+        nonlocal quick, plain_type
+        policy: Any = source.current if live else source
+        if policy is not quick:
+            if as_async is not None:
+                return as_async(*args, **kwargs)
+            refuse_async_limiter(policy)
+            if options.read_result:
+                return drive(calls.new_run((args, kwargs)), (args, kwargs))
+            quick = policy
+        began, last_mark, admission = clock.current.now() if timed else None, marks.latest, None
+        try:
+            if policy.gates:
+                admission = Admission(policy, hosts.CALL, name, group and group(*args, **kwargs))
+                if (answer := admission.ask()) is not None:
+                    return drive(
+                        calls.after_short_cut((args, kwargs), admission, answer, began, last_mark), (args, kwargs)
+                    )
+            try:
+                value = function(*args, **kwargs)
+            except Exception as error:
+                first = error
+            else:
+                if type(value) is not plain_type:
+                    if inspect.isawaitable(value):
+                        run = calls.after_short_cut((args, kwargs), admission, None, began, last_mark)
+                        return noting(go_on_async(run, value, function, (args, kwargs)))
+                    plain_type = type(value)
+                if admission is not None:
+                    admission.release(SUCCESS)
+                return value
+            run = calls.after_short_cut((args, kwargs), admission, None, began, last_mark)
+            run.raised(first)
+            del first
+            return noting(call(run, function, (args, kwargs)))
+        except BaseException:
+            if admission is not None:
+                admission.cancel()
+            raise
+
+    def drive(run: Run, arguments: Arguments) -> Any:
+        return noting((call if plain_type else call_without_blocking_a_loop)(run, function, arguments))
+
+    def noting(result: Any) -> Any:
+        """Learn from a result whether the function is sync."""
+        nonlocal as_async, quick, plain_type
+        if inspect.iscoroutine(result):
+            as_async, quick = _wrap_async(function, calls), None
+        elif not hasattr(result, "__await__"):
+            plain_type = type(result)
+        return result
+
+    return retrying
+
+
+def _is(function: Any, test: Callable[[Any], bool]) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return test(function) or test(type(function).__call__)
+
+
+def _is_async(function: Any) -> bool:
+    # A grpc.aio stub method is known in advance, so that even its first attempt never blocks the loop.
+    return _is(function, inspect.iscoroutinefunction) or _is(function, _is_aio_stub_method)
+
+
+def _is_aio_stub_method(function: Any) -> bool:
+    return any(
+        cls.__module__.startswith("grpc.aio") and cls.__name__ == "UnaryUnaryMultiCallable"
+        for cls in type(function).__mro__
+    )

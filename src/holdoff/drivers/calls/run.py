@@ -1,0 +1,216 @@
+"""An execution whose caller waits for it. Calls, `attempts`, streams and client adapters all use it:
+
+try:
+    while run.begin():          # or `await run.begin_async()`: does the waiting
+        try:
+            run.returned(work())
+        except BaseException as error:
+            run.raised(error)   # raises what must pass through
+    return run.result()
+finally:
+    run.close()
+"""
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import attrs
+
+from holdoff import clock, marks
+from holdoff.core.decision import DONE, GIVE_UP, Decision
+from holdoff.core.failure import Failure, FailureError
+from holdoff.core.policy import PolicySource
+from holdoff.drivers import hosts
+from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, settle
+from holdoff.drivers.raising import hides_cancellation, keep_in_sight, raise_as_it_was
+from holdoff.engine.execution import BACK_OFF, FINISHED, START, SUCCEEDED, Execution
+from holdoff.gates import waiting
+from holdoff.gates.protocol import Wait
+from holdoff.readers.exceptions import read_for
+
+if TYPE_CHECKING:
+    from holdoff.drivers.watchdog import Watchdog
+
+Hook = Callable[[Any, Decision], object]
+
+_REJECTED = Failure("result:rejected", "the call returned a value that counts as a failure")
+_YIELD_EVERY = 32  # retries with no wait; a turn of the event loop costs more than the rest of a retry
+
+
+class Options(NamedTuple):
+    on_retry: Hook | None = None
+    on_give_up: Hook | None = None
+    recover: Callable[[Any], Any] | None = None
+    read_result: Callable[[Any], Failure | bool | None] | None = None
+
+
+class Run(Execution):
+    """Adds the waiting, the hooks and the caller's own exceptions to an execution."""
+
+    stop: waiting.Stop | None = None  # ends a sync run's waits
+    # For adapters: given the error or value, the name of the reason why this work cannot be sent again.
+    veto: Callable[[Any], str | None] | None = None
+    _announced = False
+
+    def __init__(self, source: PolicySource, options: Options, key: Hashable = None, group: Hashable = None) -> None:
+        Execution.__init__(self, source, hosts.CALL, key, group)
+        self.options = options
+        self.last: Any = None  # what the last attempt raised or returned
+        self.last_raised = False
+        self.last_mark = 0  # `marks.latest` when the attempt began
+        self.watchdog: Watchdog | None = None
+        self._ambient = sys.exception()  # what the caller was already handling
+
+    def begin(self) -> bool:
+        """Wait until the next attempt may start. False once the work has ended."""
+        if self.source is not self.policy:
+            refuse_async_limiter(self.source.current)  # a reload can bring one
+        while (step := self.next(clock.current.now())) is not START:
+            if step is BACK_OFF:
+                delay = self.state.delay
+                if self.options.on_retry is not None:
+                    refuse_awaitable(self._call_hook(self.options.on_retry, self.state.retry()))
+                    delay = self._backoff_left()
+                if delay:
+                    (self.stop or clock.current).sleep(delay)
+            elif step is FINISHED:
+                refuse_awaitable(self.announce())
+                return False
+            else:
+                self.block(step)
+        self.last, self.last_mark = None, marks.latest  # lets the failed attempt's frames go
+        return True
+
+    async def begin_async(self) -> bool:
+        while (step := self.next(clock.current.now())) is not START:
+            if step is BACK_OFF:
+                delay = self.state.delay
+                if self.options.on_retry is not None:
+                    await settle(self._call_hook(self.options.on_retry, self.state.retry()))
+                    delay = self._backoff_left()
+                if delay or not self.number % _YIELD_EVERY:
+                    await clock.current.sleep_async(delay)
+            elif step is FINISHED:
+                if (announced := self.announce()) is not None:
+                    await settle(announced)
+                return False
+            else:
+                assert self.admission is not None
+                assert isinstance(step, Wait)
+                await waiting.suspend(self.admission, step, self.latest_start - clock.current.now())
+        self.last, self.last_mark = None, marks.latest
+        if self.policy.attempt_timeout or self.policy.progress_timeout or self.watchdog:
+            self.start_watchdog()
+        return True
+
+    def starts_at_once(self) -> bool:
+        """Begin the first attempt if that takes no waiting. If not, `begin` goes on from here."""
+        if (step := self.next(clock.current.now())) is START:
+            self.last_mark = marks.latest
+        elif isinstance(step, Wait):
+            self.take_over(self.admission, step, self.state.since)
+        return step is START
+
+    def block(self, wait: object) -> None:
+        """Block the thread for a gate's `Wait`. A call gets no `Refusal`, since that ends it."""
+        assert self.admission is not None
+        assert isinstance(wait, Wait)
+        waiting.block(self.admission, wait, self.latest_start - clock.current.now(), self.stop)
+
+    def start_watchdog(self) -> "Watchdog":
+        if self.watchdog is None:
+            from holdoff.drivers.watchdog import Watchdog  # it imports asyncio
+
+            self.watchdog = Watchdog(self.policy)
+        self.watchdog.start(self.policy)
+        return self.watchdog
+
+    def made_progress(self) -> None:
+        if self.state.progress is None:
+            self.progress(clock.current.now())
+            if self.watchdog is not None:
+                self.watchdog.progress()
+
+    def returned(self, value: Any) -> None:
+        self.last, self.last_raised = value, False
+        if self.watchdog is not None:
+            self.watchdog.release()
+        if self.options.read_result is None or not (failure := self.options.read_result(value)):
+            return self.succeeded()
+        self.failed(failure if isinstance(failure, Failure) else _REJECTED, clock.current.now())
+        return None if self.veto is None else self._apply_veto(self.veto)
+
+    def raised(self, error: BaseException, ran_for: float | None = None) -> None:
+        """Count what the attempt raised. What is never retried is raised again at once."""
+        if self.watchdog is not None:
+            error = self.watchdog.release(error) or error
+        if not isinstance(error, Exception) or (
+            error.__context__ is not None and hides_cancellation(error, self._ambient)
+        ):
+            raise_as_it_was(error)
+        self.last, self.last_raised = error, True
+        try:
+            failure = read_for(error, self.policy, self.last_mark)
+            self.failed(failure if ran_for is None else attrs.evolve(failure, ran_for=ran_for), clock.current.now())
+        except BaseException as fault:
+            keep_in_sight(error, fault)
+            raise
+        if self.veto is not None:
+            self._apply_veto(self.veto)
+
+    def announce(self) -> object:
+        """Tell of a give-up, once. Returns what `on_give_up` returned, which may need awaiting."""
+        if self.watchdog is not None:
+            self.watchdog.close()
+        decision = self.decision
+        if decision is None or decision.action is not GIVE_UP or self._announced:
+            return None
+        self._announced = True
+        if not self.number:  # nothing was sent, so there is no error of the caller's own
+            assert decision.failure is not None
+            self.last, self.last_raised = FailureError(decision.failure), True
+        if self.last_raised:
+            marks.mark(self.last, self.policy.name, decision)
+        return self._call_hook(self.options.on_give_up, decision) if self.options.on_give_up else None
+
+    def result(self) -> Any:
+        """What the caller gets once the work has ended: its own last value or exception."""
+        last, self.last, decision = self.last, None, self.decision
+        if decision is SUCCEEDED or decision is None:
+            return last
+        if decision.action is DONE:
+            return self.options.recover(last) if self.options.recover else None if self.last_raised else last
+        if self.last_raised:
+            try:
+                raise_as_it_was(last)
+            finally:
+                del last  # its traceback holds this frame
+        return last
+
+    @property
+    def recovers(self) -> bool:
+        """Whether `result` is what `recover` returns, which may need awaiting."""
+        return self.options.recover is not None and self.decision is not None and self.decision.kind == "success"
+
+    def close(self) -> None:
+        """Give back whatever is still held."""
+        self.cancel()
+        if self.watchdog is not None:
+            self.watchdog.close()
+
+    def _apply_veto(self, veto: Callable[[Any], str | None]) -> None:
+        if self.decision is None and (reason := veto(self.last)):
+            self.give_up(reason)
+
+    def _call_hook(self, hook: Hook, decision: Decision) -> object:
+        try:
+            return hook(self.last, decision)
+        except Exception as fault:
+            keep_in_sight(self.last, fault)
+            raise
+
+    def _backoff_left(self) -> float:
+        """What is left of the backoff after a hook, whose time is part of it."""
+        spent = clock.current.now() - self.state.now
+        return max(0.0, self.state.delay - spent) if spent > 1e-6 else self.state.delay

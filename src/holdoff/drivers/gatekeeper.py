@@ -1,0 +1,128 @@
+"""`Gatekeeper`: a policy's gates for a controller that keeps its own loop."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from math import inf
+
+from holdoff.core import values
+from holdoff.core.decision import DONE, Decision
+from holdoff.core.policy import PolicySource
+from holdoff.drivers import hosts
+from holdoff.drivers.arguments import refuse_async_limiter, source_of
+from holdoff.engine.admission import SUCCESS, Admission
+from holdoff.gates import waiting
+from holdoff.gates.protocol import Refusal, Wait
+
+
+class Gatekeeper:
+    """Takes each key's attempts through a policy's gates. It never waits at one, but says when to ask again.
+
+    `poll` is that time when a gate cannot tell, as for a slot. `on_wake(key)` is called, from any thread, when a
+    gate has changed and a waiting key should ask sooner. Safe across threads, for different keys. Closing it, or
+    dropping it, gives back all that it holds.
+    """
+
+    def __init__(
+        self,
+        policy: PolicySource,
+        *,
+        poll: values.Duration = 1.0,
+        on_wake: Callable[[Hashable], object] | None = None,
+    ) -> None:
+        self._source, self._on_wake = source_of(policy), on_wake
+        self._poll: float = values.named("poll", values.positive_duration)(poll)
+        self._admissions: dict[Hashable, Admission] = {}  # of keys that wait at a gate, or have an attempt running
+        weakref.finalize(self, _cancel_all, self._admissions).atexit = False
+
+    def admit(self, key: Hashable, attempt: int = 1, *, group: Hashable = None) -> float:
+        """0 if the key's next attempt may start now, and otherwise the seconds after which to ask again.
+
+        An `attempt` above 1 is a retry. A gate that counts on a server blocks this for one round trip.
+        """
+        refuse_async_limiter(self._source.current)
+        admission = self._take(key, attempt, group)
+        try:
+            while isinstance(answer := admission.ask(), Wait) and answer.pending:
+                waiting.block(admission, answer)
+            return self._keep(admission, answer)
+        except BaseException:
+            admission.cancel()
+            raise
+
+    async def admit_async(self, key: Hashable, attempt: int = 1, *, group: Hashable = None) -> float:
+        """As `admit`, but a round trip does not block the event loop."""
+        admission = self._take(key, attempt, group)
+        try:
+            while isinstance(answer := admission.ask(), Wait) and answer.pending:
+                await waiting.suspend(admission, answer)
+            return self._keep(admission, answer)
+        except BaseException:
+            admission.cancel()
+            raise
+
+    def adopt(self, key: Hashable, *, group: Hashable = None) -> None:
+        """Give a slot to an attempt that is already running, such as one from before a restart. Safe to repeat."""
+        if (known := self._admissions.get(key)) is None or not known.started:
+            self.release(key)
+            self._adopt(key, group)
+
+    def progress(self, key: Hashable) -> None:
+        """The key's attempt has done real work, so it shows a healthy service however it ends."""
+        if (admission := self._admissions.get(key)) is not None and admission.started:
+            admission.progress()
+
+    def release(self, key: Hashable, decision: Decision | None = None, *, stopping: bool = False) -> None:
+        """The key's attempt has ended, with the policy's `decision` on it, or without one is abandoned.
+
+        An attempt that is still `stopping` keeps a slot, until its key is released or admitted again.
+        """
+        if (admission := self._admissions.pop(key, None)) is None:
+            return
+        try:
+            if stopping and admission.started:
+                self._adopt(key, admission.group)
+            if decision is None or decision.rule == "aborted" or not admission.started:
+                return
+            if decision.action is DONE:
+                admission.release(SUCCESS)
+            elif decision.failure is not None:
+                admission.release_after(decision.kind or "fatal", decision.failure)
+        finally:
+            admission.cancel()
+
+    def close(self) -> None:
+        """Release every key."""
+        _cancel_all(self._admissions)
+
+    def _take(self, key: Hashable, attempt: int, group: Hashable) -> Admission:
+        """The key's admission, out of the table while it asks, so that a second caller cannot share it."""
+        policy, attempt = self._source.current, values.named("attempt", values.positive_count)(attempt)
+        if (known := self._admissions.pop(key, None)) is not None:
+            if not known.started and (known.attempt, known.group) == (attempt, group):
+                if known.policy is not policy:
+                    known.follow(policy)
+                return known
+            known.cancel()
+        return Admission(policy, hosts.POLLER, key, group, attempt)
+
+    def _keep(self, admission: Admission, answer: Wait | Refusal | None) -> float:
+        key, on_wake = admission.key, self._on_wake
+        self.release(key)
+        if admission.policy.gates:
+            self._admissions[key] = admission
+        if answer is None:
+            return 0.0
+        if on_wake is not None:
+            admission.waker = lambda: hosts.POLLER.lock.run_soon(hosts.POLLER.lock.defer, on_wake, key)
+        seconds = answer.seconds if isinstance(answer, Wait) else answer.retry_after or inf
+        return max(seconds, 1e-3) if seconds < inf else self._poll  # a rounding error is no wait
+
+    def _adopt(self, key: Hashable, group: Hashable) -> None:
+        if (policy := self._source.current).gates:
+            admission = self._admissions[key] = Admission(policy, hosts.POLLER, key, group)
+            admission.adopt()
+
+
+def _cancel_all(admissions: dict[Hashable, Admission]) -> None:
+    while admissions:
+        admissions.popitem()[1].cancel()

@@ -1,0 +1,1 @@
+"""`RetryQueue`: its entries, its workers, and the class that users hold."""

@@ -1,0 +1,64 @@
+"""One opening of a queue: its entries, and the workers that come and go as entries become ready."""
+
+import asyncio
+import contextvars
+
+from holdoff import clock
+from holdoff.drivers import hosts
+from holdoff.drivers.queue.entries import Entries, Entry
+from holdoff.drivers.queue.worker import Job, Worker
+from holdoff.engine.scheduler import Scheduler
+
+
+class Pool:
+    """Belongs to the event loop on which it is made."""
+
+    def __init__(self, job: Job, max_workers: int, max_size: int) -> None:
+        self._job, self._max_workers = job, max_workers
+        self.loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
+        self._changed = asyncio.Event()
+        self._scheduler = Scheduler[Entry](
+            hosts.QUEUE, max_workers, self._spawn, self.loop.call_soon_threadsafe, clock.call_later
+        )
+        self.entries = Entries(self._scheduler, max_size, self._changed)
+        self.workers: dict[asyncio.Task[None], Worker] = {}
+
+    async def join(self) -> None:
+        await asyncio.sleep(0)  # lets tasks that were just made to submit do so
+        while self.entries or self.workers or self.entries.want_room:
+            self._changed.clear()
+            await self._changed.wait()
+            await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        """Cancel every entry, and wait until each handler has unwound, even if this task is cancelled meanwhile."""
+        self._max_workers, cancelled = 0, None
+        self.entries.close()
+        for worker in self.workers.values():
+            worker.cancel()
+        while self.workers:
+            try:
+                await asyncio.wait(self.workers)
+            except asyncio.CancelledError as error:  # a cancel scope of anyio's repeats it at every await
+                cancelled = error
+        if cancelled is not None:
+            raise cancelled
+
+    def stats(self) -> tuple[str, dict[str, int]]:
+        running, waiting = sum(worker.running for worker in list(self.workers.values())), self._scheduler.waiting
+        ready = max(0, len(self.entries) - waiting - running)
+        return self._job.source.current.name, {"ready": ready, "waiting": waiting, "running": running}
+
+    def _spawn(self) -> None:
+        if len(self.workers) < self._max_workers:
+            worker = Worker(self._job, self.entries)
+            worker.task = self.loop.create_task(worker.work(), context=self._context.copy())
+            self.workers[worker.task] = worker
+            worker.task.add_done_callback(self._worker_ended)
+
+    def _worker_ended(self, task: "asyncio.Task[None]") -> None:
+        del self.workers[task]
+        if self._scheduler.has_ready():
+            self._spawn()
+        if not (self.workers or self.entries):
+            self._changed.set()

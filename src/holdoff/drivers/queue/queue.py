@@ -1,0 +1,145 @@
+"""`RetryQueue`: a pool of workers in which an item that waits holds no worker and no task."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable
+from threading import get_ident
+from typing import Any, Generic, Self, TypeVar
+
+from opentelemetry import context as tracing
+
+from holdoff import clock, telemetry
+from holdoff.core import values
+from holdoff.core.decision import Decision
+from holdoff.core.policy import PolicySource
+from holdoff.drivers.arguments import source_of
+from holdoff.drivers.calls.attempts import Attempt
+from holdoff.drivers.queue.entries import Entry
+from holdoff.drivers.queue.pool import Pool
+from holdoff.drivers.queue.worker import Job, Worker
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_after = values.named("after", values.duration)
+
+
+class RetryQueue(Generic[T, R]):
+    """Runs `await handler(item)` under a policy, on up to `workers` items at once. Use it in `async with`.
+
+    An item is its own key, unless `key` computes one or `add` and `submit` are given one. One key never runs
+    twice at once. `group` computes an item's group for a concurrency limit. At `max_size` keys, `submit`
+    waits and `add` raises `asyncio.QueueFull`. A queue belongs to one event loop.
+    """
+
+    def __init__(
+        self,
+        policy: PolicySource,
+        handler: Callable[[T], Awaitable[R]],
+        workers: int = 20,
+        *,
+        key: Callable[[T], Hashable] | None = None,
+        group: Callable[[T], Hashable] | None = None,
+        recover: Callable[[Exception], R | Awaitable[R]] | None = None,
+        on_retry: Callable[[T, Exception, Decision], object] | None = None,
+        on_give_up: Callable[[T, BaseException], object] | None = None,
+        max_size: int = 2_000_000,
+    ) -> None:
+        if not callable(handler):
+            raise TypeError(f"the handler must be an async function, not {type(handler).__name__}")
+        self._job = Job(source_of(policy), handler, recover, on_retry, on_give_up)
+        self._key_of, self._group_of = key, group
+        self._max_workers: int = values.named("workers", values.positive_count)(workers)
+        self._max_size: int = values.named("max_size", values.positive_count)(max_size)
+        self._pool: Any = None  # a `Pool`, once the queue has been entered
+        self._thread = 0  # its owner, while it is open
+
+    async def __aenter__(self) -> Self:
+        if self._thread or (self._pool and self._pool.workers):
+            raise RuntimeError("this queue is already running")
+        self._pool, self._thread = Pool(self._job, self._max_workers, self._max_size), get_ident()
+        telemetry.watch(self._pool)
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Wait for all items, or cancel them if the block raised."""
+        try:
+            if error is None:
+                await self.join()
+        finally:
+            self._thread = 0
+            telemetry.unwatch(self._pool)
+            await self._pool.close()
+
+    def add(
+        self,
+        item: T,
+        *,
+        key: Hashable = None,
+        after: values.Duration = 0,
+        on_give_up: Callable[[T, BaseException], object] | None = None,
+    ) -> None:
+        """Queue an item without waiting for it. `after` puts off its first attempt."""
+        entry, entries = self._new_entry(item, key, after), self._pool.entries
+        if len(entries) >= self._max_size and not entries.has_room(entry.key):
+            raise asyncio.QueueFull(f"the queue holds its max_size of {self._max_size} keys; submit waits for room")
+        entry.hooks = (on_give_up,) if on_give_up else ()
+        entries.put(entry)
+
+    async def submit(self, item: T, *, key: Hashable = None, after: values.Duration = 0) -> R:
+        """Queue an item, and return its result or raise its last error.
+
+        Cancelling this cancels the item, unless someone else submitted or added the same key.
+        """
+        entry, entries = self._new_entry(item, key, after), self._pool.entries
+        key = entry.key
+        if entries.want_room or not entries.has_room(key):
+            await entries.wait_for_room(key)
+        outcome: asyncio.Future[R] = self._pool.loop.create_future()
+        entry.submitters = [outcome]
+        entries.put(entry)
+        try:
+            return await outcome
+        except asyncio.CancelledError:
+            entries.withdraw(key, outcome)
+            raise
+
+    def cancel(self, key: Hashable) -> bool:
+        """End a key as cancelled, interrupting its handler if that is running. False if it is not here."""
+        return self._pool is not None and self._pool.entries.cancel_key(key)
+
+    def attempt(self, key: Hashable) -> Attempt:
+        """For a handler: the running attempt of its key, with its `number`, `timeout` and `progress()`."""
+        entry = self._pool and self._pool.entries.get(key)
+        if not (entry and isinstance(entry.worker, Worker) and entry.worker.running):
+            raise KeyError(f"no attempt is running for the key {values.shown(key)}")
+        return entry.worker.attempt(entry)
+
+    async def join(self) -> None:
+        """Wait until every item has ended, and its hooks have run."""
+        if self._pool is not None:
+            await self._pool.join()
+
+    def __len__(self) -> int:
+        """Keys that have not ended."""
+        return len(self._pool.entries) if self._pool else 0
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _new_entry(self, item: T, key: Hashable, after: values.Duration) -> Entry:
+        if self._thread != get_ident():
+            if self._thread:
+                raise RuntimeError(
+                    "the queue belongs to another thread; use loop.call_soon_threadsafe(queue.add, item)"
+                )
+            raise RuntimeError("the queue is not running: add items inside `async with RetryQueue(...) as queue`")
+        if key is None:
+            key = self._key_of(item) if self._key_of else item
+        try:
+            hash(key)
+        except TypeError:
+            raise TypeError(f"a {type(key).__name__} cannot be a key, as it is not hashable; give key=") from None
+        group = None
+        if self._group_of:
+            hash(group := self._group_of(item))  # here, where the caller sees the error
+        return Entry(key, item, group, tracing.get_current(), clock.current.now() + _after(after) if after else 0.0)

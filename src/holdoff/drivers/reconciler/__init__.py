@@ -1,0 +1,1 @@
+"""`Reconciler`, the ports through which it reaches a backend, and its loop."""

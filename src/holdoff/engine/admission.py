@@ -1,0 +1,234 @@
+"""One attempt's way through a policy's gates. This is the only place that knows their order.
+
+The gates are asked in turn, until one holds the attempt back. What the earlier ones gave is then released unused, and
+they are asked again after the wait. So an attempt starts only at an instant when all of its gates allow it. Only a
+lasting permit, such as a slot, is kept, and only while the attempt has a place in a gate's line.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from math import inf, isnan
+
+from holdoff.core.failure import Failure, first_hint
+from holdoff.core.gate import label
+from holdoff.core.policy import Policy, plan_of
+from holdoff.engine.host import Host
+from holdoff.gates.protocol import Gate, Outcome, Permit, Refusal, Request, Wait
+
+# Gates with other roles come before these. The limiter is last, so that a token is spent as the attempt starts.
+ORDER = ("concurrency", "breaker", "budget", "limiter")
+_REFUSING = ("breaker", "budget")  # asked before a backoff too, so that a caller does not wait to be refused
+_COUNTING_STARTS = ("breaker", "budget", "limiter")
+
+SUCCESS, _CANCELLED = Outcome(True, "success"), Outcome(None)
+
+
+def in_order(policy: Policy) -> tuple[Gate, ...]:
+    plan = plan_of(policy)
+    if plan.gates is None:
+        gates = [gate if isinstance(gate, Gate) else _adapted(gate) for gate in policy.gates.values()]
+        gates.sort(key=lambda gate: (ORDER.index(gate.role) if gate.role in ORDER else -1, label(gate)))
+        plan.gates = tuple(gates)
+    return plan.gates  # type: ignore[no-any-return]
+
+
+def counts_running(policy: Policy) -> list[Gate]:
+    """The gates that are told of an attempt that is found already running."""
+    return [gate for gate in in_order(policy) if gate.role not in _COUNTING_STARTS]
+
+
+class Admission(Request):
+    """What one attempt holds of the gates. `release` and `cancel` give all of it back, and are safe to repeat.
+
+    A `KeyboardInterrupt` can come between any two calls. So a gate is noted before it is asked, and a permit is
+    forgotten only after its release: whatever was under way, a `cancel` finishes it.
+    """
+
+    gate: Gate | None = None  # that is being asked, or that holds the attempt back
+    progressed = False
+    _places: tuple[tuple[Gate, float], ...] = ()  # gates that have held it back and not yet let it pass, and since when
+
+    def __init__(
+        self, policy: Policy, host: Host, key: Hashable = None, group: Hashable = None, attempt: int = 1
+    ) -> None:
+        self.policy, self._host, self.key, self.group, self.attempt = policy, host, key, group, attempt
+        self._permits: list[tuple[Gate, Permit]] = []
+
+    @property
+    def patient(self) -> bool:  # type: ignore[override]
+        return not self._host.has_caller
+
+    @property
+    def queues(self) -> bool:  # type: ignore[override]
+        return self._host.queues
+
+    @property
+    def started(self) -> bool:
+        return not isnan(self.started_at)
+
+    def utc(self) -> float:
+        return self._host.utc()
+
+    def defer(self, function: Callable[[], object]) -> None:
+        self._host.lock.defer(function)
+
+    def report(self, gate: Gate, state: str) -> None:
+        self._host.lock.defer(self._host.report.gate_changed, gate, state)
+
+    def ask(self) -> Wait | Refusal | None:
+        """None if the attempt may start now. Otherwise the answer of `gate`."""
+        return self._host.lock.run(self._ask, plan_of(self.policy).gates or in_order(self.policy))
+
+    def ask_ahead(self, seconds: float) -> Wait | Refusal | None:
+        """A refusal that would still stand after this long, or a wait for a server to say. Otherwise None."""
+        return self._host.lock.run(self._ask_ahead, seconds)
+
+    def adopt(self) -> None:
+        """Count an attempt that is already running, which another process may have started."""
+        self.running = True
+        self._host.lock.run(self._ask, counts_running(self.policy))
+
+    def follow(self, policy: Policy) -> None:
+        """Go on under a reloaded policy, keeping what is held of the gates that it still has."""
+        self.policy, kept = policy, set(map(id, in_order(policy)))
+        self._host.lock.run(self._give_back, None, lambda gate, permit: id(gate) in kept)
+
+    def progress(self) -> None:
+        if not self.progressed:
+            self.progressed = True
+            self._host.lock.run(self._progress)
+
+    def release(self, outcome: Outcome | None) -> None:
+        """The attempt has ended so. None means that it never started after all."""
+        self._host.lock.run(self._give_back, outcome)
+
+    def release_after(self, kind: str, failure: Failure) -> None:
+        """The attempt has failed. Progress shows a healthy service, and a fatal failure is the caller's fault."""
+        hinted = first_hint(failure)
+        if self.progressed or failure.ran_for is not None or kind in ("success", "success_on_retry"):
+            healthy: bool | None = True
+        else:
+            healthy = None if kind == "fatal" and not hinted.no_retry else False
+        self.release(Outcome(healthy, kind, failure, hinted.retry_after))
+
+    def cancel(self) -> None:
+        """The attempt was abandoned. Safe in a finalizer or a signal handler."""
+        if self._permits or self._places or self.gate is not None:
+            self._host.lock.run_soon(self._give_back, _CANCELLED if self.started else None)
+
+    def _ask(self, gates: Iterable[Gate]) -> Wait | Refusal | None:
+        now = self._host.now()
+        if (answer := self._pass(gates, now)) is None:
+            self.started_at = now
+            return None
+        return self._hold_back(answer, now)
+
+    def _ask_ahead(self, seconds: float) -> Wait | Refusal | None:
+        now = self._host.now()
+        for gate in in_order(self.policy):
+            answer = self._pass([gate], now) if gate.role in _REFUSING else None
+            if isinstance(answer, Refusal) and (answer.retry_after is None or answer.retry_after > seconds):
+                return self._hold_back(answer, now)
+            if isinstance(answer, Wait) and answer.pending:
+                return self._hold_back(answer, now)
+            if answer is not None:
+                self._withdraw(gate, now)
+        self._give_back(None, lambda gate, permit: permit is None or permit.lasting)
+        return None
+
+    def _pass(self, gates: Iterable[Gate], now: float) -> Wait | Refusal | None:
+        """Collect permits, up to the first gate that gives none."""
+        permits, places = self._permits, self._places
+        if permits:
+            gates = [gate for gate in gates if not any(gate is passed for passed, _ in permits)]
+        self.woken = False
+        for gate in gates:
+            self.gate = gate
+            try:
+                answer = gate.admit(self, now)
+            except Exception as error:
+                raise RuntimeError(f"gate {label(gate)} of policy {self.policy.name} raised {error!r}") from error
+            if isinstance(answer, Permit):
+                permits.append((gate, answer))
+                if places:
+                    self._forget_place(gate, now)
+            elif not isinstance(answer, Wait | Refusal):
+                getattr(answer, "close", lambda: None)()  # a coroutine would warn that it was never awaited
+                problem = f"answered {type(answer).__name__}, not Permit, Wait or Refusal"
+                raise TypeError(f"gate {label(gate)} of policy {self.policy.name} {problem}")
+            elif self.running and not (isinstance(answer, Wait) and _can_be_paid_late(answer)):
+                self._withdraw(gate, now)
+            else:
+                return answer
+        self.gate = None
+        return None
+
+    def _hold_back(self, answer: Wait | Refusal, now: float) -> Wait | Refusal:
+        gate, host = self.gate, self._host
+        assert gate is not None
+        in_line = isinstance(answer, Wait) and answer.in_line
+        since = next((since for other, since in self._places if other is gate), inf)
+        if since == inf and not (isinstance(answer, Wait) and answer.pending):
+            host.lock.defer(host.report.held_back, self.policy.name, gate, self)
+            since = now
+        self._places = (*(place for place in self._places if place[0] is not gate), (gate, since))
+        host.watchers.add(gate, self)
+        self._give_back(None, lambda other, permit: other is gate or (in_line and (permit is None or permit.lasting)))
+        return answer
+
+    def _give_back(self, outcome: Outcome | None, keep: Callable[[Gate, Permit | None], bool] | None = None) -> None:
+        """Release permits and leave lines, except those to `keep`, which gets None for a place in a line."""
+        now, permits = self._host.now(), self._permits
+        index = len(permits)
+        while index:
+            index -= 1
+            gate, permit = permits[index]
+            if keep is None or not keep(gate, permit):
+                try:
+                    permit.release(self, outcome, now)
+                except Exception as error:
+                    self._blame(gate, error)
+                del permits[index]
+        if self.gate is not None or self._places:
+            for waited_at in (*(gate for gate, _ in self._places if gate is not self.gate), self.gate):
+                if waited_at is not None and (keep is None or not keep(waited_at, None)):
+                    self._withdraw(waited_at, now)
+
+    def _progress(self) -> None:
+        now = self._host.now()
+        for gate, permit in self._permits:
+            try:
+                permit.progress(self, now)
+            except Exception as error:
+                self._blame(gate, error)
+
+    def _withdraw(self, gate: Gate, now: float) -> None:
+        try:
+            gate.withdraw(self, now)
+        except Exception as error:
+            self._blame(gate, error)
+        self._forget_place(gate, None)
+        if self.gate is gate:
+            self.gate = None
+
+    def _forget_place(self, gate: Gate, passed_at: float | None) -> None:
+        host = self._host
+        for other, since in self._places:
+            if other is gate and passed_at is not None and since < inf:
+                host.lock.defer(host.report.waited, self.policy.name, gate, passed_at - since)
+        host.watchers.discard(gate, self)
+        self._places = tuple(place for place in self._places if place[0] is not gate)
+
+    def _blame(self, gate: Gate, error: Exception) -> None:
+        """Report a fault, and go on: the other gates need their permits back, and the caller its result."""
+        self._host.lock.defer(self._host.report.gate_failed, gate, error)
+
+
+def _can_be_paid_late(wait: Wait) -> bool:
+    """Whether an attempt that is already running can still take its turn, as it can for a token."""
+    return wait.pending or (wait.in_line and wait.seconds < inf)
+
+
+def _adapted(limiter: object) -> Gate:
+    from holdoff.gates.async_limiter import AsyncLimiterGate  # it imports asyncio
+
+    return AsyncLimiterGate(limiter)  # type: ignore[arg-type]

@@ -1,0 +1,205 @@
+"""The life of one key's work, between the step and a driver.
+
+A driver calls `next`, and does what it says:
+
+    START              Run an attempt. Tell of its `progress`, and then that it `succeeded` or `failed`.
+    BACK_OFF           A retry has been decided. Wait for `state.delay`.
+    Wait or Refusal    A gate holds the attempt back. Wait, but no later than `latest_start`.
+    FINISHED           `decision` says how the work ended.
+
+Then it calls `next` again. If it stops for any other reason, it calls `cancel`.
+"""
+
+import enum
+from collections.abc import Hashable
+from math import inf
+
+from holdoff.core.decision import DONE, GIVE_UP, Decision
+from holdoff.core.failure import Failure
+from holdoff.core.gate import label
+from holdoff.core.mutable_state import MutableState
+from holdoff.core.policy import PolicySource, count_failure, plan_of
+from holdoff.engine.admission import SUCCESS, Admission
+from holdoff.engine.host import Host
+from holdoff.gates.protocol import Refusal, Wait
+
+
+class Step(enum.Enum):
+    START = enum.auto()
+    BACK_OFF = enum.auto()
+    FINISHED = enum.auto()
+
+
+START, BACK_OFF, FINISHED = Step
+SUCCEEDED = Decision(DONE)
+_OUT_OF_TIME = Failure("timeout:attempt", "the time ran out at a gate, so nothing was sent")
+
+
+class Execution:
+    """One key's work under a policy, from its first attempt to its end. It belongs to one thread or task at a time."""
+
+    # Defaults live on the class, so that making one costs little.
+    _limit = (0.0, inf)  # when a caller's own time limit began, and its length
+    _answer: Wait | Refusal | None = None  # that the gates gave before there was an execution
+    _was_held = False
+
+    def __init__(
+        self,
+        source: PolicySource,
+        host: Host,
+        key: Hashable = None,
+        group: Hashable = None,
+        state: MutableState | None = None,
+    ) -> None:
+        self.source, self.host, self.key, self.group = source, host, key, group
+        self.subject = key  # what log lines call the work
+        self.policy = policy = source.current
+        self.state = state = state or MutableState()
+        self.number = state.attempts  # of the current attempt, or else of the last
+        self.timeout = policy.attempt_timeout  # how long the current attempt should take at most
+        self.latest_start = inf  # from which the next attempt would miss a deadline
+        self.decision: Decision | None = None  # once the work has ended
+        self.admission: Admission | None = None
+        self._has_failed = False  # and the retry has not been announced
+        self._is_simple = source is policy and not (policy.gates or plan_of(policy).has_deadline)
+
+    def limit_to(self, seconds: float, now: float) -> None:
+        """Add a caller's own time limit for all attempts together."""
+        self._limit, self._is_simple = (now, seconds), False
+
+    def take_over(self, admission: Admission | None, answer: Wait | Refusal | None, began: float | None) -> None:
+        """Go on from a driver's short cut, which asked the gates and, if they had no `answer`, started an attempt."""
+        self.admission, self.state.since = admission, began
+        if answer is None:
+            self.number, self.latest_start = 1, plan_of(self.policy).cutoff(None, began)
+        else:
+            self._answer = answer
+
+    def next(self, now: float) -> Step | Wait | Refusal:
+        if self.decision is not None:
+            return FINISHED
+        if self._has_failed:
+            return self._back_off(now)
+        if self._is_simple:
+            self.number += 1
+            return START
+
+        policy = self.policy = self.source.current
+        plan, state = plan_of(policy), self.state
+        if state.since is None and self.host.has_caller:
+            state.since = now
+        began, limit = self._limit
+        cutoff = plan.cutoff(state.kind, state.since) if plan.has_deadline else inf
+        self.latest_start = cutoff if cutoff < began + limit else began + limit
+        if now >= self.latest_start and (self.number or self._was_held):
+            return self._run_out_of_time(now)
+        if (policy.gates or self.admission) and (answer := self._ask_gates()) is not None:
+            return self._held_back(answer)
+        return self.start(now)
+
+    def start(self, now: float) -> Step:
+        """Begin an attempt that has passed the gates."""
+        if self.state.since is None:
+            self.state.since = now
+            self.latest_start = plan_of(self.policy).cutoff(None, now)
+        self.timeout = self.time_left(now)
+        self.number += 1
+        return START
+
+    def time_left(self, now: float) -> float | None:
+        """How long an attempt should take at most, from now."""
+        timeout, left = self.policy.attempt_timeout, self.latest_start - now
+        return timeout if left >= (timeout or inf) else left if left > 0 else 0.0
+
+    def postpone(self) -> None:
+        """The attempt has not begun after all. It gives its permits back, and will ask for them again."""
+        self.number -= 1
+        if self.admission is not None:
+            self.admission.release(None)
+            self.admission = None
+
+    def progress(self, now: float) -> None:
+        if self.state.progress is None:
+            self.state.progress = self.number, now
+            if self.admission is not None:
+                self.admission.progress()
+
+    def succeeded(self) -> None:
+        self.decision = SUCCEEDED
+        if self.admission is not None:
+            self.admission.release(SUCCESS)
+
+    def failed(self, failure: Failure, now: float) -> None:
+        final = count_failure(self.policy, self.state, failure, self.number, now, self.host.draw())
+        if self.admission is not None:
+            self.admission.release_after(self.state.kind, failure)
+            self.admission = None
+        if final is None:
+            self._has_failed = True
+        else:
+            self._finish(final)
+
+    def give_up(self, rule: str, count: float | None = None, limit: float | None = None) -> Step:
+        """End the work in a rule's name, on its last failure."""
+        self._finish(self.state.give_up(rule, count, limit))
+        return FINISHED
+
+    def refuse(self, reason: str) -> Step:
+        """End the work in the name of the gate that holds it back."""
+        assert self.admission is not None
+        gate = self.admission.gate
+        assert gate is not None
+        if not self.number:
+            message = f"{label(gate)} is {reason}, so nothing was sent"
+            self.state.whole_failure = Failure(f"{gate.role}:{reason}", message)
+        return self.give_up(label(gate))
+
+    def cancel(self) -> None:
+        """Give back whatever is held. Safe to repeat."""
+        if self.admission is not None:
+            self.admission.cancel()
+            self.admission = None
+
+    def _back_off(self, now: float) -> Step | Wait | Refusal:
+        """Announce a retry, unless a caller can be told at once that it will not be made."""
+        state = self.state
+        if not self._is_simple:
+            began, limit = self._limit
+            if now + state.delay >= began + limit:
+                return self.give_up("deadline", now + state.delay - began, float(limit))
+            if self.policy.gates and self.host.has_caller:
+                self.admission = self.admission or Admission(
+                    self.policy, self.host, self.key, self.group, self.number + 1
+                )
+                if (answer := self.admission.ask_ahead(state.delay)) is not None:
+                    self.latest_start = began + limit
+                    return self._held_back(answer)
+        self._has_failed = False
+        self.host.report.retried(self.policy.name, state, self.subject)
+        return BACK_OFF
+
+    def _ask_gates(self) -> Wait | Refusal | None:
+        if self.admission is None:
+            self.admission = Admission(self.policy, self.host, self.key, self.group, self.number + 1)
+        answer, self._answer = self._answer, None
+        if self.admission.policy is not self.policy:
+            self.admission.follow(self.policy)
+            answer = None
+        return answer or self.admission.ask()
+
+    def _held_back(self, answer: Wait | Refusal) -> Step | Wait | Refusal:
+        self._was_held = True
+        return self.refuse(answer.reason) if isinstance(answer, Refusal) and self.host.has_caller else answer
+
+    def _run_out_of_time(self, now: float) -> Step:
+        state, (began, limit) = self.state, self._limit
+        if not self.number:
+            state.whole_failure = _OUT_OF_TIME
+        missed = plan_of(self.policy).missed(state.kind, state.since, now)
+        return self.give_up(*missed or ("deadline", now - began, float(limit)))
+
+    def _finish(self, decision: Decision) -> None:
+        self.decision = decision
+        self.cancel()
+        if decision.action is GIVE_UP:
+            self.host.report.gave_up(self.policy.name, decision, self.subject, self.host.has_caller)

@@ -1,0 +1,219 @@
+"""Where a pool's items are while no worker has them: ready, or waiting for a time or a gate. Waiting takes no task.
+
+A million items may be held back by one gate. They wait in a lane, holding nothing, and only a few at a time are let
+out to ask the gate again. So a long lane costs little while its gate is shut, and empties quickly once it opens.
+"""
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Callable, Hashable
+from math import inf
+from typing import Any, Generic, Protocol, TypeVar
+
+from holdoff.engine.execution import Execution
+from holdoff.engine.host import Host
+from holdoff.gates.protocol import Gate, Refusal, Request, Wait
+
+_ASK_AGAIN_SECONDS = 0.1  # after a refusal that names no time, and the longest that one item pauses its lane
+_REMOVED = -1  # as an item's `wait`: it matches no place, and `take` passes the item over
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Item:
+    """What the scheduler keeps on each item. Both start as None."""
+
+    __slots__ = ("lane", "wait")
+
+    # Which wait it is in. A place in a heap is not removed when the wait ends early: it just no longer matches.
+    wait: int | None
+    lane: "_Lane | None"  # that it has been let out of, and counts against
+
+
+I = TypeVar("I", bound=Item)  # noqa: E741
+
+
+class _Lane(Request):
+    """Those whom one gate holds back. It is a request only so that a change to the gate can wake it."""
+
+    def __init__(self, key: Hashable, gate: Gate, room: float) -> None:
+        self.key, self.gate = key, gate
+        self.room, self.out = room, 0  # how many may be asking the gate or standing in its line, and how many are
+        self.held: list[tuple[float, int, Any]] = []  # a heap, by when each may ask again
+        self.paused_until = 0.0
+        self.wait: int | None = None  # as an item's, for its own timer
+        self.timer_at = inf
+
+
+class Scheduler(Generic[I]):
+    """`on_ready` is called for each item that becomes ready. `call_soon` must be safe from any thread.
+
+    Up to `line_room` items stand in any one line of a gate, so that a pool does not crowd out the gate's other users.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        line_room: float,
+        on_ready: Callable[[], object],
+        call_soon: Callable[[Callable[[], object]], object],
+        call_later: Callable[[float, Callable[[], object]], Timer],
+    ) -> None:
+        self._host, self._line_room = host, line_room
+        self._on_ready, self._call_soon, self._call_later = on_ready, call_soon, call_later
+        self.waiting = 0
+        self._ready: deque[I] = deque()
+        self._urgent: deque[I] = deque()  # back from a gate, whose slot or token must not lie idle
+        self._lanes: dict[Hashable, _Lane] = {}
+        self._waits = itertools.count()
+        self._delays: list[tuple[float, int, Any, bool]] = []  # a heap of items and lanes, and whether each is urgent
+        self._timer: Timer | None = None
+        self._timer_at = inf
+
+    def has_ready(self) -> bool:
+        return bool(self._urgent or self._ready)
+
+    def take(self) -> I | None:
+        while ready := self._urgent or self._ready:
+            if (item := ready.popleft()).wait is None:
+                return item
+        return None
+
+    def put(self, item: I) -> None:
+        """Make an item ready, whatever time it was waiting for."""
+        if item.wait is not None:
+            item.wait, self.waiting = None, self.waiting - 1
+        self._ready.append(item)
+        self._on_ready()
+
+    def put_at(self, item: I, due: float) -> None:
+        """Make an item ready at a time, in place of any that it was waiting for."""
+        self._delay(item, self._begin_wait(item), due, urgent=False)
+
+    def hold(self, item: I, execution: Execution, answer: Wait | Refusal) -> bool:
+        """Set aside an item that a gate holds back. False if its execution was cancelled, and need not be kept."""
+        admission, now = execution.admission, self._host.now()
+        assert admission is not None
+        assert admission.gate is not None
+        in_line = isinstance(answer, Wait) and answer.in_line
+        seconds = answer.seconds if isinstance(answer, Wait) else answer.retry_after or _ASK_AGAIN_SECONDS
+        lane, wait = self._lane(admission.gate, admission.group, in_line), self._begin_wait(item)
+        is_back = item.lane is lane
+        if in_line and (is_back or (lane.out < lane.room and not lane.held)):
+            if not is_back:
+                self.passed(item)
+                item.lane, lane.out = lane, lane.out + 1
+            admission.waker = lambda: self._call_soon(lambda: self._wake(item, wait, urgent=True))
+            self._delay(item, wait, now if admission.woken else min(now + seconds, execution.latest_start), True)
+            return True
+        due = 0.0 if in_line or admission.woken else now + max(seconds, 1e-3)  # a rounding error is no wait
+        execution.cancel()
+        heapq.heappush(lane.held, (due, wait, item))
+        self._delay(item, wait, execution.latest_start, urgent=False)
+        if is_back:
+            lane.paused_until = min(due, now + _ASK_AGAIN_SECONDS)
+        self.passed(item)
+        self._let_out(lane, now)
+        return False
+
+    def passed(self, item: I) -> None:
+        """An item is no longer held back, so the next in its lane may go."""
+        if (lane := item.lane) is not None:
+            item.lane, lane.out = None, lane.out - 1
+            self._let_out(lane, self._host.now())
+
+    def remove(self, item: I) -> None:
+        """Forget an item, wherever it is."""
+        was_waiting, item.wait = item.wait is not None, _REMOVED
+        self.waiting -= was_waiting
+        self.passed(item)
+        self._prune()
+
+    def clear(self) -> None:
+        """Let go of what removed items have left behind."""
+        for lane in list(self._lanes.values()):
+            self._close(lane)
+        self._urgent.clear()
+        self._ready.clear()
+        self._delays.clear()
+        self._set_timer()
+
+    def _begin_wait(self, item: I) -> int:
+        self.waiting += item.wait is None
+        item.wait = wait = next(self._waits)
+        return wait
+
+    def _wake(self, item: I, wait: int, urgent: bool) -> None:
+        if item.wait == wait:
+            item.wait, self.waiting = None, self.waiting - 1
+            (self._urgent if urgent else self._ready).append(item)
+            self._on_ready()
+
+    def _lane(self, gate: Gate, group: Hashable, in_line: bool) -> _Lane:
+        key = id(gate), group if getattr(gate, "per_group", False) else None, in_line
+        if (lane := self._lanes.get(key)) is None:
+            lane = self._lanes[key] = _Lane(key, gate, self._line_room if in_line else 1)
+            lane.waker = lambda: self._call_soon(lambda: self._reopen(lane))
+            self._host.lock.run(self._host.watchers.add, gate, lane)
+        return lane
+
+    def _let_out(self, lane: _Lane, now: float) -> None:
+        while lane.held and lane.out < lane.room:
+            due, wait, item = lane.held[0]
+            if item.wait == wait and (due := max(due, lane.paused_until)) > now:
+                if due < lane.timer_at:
+                    lane.wait, lane.timer_at = next(self._waits), due
+                    self._delay(lane, lane.wait, due, urgent=True)
+                return
+            heapq.heappop(lane.held)
+            if item.wait == wait:
+                item.lane, lane.out = lane, lane.out + 1
+                self._wake(item, wait, urgent=True)
+        if not (lane.held or lane.out):
+            self._close(lane)
+
+    def _reopen(self, lane: _Lane) -> None:
+        """Its gate has changed, so the times that it gave no longer hold."""
+        lane.held, lane.paused_until = sorted((0.0, wait, item) for _, wait, item in lane.held), 0.0
+        self._let_out(lane, self._host.now())
+
+    def _close(self, lane: _Lane) -> None:
+        if self._lanes.get(lane.key) is lane:
+            del self._lanes[lane.key]
+            lane.wait = lane.waker = None
+            self._host.lock.run(self._host.watchers.discard, lane.gate, lane)
+
+    def _delay(self, waiter: I | _Lane, wait: int, due: float, urgent: bool) -> None:
+        if due < inf:
+            self._prune()
+            heapq.heappush(self._delays, (due, wait, waiter, urgent))
+            if due < self._timer_at:
+                self._set_timer()
+
+    def _prune(self) -> None:
+        """Drop the places that no longer match, once they outnumber the others."""
+        if len(self._delays) > 2 * (self.waiting + len(self._lanes)) + 64:
+            self._delays[:] = [place for place in self._delays if place[1] == place[2].wait]
+            heapq.heapify(self._delays)
+
+    def _set_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._timer_at = None, inf
+        if self._delays:
+            self._timer_at = self._delays[0][0]
+            self._timer = self._call_later(max(0.0, self._timer_at - self._host.now()), self._ring)
+
+    def _ring(self) -> None:
+        now, delays = max(self._host.now(), self._timer_at), self._delays  # a timer may fire a hair early
+        while delays and delays[0][0] <= now:
+            _, wait, waiter, urgent = heapq.heappop(delays)
+            if not isinstance(waiter, _Lane):
+                self._wake(waiter, wait, urgent)
+            elif waiter.wait == wait:
+                waiter.timer_at = inf
+                self._let_out(waiter, now)
+        self._set_timer()

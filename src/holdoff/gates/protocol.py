@@ -1,0 +1,259 @@
+"""What a gate's author writes, and what the engine gives it.
+
+A gate is asked about each attempt before it starts, and gives one of three answers:
+
+    Permit     The attempt may start. The permit is released when it ends, with its outcome.
+    Wait       Not yet. Every driver waits, and asks again.
+    Refusal    No. A call gives up. A queue or a reconciler asks again later.
+
+All gates share one lock, which is held around every call to a gate or a permit. So a gate needs no lock of its
+own, an attempt passes all of its gates in one instant, and no gate may ever block.
+"""
+
+import contextlib
+import math
+import re
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import attrs
+
+from holdoff import clock, locks
+from holdoff.core import values
+from holdoff.core.failure import Failure
+from holdoff.core.gate import GateBase
+
+LOCK = locks.Lock()
+
+
+class Request:
+    """One attempt that wants to pass the gates. It is the same object each time that the attempt asks again."""
+
+    key: Hashable = None  # the queue's or reconciler's key, or the name of the function or method
+    group: Hashable = None  # what the driver's `group=` gave
+    attempt: int = 1  # from 1, so above 1 is a retry
+    cost: float = 1.0
+    patient: bool = False  # if it is refused it will ask again, where a call would give up
+    queues: bool = True  # it takes a place in a line. Otherwise it polls, and may never come back.
+    running: bool = False  # it has begun already, so a gate can count it but not stop it
+    started_at: float = math.nan  # when it passed the last gate, so that `now - started_at` is its latency
+
+    # For drivers. `woken` covers a wake that comes before there is a `waker`.
+    woken: bool = False
+    waker: Callable[[], object] | None = None
+
+    def wake(self) -> bool:
+        """Have it ask again now. Safe from any thread. False if it never will, because its event loop has closed."""
+        self.woken = True
+        try:
+            if (waker := self.waker) is not None:
+                waker()
+        except RuntimeError:
+            return False
+        return True
+
+    def utc(self) -> float:
+        """The wall time, in seconds since 1970. It follows a virtual clock and a simulation."""
+        return clock.current.utc()
+
+    def defer(self, function: Callable[[], object]) -> None:
+        """Call a function once the gates' lock is free. For logging, and anything else that may block."""
+        LOCK.defer(function)
+
+    def report(self, gate: "Gate", state: str) -> None:
+        """Log and count that a gate has changed its state, as a breaker does to `open` and `closed`."""
+
+
+class Outcome(NamedTuple):
+    """How an attempt ended."""
+
+    healthy: bool | None  # what it showed about the service. None if it was cancelled, or failed by its own fault.
+    kind: str | None = None  # `success`, or what the policy called the failure. None if it was cancelled.
+    failure: Failure | None = None
+    hint: float | None = None  # how long the server asked us to wait
+
+
+class Permit:
+    """A gate's answer that an attempt may start. Subclass it to take something back, or to learn the outcome.
+
+    One permit may serve many attempts.
+    """
+
+    __slots__ = ()
+
+    # If a later gate makes the attempt wait, a permit is released unused and its gate is asked again afterwards.
+    # A lasting one is kept instead, for as long as the attempt has a place in that gate's line.
+    lasting: ClassVar[bool] = False
+
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        """Called once for each time that the permit was given. `outcome` is None if the attempt never started."""
+
+    def progress(self, request: Request, now: float) -> None:
+        """Called if the attempt does real work, which may be hours before it ends."""
+
+
+class Wait:
+    """A gate's answer that an attempt should ask again in `seconds`, or sooner if the gate wakes it.
+
+    `in_line` says that the gate keeps a place for it until `withdraw`, as it must if there is no time. `pending`
+    says that the gate has only asked a server, and will wake it with the reply.
+    """
+
+    __slots__ = ("in_line", "pending", "seconds")
+
+    def __init__(self, seconds: values.Duration = math.inf, *, in_line: bool = False, pending: bool = False) -> None:
+        self.seconds: float = seconds if type(seconds) is float and seconds >= 0 else _seconds(seconds)
+        self.in_line, self.pending = in_line or pending or seconds == math.inf, pending
+
+    def __repr__(self) -> str:
+        return f"Wait({self.seconds}, in_line={self.in_line}, pending={self.pending})"
+
+
+class Refusal:
+    """A gate's answer that an attempt may not start.
+
+    `retry_after` is how long the gate will surely go on refusing, if it knows. `reason` is one word, which completes
+    the code and the message of a refused first attempt: `breaker:open`, "breaker is open".
+    """
+
+    __slots__ = ("reason", "retry_after")
+
+    def __init__(self, retry_after: values.Duration | None = None, reason: str = "closed") -> None:
+        self.retry_after: float | None = None if retry_after is None else _retry_after(retry_after)
+        self.reason: str = _reason(reason)
+
+    def __repr__(self) -> str:
+        return f"Refusal({self.retry_after}, {self.reason!r})"
+
+
+Answer = Permit | Wait | Refusal
+
+_seconds, _retry_after = values.named("seconds", values.duration), values.named("retry_after", values.duration)
+_reason = values.named("reason", values.name)
+_gates: "weakref.WeakValueDictionary[int, Gate]" = weakref.WeakValueDictionary()
+
+
+class _NameOfClass:
+    def __get__(self, gate: object, cls: type) -> str:
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).strip("_").lower()
+
+
+@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
+class Gate(GateBase):
+    """A shared, mutable part of a policy that sees all keys, and says when an attempt may start.
+
+    Subclass it with `@attrs.define`, and write `admit`. The fields are the gate's settings, and the first is its
+    shorthand. Fields with `init=False` are its counts, which start afresh in a copy and in a forked child.
+
+    `role` places it among a policy's gates: `limiter`, `budget`, `breaker`, `concurrency`, or by default the name of
+    its class, as in `maintenance_window`. Every gate is safe across threads and event loops.
+    """
+
+    role: ClassVar[str] = _NameOfClass()  # type: ignore[assignment]
+
+    name: str = attrs.field(default="", kw_only=True)
+
+    def admit(self, request: Request, now: float) -> Answer:
+        """Say whether the attempt may start. `now` is monotonic seconds."""
+        raise NotImplementedError
+
+    def withdraw(self, request: Request, now: float) -> None:
+        """Forget a request that got no permit and will not ask again. Only a gate that keeps a line needs this."""
+
+    def retuned(self, now: float) -> None:
+        """Called once an assignment or a reload has changed the settings. Those who wait then ask again."""
+
+    def simulated(self) -> "Gate | None":
+        """For a gate that counts on a server: a new in-process gate that allows what the whole fleet is allowed."""
+        return None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not (isinstance(cls.role, str) and re.fullmatch(r"\w+", cls.role) and cls.role.islower()):
+            raise TypeError(f"{cls.__name__}.role: {cls.role!r} is not a word of small letters, digits and '_'")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        owner = next(base for base in cls.__mro__ if "__setattr__" in vars(base))
+        if owner is not Gate and "__attrs_own_setattr__" in vars(owner):  # attrs wrote it, and it would hide ours
+            cls.__setattr__ = Gate.__setattr__  # type: ignore[method-assign]
+        gate = super().__new__(cls)
+        _gates[id(gate)] = gate
+        return gate
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Check a setting as the constructor does, and put it in force."""
+        field = getattr(attrs.fields(type(self)), name, None)
+        if isinstance(field, attrs.Attribute) and field.init and hasattr(self, name):
+            retune(self, {name: attrs.setters.validate(self, field, attrs.setters.convert(self, field, value))})
+        else:
+            object.__setattr__(self, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the same settings, and fresh counts."""
+        return _rebuild, (type(self), settings_of(self))
+
+
+class Watchers(dict[int, dict[Request, None]]):
+    """By the id of each gate, the requests that it has held back, which a change must reach. Needs the gates' lock."""
+
+    def add(self, gate: Gate, request: Request) -> None:
+        self.setdefault(id(gate), {})[request] = None
+
+    def discard(self, gate: Gate, request: Request) -> None:
+        if (requests := self.get(id(gate))) is not None:
+            requests.pop(request, None)
+            if not requests:
+                del self[id(gate)]
+
+    def wake(self, gate: Gate | None = None) -> None:
+        """Have those ask again who wait at a gate, or at any."""
+        for requests in self.values() if gate is None else [self.get(id(gate), {})]:
+            for request in requests:
+                request.wake()
+
+
+WATCHERS = Watchers()
+
+
+def settings_of(gate: Gate) -> dict[str, Any]:
+    return {field.name: getattr(gate, field.name) for field in attrs.fields(type(gate)) if field.init}
+
+
+def retune(gate: Gate, settings: Mapping[str, Any]) -> None:
+    """Give a gate settings that have been checked. It keeps its counts."""
+
+    def change() -> None:
+        for name, value in settings.items():
+            object.__setattr__(gate, name, value)
+        gate.retuned(clock.current.now())
+        WATCHERS.wake(gate)
+
+    LOCK.run_soon(change)
+
+
+def _rebuild(cls: type[Gate], settings: Mapping[str, Any]) -> Gate:
+    gate = cls.__new__(cls)
+    for name, value in settings.items():  # not through the constructor: a converter need not take its own result
+        object.__setattr__(gate, name, value)
+    _start_afresh(gate)
+    return gate
+
+
+def _start_afresh(gate: Gate) -> None:
+    for field in attrs.fields(type(gate)):
+        if not field.init and (value := field.default) is not attrs.NOTHING:
+            if isinstance(value, attrs.Factory):  # type: ignore[arg-type]
+                value = value.factory(gate) if value.takes_self else value.factory()
+            object.__setattr__(gate, field.name, value)
+    getattr(gate, "__attrs_post_init__", lambda: None)()
+
+
+def _after_fork() -> None:
+    WATCHERS.clear()
+    for gate in list(_gates.values()):
+        with contextlib.suppress(Exception):  # one whose constructor failed, or another thread was still in it
+            _start_afresh(gate)
+
+
+locks.after_fork(_after_fork)
