@@ -1,0 +1,128 @@
+"""Only calling a plain function tells whether it is async. Its work must still not get past a gate."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from holdoff import CircuitBreaker, ConcurrencyLimit, FailureError, RetryBudget, TokenBucket, retry
+from tests.drivers.calls.ways import hold_a_slot
+from tests.isolation import needs_eager_tasks
+from tests.support import Flaky, Handler, policy, virtual
+
+lazy_and_eager = pytest.mark.parametrize(
+    "tasks",
+    [None, pytest.param(getattr(asyncio, "eager_task_factory", None), marks=needs_eager_tasks)],
+    ids=["lazy", "eager"],
+)
+
+
+async def as_a_task(under, handler, item):
+    """Wrapped anew each time, so nothing is known of the lambda."""
+    return await retry(under)(lambda: asyncio.create_task(handler(item)))()
+
+
+def empty_bucket():
+    bucket = TokenBucket(1)
+    assert bucket.try_acquire()
+    return bucket
+
+
+def trip(breaker):
+    with pytest.raises(ConnectionError):
+        retry(policy(breaker, retries=0))(Flaky(ConnectionError))()
+    assert breaker.state == "open"
+    return breaker
+
+
+@lazy_and_eager
+@pytest.mark.parametrize("gate", [TokenBucket, ConcurrencyLimit])
+@virtual
+async def test_a_task_that_a_lambda_makes_waits_its_turn_and_runs_once(clock, gate, tasks):
+    asyncio.get_running_loop().set_task_factory(tasks)
+    under, handler = policy(gate(1)), Handler(clock, 1)
+    assert await asyncio.gather(*(as_a_task(under, handler, n) for n in range(4))) == [0, 1, 2, 3]
+    assert handler.starts == [(n, pytest.approx(n)) for n in range(4)]
+
+
+@lazy_and_eager
+@virtual
+async def test_a_task_that_a_lambda_makes_runs_once_for_each_attempt(clock, tasks):
+    asyncio.get_running_loop().set_task_factory(tasks)
+    handler = Handler(clock, a=2)
+    assert await as_a_task(policy(empty_bucket(), wait=0), handler, "a") == "a"
+    assert [at for _, at in handler.starts] == pytest.approx([1, 2, 3])
+
+
+@lazy_and_eager
+@virtual
+async def test_a_task_that_a_lambda_makes_never_runs_if_its_caller_leaves_the_line(clock, tasks):
+    asyncio.get_running_loop().set_task_factory(tasks)
+    handler = Handler(clock)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(as_a_task(policy(empty_bucket()), handler, "a"), 0.5)
+    await asyncio.sleep(10)
+    assert handler.starts == []
+
+
+@lazy_and_eager
+@pytest.mark.parametrize("opens", ["before the call", "during its wait"])
+@virtual
+async def test_a_task_that_a_lambda_makes_does_not_pass_an_open_breaker(clock, opens, tasks):
+    asyncio.get_running_loop().set_task_factory(tasks)
+    breaker, handler = CircuitBreaker(min_calls=1, open_for="1h"), Handler(clock)
+    if opens == "before the call":
+        trip(breaker)
+    else:
+        asyncio.get_running_loop().call_later(0.5, trip, breaker)
+    with pytest.raises(FailureError, match="breaker:open"):
+        await as_a_task(policy(breaker, empty_bucket()), handler, "a")
+    await asyncio.sleep(10)
+    assert handler.starts == []
+
+
+@virtual
+async def test_a_task_that_a_lambda_only_finds_is_not_cancelled(clock):
+    handler = Handler(clock, 5)
+    running = asyncio.create_task(handler("a"))
+    await asyncio.sleep(0)
+    assert await retry(policy(empty_bucket()))(lambda: running)() == "a"
+    assert handler.starts == [("a", 0)]
+
+
+@pytest.mark.parametrize("busy", ["limiter", "slots"])
+@virtual
+async def test_an_open_breaker_refuses_a_plain_function_without_calling_it(clock, busy):
+    breaker, work = trip(CircuitBreaker(min_calls=1, open_for="1h")), Flaky(ConnectionError)
+    gate = TokenBucket(1) if busy == "limiter" else ConcurrencyLimit(1)
+    holder = await hold_a_slot(policy(gate), 60)
+    for _ in range(10):
+        with pytest.raises(FailureError, match="breaker:open"):
+            retry(policy(breaker, gate, retries=0))(work)()
+    assert work.calls == 0
+    await holder
+
+
+@virtual
+async def test_a_plain_functions_failures_open_the_breaker(clock):
+    under, work = policy(CircuitBreaker(min_calls=3, open_for="1h"), empty_bucket(), retries=0), Flaky(ConnectionError)
+    for _ in range(10):
+        with pytest.raises((ConnectionError, FailureError)):
+            retry(under)(work)()
+    assert work.calls == 3
+
+
+@virtual
+async def test_a_plain_functions_successes_count_for_the_breaker_too(clock):
+    breaker, work = CircuitBreaker(0.5, min_calls=4), Flaky("fine", "fine", ConnectionError)
+    under = policy(breaker, empty_bucket(), retries=0)
+    for _ in range(4):
+        with contextlib.suppress(ConnectionError):
+            retry(under)(work)()
+    assert breaker.state == "open"  # without them it has too few calls to judge
+
+
+@virtual
+async def test_a_plain_functions_first_attempt_earns_budget(clock):
+    under = policy(RetryBudget(ratio=1, floor=0), empty_bucket())
+    assert retry(under)(Flaky(ConnectionError, "sent"))() == "sent"

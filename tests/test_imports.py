@@ -1,0 +1,59 @@
+"""Modules are imported at first use, and a program's first use may come from many threads at once."""
+
+import pytest
+
+from tests.isolation import run_python
+
+RACE = """
+import sys, threading
+import holdoff
+
+def race(uses):
+    start, errors = threading.Barrier(len(uses)), []
+
+    def run(use):
+        start.wait()
+        use()
+
+    sys.setswitchinterval(1e-5)
+    threading.excepthook = lambda raised: errors.append(raised.exc_value)
+    threads = [threading.Thread(target=run, args=[use]) for use in uses]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+"""
+
+NAMES = "race([lambda name=name: getattr(holdoff, name) for name in holdoff.__all__])"
+
+DRIVERS = """
+def policy(*gates):
+    return holdoff.Policy(*gates, holdoff.Classify(transient=OSError), holdoff.TotalLimit(1))
+
+def queue():
+    import asyncio
+
+    async def main():
+        async with holdoff.RetryQueue(policy(), asyncio.sleep) as queue:
+            await queue.submit(0)
+
+    asyncio.run(main())
+
+race(2 * [
+    lambda: holdoff.retry(on=OSError)(int)(),
+    lambda: holdoff.retry(policy(holdoff.TokenBucket(1), holdoff.CircuitBreaker()))(int)(),
+    lambda: holdoff.retry(holdoff.load().policy("grpc"))(int)(),
+    lambda: list(holdoff.stream(lambda resume: "ab", policy(holdoff.ConcurrencyLimit(1)))),
+    lambda: holdoff.Tracker(policy()).failed("key", OSError()),
+    lambda: holdoff.read(OSError()),
+    queue,
+])
+"""
+
+
+@pytest.mark.parametrize("uses", [NAMES, DRIVERS], ids=["every name", "every driver"])
+def test_first_use_from_several_threads_at_once_never_raises(uses):
+    for _ in range(3):  # a race shows only some of the time
+        run_python(RACE + uses)
