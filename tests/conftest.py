@@ -17,8 +17,10 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 @pytest.fixture(autouse=True)
 def no_settings_from_outside(monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("HOLDOFF_", "_F_")):
+        # Every client here would follow a proxy away from loopback.
+        if name.startswith(("HOLDOFF_", "_F_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("no_proxy", "*")
 
 
 @pytest.fixture
@@ -43,3 +45,30 @@ def switching_threads():
     sys.setswitchinterval(1e-6)
     yield
     sys.setswitchinterval(usual)
+
+
+# Each imports its server only when it is used, since the outside systems' tests have other packages.
+
+
+@pytest.fixture
+def server():
+    from tests.servers.grpc_server import GrpcServer
+
+    with GrpcServer() as server:
+        yield server
+
+
+@pytest.fixture
+def relay(server):
+    from tests.servers.relay import Relay
+
+    with Relay(server.port) as relay:
+        yield relay
+
+
+@pytest.fixture
+def web():
+    from tests.servers.http_server import HttpServer
+
+    with HttpServer() as web:
+        yield web

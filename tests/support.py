@@ -3,10 +3,14 @@
 import asyncio
 import functools
 from collections import Counter
+from pathlib import Path
 
 import holdoff
 from holdoff import Backoff, Classify, Failure, FailureError, Policy, TotalLimit
 from holdoff.gates import protocol
+
+ROOT = Path(__file__).parents[1]
+SAMPLES = ROOT / "tests" / "samples"
 
 
 def policy(*parts, retries=3, wait=1, **options):
@@ -42,6 +46,16 @@ class Flaky:
 
     async def later(self, *args, **kwargs):
         return self()
+
+
+def outcome(under, *results):
+    """The rule that ended the call, or None, and how many attempts it made."""
+    work = Flaky(*results)
+    try:
+        holdoff.retry(under)(work)()
+    except Exception as failure:
+        return holdoff.why(failure).rule, work.calls
+    return None, work.calls
 
 
 def virtual(test):

@@ -10,10 +10,10 @@ import httpx
 from holdoff import why
 from holdoff.adapters.grpc import retrying_channel
 from holdoff.adapters.httpx import AsyncRetryTransport, RetryTransport
-from tests.clients.grpc_server import UNARY, GrpcServer
 from tests.contract.differences import ERRORS
 from tests.contract.drivers import Blocking, Driver
 from tests.contract.service import FATAL, OK, status_of
+from tests.servers.grpc_server import UNARY, GrpcServer
 
 OPTIONS = [("grpc.enable_http_proxy", 0)]  # a proxy variable would lead away from loopback
 

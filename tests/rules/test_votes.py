@@ -10,7 +10,7 @@ import pytest
 import holdoff
 from holdoff import CircuitBreaker, ConcurrencyLimit, Exceeded, Failed, Failure, RetryQueue, State, StateError, retry
 from tests.drivers.calls.ways import ASYNC, SYNC, call, retry_async
-from tests.reconciler.rig import DOWN, Rig
+from tests.drivers.reconciler.rig import DOWN, Rig
 from tests.support import Flaky, policy
 
 NAME = "odd_one"

@@ -8,8 +8,8 @@ import pytest
 
 import holdoff
 from holdoff import CircuitBreaker, ConcurrencyLimit, Deadline, FailureError, TokenBucket, retry
-from tests.clients.grpc_server import PATIENCE, STREAM, UNARY, GrpcServer, call_once, eventually_async, hang
 from tests.isolation import needs_eager_tasks
+from tests.servers.grpc_server import PATIENCE, STREAM, UNARY, GrpcServer, call_once, eventually_async, hang
 from tests.support import Flaky, policy
 
 DIRECT = [("grpc.enable_http_proxy", 0)]

@@ -1,5 +1,5 @@
 from holdoff import Deadline, TokenBucket
-from tests.reconciler.rig import Rig
+from tests.drivers.reconciler.rig import Rig
 from tests.support import policy
 
 

@@ -8,8 +8,8 @@ import pytest
 from holdoff import ConcurrencyLimit, Reconciler
 from holdoff.adapters.sqlite import SqliteStore
 from holdoff.testing import MemoryLauncher, MemoryStore, VirtualClock
+from tests.drivers.reconciler.rig import DOWN, Rig
 from tests.isolation import PATIENCE, isolated, needs_eager_tasks
-from tests.reconciler.rig import DOWN, Rig
 from tests.support import policy, virtual
 
 KEYS = ["a", "b", "c"]

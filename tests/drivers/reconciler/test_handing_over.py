@@ -8,7 +8,7 @@ import pytest
 from holdoff import CircuitBreaker, ConcurrencyLimit, Reconciler, retry
 from holdoff.testing import MemoryLauncher, MemoryStore
 from tests.drivers.cancelling import SlowToStop, cancel_again_and_again, cancel_with_a_scope
-from tests.reconciler.rig import Rig
+from tests.drivers.reconciler.rig import Rig
 from tests.support import Flaky, policy
 
 KEYS = ["a", "b", "c", "d"]

@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 from holdoff import CircuitBreaker, GrpcBudget
-from tests.reconciler.rig import Rig
+from tests.drivers.reconciler.rig import Rig
 from tests.support import policy
 
 KEYS = ["a", "b", "c"]

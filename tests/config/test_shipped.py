@@ -1,0 +1,100 @@
+"""The shipped policies do what their comments say."""
+
+import re
+
+import pytest
+from aiolimiter import AsyncLimiter
+
+import holdoff
+from holdoff import Failed, Failure, State
+from holdoff.core.codes import GRPC
+from tests.support import ROOT
+
+
+def shipped(name, **env):
+    return holdoff.load(env=env).policy(name)
+
+
+def until_the_end(policy, *failures):
+    """Repeats the failures. Returns the longest possible waits, and the last decision."""
+    state, waits = State(), []
+    while len(waits) < 2000:
+        state, decision = policy.step(state, Failed(failures[len(waits) % len(failures)]), 0, lambda: 1)
+        if decision.final:
+            break
+        waits.append(decision.delay)
+    return waits, decision
+
+
+def kinds(policy):
+    return {code: kind for code in GRPC[1:] if (kind := policy.classify.kind(Failure(code))) != "transient"}
+
+
+def test_flyte_sdk_b30():
+    policy = shipped("flyte-sdk-b30")
+    assert until_the_end(policy, Failure("UNAVAILABLE"))[0] == [0.5, 1, 2, 4, 8, 10, 10, 10, 10, 10]
+    fatal = dict.fromkeys(["INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION"], "fatal")
+    assert kinds(policy) == {"ALREADY_EXISTS": "success", **fatal}
+    limiter = policy.gates["limiter"]
+    assert (type(limiter), limiter.max_rate, limiter.time_period, policy.attempt_timeout) == (AsyncLimiter, 100, 1, 5)
+
+
+def test_the_sdks_variables_are_aliases():
+    policy = shipped("flyte-sdk-b30", _F_MAX_RETRIES="4", _F_MAX_BFF_ON_ERR="1.5", _F_MAX_QPS="7", _F_P_CNC="9")
+    assert until_the_end(policy, Failure("UNAVAILABLE"))[0] == [0.5, 1, 1.5, 1.5]
+    limiter = policy.gates["limiter"]
+    assert (limiter.max_rate, limiter.time_period, policy.gates["concurrency"].limit) == (7, 1, 9)
+
+
+def test_flyte_sdk():
+    policy = shipped("flyte-sdk")
+    fatal = dict.fromkeys(["INVALID_ARGUMENT", "NOT_FOUND", "ABORTED"], "fatal")
+    assert kinds(policy) == {"ALREADY_EXISTS": "success", "RESOURCE_EXHAUSTED": "throttled", **fatal}
+    assert sum(until_the_end(policy, Failure("INTERNAL"))[0]) == 965.5
+    assert until_the_end(policy, Failure("RESOURCE_EXHAUSTED"))[1].action == "retry"
+    assert until_the_end(policy, Failure("INTERNAL", "action a7 Already Exists"))[1].action == "done"
+
+
+def test_flyte_watch():
+    assert until_the_end(shipped("flyte-watch"), Failure("CANCELLED"))[0] == [2, 4, 8, 16] + [30] * 36
+
+
+LAUNCH_ERROR, DELETED = Failure("UNAVAILABLE"), Failure("pod:Deleted")
+
+
+@pytest.mark.parametrize(
+    ("failures", "rule", "attempts"),
+    [
+        ([DELETED], "consecutive", 4),
+        ([LAUNCH_ERROR, DELETED], "consecutive", 4),
+        ([Failure("signal:KILL", ran_for=60)], "total", 21),
+        ([Failure("pod:PreemptionByScheduler", cause=Failure("signal:KILL"), ran_for=60)], "lifetime", 1001),
+        ([Failure("exit:1", ran_for=60)], "user", 4),
+        ([Failure("exit:1"), DELETED], "user", 7),
+        ([Failure("pod:InvalidImageName")], "fatal", 1),
+    ],
+)
+def test_flyte_backend(failures, rule, attempts):
+    _, decision = until_the_end(shipped("flyte-backend"), *failures)
+    assert (decision.rule, decision.attempts) == (rule, attempts)
+
+
+def test_option_b_works_as_the_file_shows_it(tmp_path):
+    text = (ROOT / "policies" / "flyte-backend.toml").read_text()
+    (tmp_path / "b.toml").write_text(re.sub(r"(?m)^#   (\S+ = )", r"\1", re.sub(r"(?m)^consecutive = .*", "", text)))
+    policy = holdoff.load(tmp_path / "b.toml").policy("flyte-backend")
+    assert until_the_end(policy, LAUNCH_ERROR, DELETED)[1].attempts == 8
+    assert until_the_end(policy, LAUNCH_ERROR)[1].rule == "launch"
+
+
+@pytest.mark.parametrize(
+    ("name", "retried", "not_retried"),
+    [
+        ("grpc", ["UNAVAILABLE", "RESOURCE_EXHAUSTED"], ["INTERNAL", "DEADLINE_EXCEEDED", "python:KeyError"]),
+        ("http", ["http:503", "http:429", "python:ConnectionResetError"], ["http:404", "http:501", "python:KeyError"]),
+        ("kubernetes-pod", ["pod:OOMKilled", "pod:Deleted", "exit:1"], ["pod:InvalidImageName", "http:422"]),
+    ],
+)
+def test_the_general_defaults(name, retried, not_retried):
+    ended_by = {code: until_the_end(shipped(name), Failure(code))[1].rule for code in retried + not_retried}
+    assert ended_by == dict.fromkeys(retried, "total") | dict.fromkeys(not_retried, "fatal")

@@ -1,0 +1,143 @@
+"""The stored record."""
+
+import json
+
+import attrs
+import pytest
+
+import holdoff
+from holdoff import Decision, Failed, Failure, Progress, Started, State, StateError
+from holdoff.config.sources import shipped_names
+from tests.support import SAMPLES, policy
+
+RECORD = (SAMPLES / "state-v1.json").read_text()
+
+
+def test_a_version_1_record_opens_whole():
+    failure = Failure(
+        "actor:Stopped", "héllo", where="mesh", ran_for=2.5, cause=Failure("signal:KILL", retry_after=7, no_retry=True)
+    )
+    state = State.from_json(RECORD)
+    assert state == State(
+        counted=2,
+        started=3,
+        started_at=130.0,
+        since=100.0,
+        progress=(3, 131.0),
+        tallies={"system": 1, "transient": 2},
+        memory={"backoff": 3, "consecutive": 2, "recent:window": (110.0, 120.0)},
+        decision=Decision("retry", failure, "system", 3, 7.0, 127.0),
+    )
+    assert json.loads(state.to_json()) == json.loads(RECORD)
+    # The names under which rules keep their memory are part of the format.
+    rules = holdoff.ConsecutiveLimit(9), holdoff.WindowLimit(9, 60, name="recent")
+    state, decision = policy(*rules, retries=9).step(state, Failed(Failure("grpc:UNAVAILABLE"), 4), 140)
+    assert (decision.delay, state.memory) == (8, {"backoff": 4, "consecutive": 3, "recent:window": (110, 120, 140)})
+
+
+def test_a_version_1_give_up_opens_whole():
+    decision = State.from_json((SAMPLES / "state-v1-given-up.json").read_bytes()).decision
+    assert decision == Decision("give_up", Failure("exit:1"), "user", 4, rule="user", count=4, limit=3)
+    assert decision.final
+
+
+@pytest.mark.parametrize("record", ["\ufeff" + RECORD, RECORD.encode("utf-16"), RECORD.replace("\n", "\r\n")])
+def test_a_record_saved_by_an_editor(record):
+    assert State.from_json(record) == State.from_json(RECORD)
+
+
+@pytest.mark.parametrize("record", ["", " ", "{}", "[]", "null", "3", RECORD[:-9], b"\xff\x00\xfe", "[" * 100_000])
+def test_what_is_no_record_raises(record):
+    with pytest.raises(StateError, match="damaged state record"):
+        State.from_json(record)
+
+
+def test_limits_and_versions():
+    with pytest.raises(StateError, match="larger than"):
+        State.from_json(RECORD + " " * 5_000_000)
+    with pytest.raises(StateError, match="has version 2, not 1; upgrade holdoff"):
+        State.from_json('{"version": 2}')
+    with pytest.raises(StateError, match="has version 0, not 1; no holdoff wrote it"):
+        State.from_json('{"version": 0}')
+
+
+@pytest.mark.parametrize("field", json.loads(RECORD))
+def test_a_pruned_field_is_damage(field):
+    record = json.loads(RECORD)
+    del record[field]
+    with pytest.raises(StateError, match=field):
+        State.from_json(json.dumps(record))
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("counted", -1),
+        ("counted", True),
+        ("started", "3"),
+        ("since", float("nan")),
+        ("started_at", 10**400),
+        ("progress", [3]),
+        ("progress", ["3", 1]),
+        ("progress", [3, None]),
+        ("tallies", []),
+        ("tallies.system", 1.5),
+        ("memory.backoff", -1),
+        ("memory.backoff", [[1]]),
+        ("decision.action", "maybe"),
+        ("decision.action", "give_up"),
+        ("decision.delay", -1),
+        ("decision.retry_at", None),
+        ("decision.kind", 3),
+        ("decision.attempts", -1),
+        ("decision.failure", {"message": "no code"}),
+        ("decision.failure.cause", "text"),
+        ("decision.failure.no_retry", "perhaps"),
+        ("surprise", 1),
+    ],
+)
+def test_a_wrong_value_is_damage(path, value):
+    record = table = json.loads(RECORD)
+    *outer, key = path.split(".")
+    for name in outer:
+        table = table[name]
+    table[key] = value
+    with pytest.raises(StateError, match=path.partition(".")[0]):
+        State.from_json(json.dumps(record))
+
+
+def test_a_memory_that_could_not_be_read_back_is_not_written():
+    with pytest.raises(ValueError, match="the memory of rule mine: expected a count"):
+        State(memory={"mine": {"a": 1}}).to_json()
+
+
+def huge(code, text):
+    failure = None
+    for depth in range(300):
+        failure = Failure(
+            f"x:{text}{depth}", text * 999, where=text * 999, cause=failure, ran_for=1 / 3, retry_after=1 / 3
+        )
+    return attrs.evolve(failure, code=code)
+
+
+@pytest.mark.parametrize("name", shipped_names())
+@pytest.mark.parametrize("text", ["a", '"', "\U0001f4a5" * 20])
+def test_a_record_stays_under_2_kb(name, text):
+    shipped, state, now = holdoff.load().policy(name), State(), 1_800_000_000.123456
+    for attempt, code in enumerate(["timeout:attempt", "pod:PreemptionByScheduler", "signal:KILL", "exit:1"], 1):
+        for event in (Started(attempt), Progress(attempt), Failed(huge(code, text), attempt)):
+            state, _ = shipped.step(state, event, now)
+            assert len(state.to_json().encode()) < 2000
+
+
+def test_cutting_comes_after_classification_and_keeps_both_ends():
+    table = holdoff.Classify(transient="x:a150 ~ " + "a" * 999)
+    _, decision = policy(table).step(State(), Failed(huge("x:outer", "a")), 0)
+    assert decision.action == "retry"
+    assert [link.code for link in decision.failure.chain()] == ["x:outer", "x:a298", "x:a297", "x:a296", "x:a1", "x:a0"]
+    assert decision.failure.message.endswith("aaa...")
+
+
+def test_a_message_of_ordinary_length_is_kept_whole():
+    failure = Failure("grpc:UNAVAILABLE", "m" * 600, where="w", cause=Failure("x:y", "n" * 400, no_retry=True))
+    assert policy().step(State(), Failed(failure), 0)[1].failure == failure

@@ -1,0 +1,140 @@
+"""A reconciler's gates hold launches back. Waiting for one costs no retry."""
+
+import asyncio
+import itertools
+
+import pytest
+from aiolimiter import AsyncLimiter
+
+from holdoff import CircuitBreaker, ConcurrencyLimit, Deadline, GrpcBudget, Reconciler, RetryBudget, TokenBucket
+from holdoff.testing import MemoryLauncher, MemoryStore
+from tests.drivers.reconciler.rig import DOWN, Rig
+from tests.support import policy
+
+
+def keys(count):
+    return [f"job-{n}" for n in range(count)]
+
+
+def fails_once(key, attempt):
+    return DOWN if attempt == 1 else None
+
+
+def test_every_launch_takes_a_token_and_keys_do_not_crowd_the_store_for_them(clock):
+    rig, loads = Rig(clock, policy(TokenBucket(10, burst=5)), keys(100)), itertools.count()
+
+    def load(key, works=rig.store.load):
+        next(loads)
+        return works(key)
+
+    rig.store.load = load
+    rig.run(fails_once)
+    assert next(loads) < 200 * 8
+    assert len(rig.launcher.times) == 200
+    assert all(at >= (n - 4) / 10 - 1e-6 for n, at in enumerate(rig.launcher.times))
+    assert rig.launcher.times[-1] < 22
+    assert all(rig.state(key).tallies == {"transient": 1} for key in rig.keys)
+
+
+def test_a_key_in_backoff_holds_no_token(clock):
+    rig = Rig(clock, policy(TokenBucket(1), wait=100), ["job", "other"])
+    rig.reconcile()
+    rig.fail()
+    rig.reconcile(after=1)
+    rig.reconcile("other")
+    assert rig.alive() == ["other"]
+
+
+def test_aiolimiter_holds_launches_back_too():
+    async def main():
+        store, launcher = MemoryStore(), MemoryLauncher()
+        await store.add(*keys(3))
+        reconciler = Reconciler(policy(AsyncLimiter(2, 3600)), store=store, launcher=launcher)
+        waits = [(await reconciler.reconcile(key)).requeue_after for key in keys(3)]
+        assert (len(launcher.launched), waits) == (2, [1, 1, pytest.approx(1800)])
+        assert (await store.load("job-2")).data is None
+
+    asyncio.run(main())
+
+
+def test_a_wait_for_a_token_ends_at_the_deadline(clock):
+    rig = Rig(clock, policy(TokenBucket("1/h"), Deadline(60)))
+    rig.reconcile()
+    rig.fail()
+    assert rig.reconcile(after=1).requeue_after == 59
+    assert (rig.reconcile(after=59).decision.rule, rig.state().tallies) == ("deadline", {"transient": 1})
+
+
+@pytest.mark.parametrize("budget", [lambda: RetryBudget(ratio=0.2, floor=0), lambda: GrpcBudget(2)])
+def test_a_spent_budget_spreads_retries_out_and_spares_first_attempts(clock, budget):
+    rig = Rig(clock, policy(budget(), wait=0), keys(20))
+    rig.run(lambda key, attempt: DOWN if attempt <= 2 else None)
+    assert rig.launcher.times[:20] == [0] * 20
+    assert rig.launcher.times[39] >= 10  # without a budget, 1
+    assert all(rig.state(key).tallies == {"transient": 2} for key in rig.keys)
+    assert all(rig.state(key).decision.action == "done" for key in rig.keys)
+
+
+def test_an_open_breaker_lets_one_probe_go_and_its_progress_lets_the_rest(clock):
+    breaker = CircuitBreaker(min_calls=3, open_for=60, probes=1)
+    rig = Rig(clock, policy(breaker), keys(3))
+    for step in (rig.reconcile, rig.fail):
+        for key in rig.keys:
+            step(key)
+    assert (rig.reconcile("job-0", after=10).requeue_after, rig.alive()) == (50, [])
+    clock.advance(50)
+    for key in rig.keys:
+        rig.reconcile(key)
+    assert rig.alive() == ["job-0"]
+    rig.launcher.progress("job-0")
+    for key in rig.keys:
+        rig.reconcile(key)
+    assert (breaker.state, rig.alive()) == ("closed", rig.keys)
+    assert all(rig.state(key).tallies == {"transient": 1} for key in rig.keys)
+
+
+def test_launch_errors_open_the_breaker_and_aborts_do_not(clock):
+    breaker = CircuitBreaker(min_calls=2, failure_rate=1)
+    rig = Rig(clock, policy(breaker), keys(4))
+    for key in rig.keys[:2]:
+        rig.reconcile(key)
+        clock.run(rig.reconciler.abort(key))
+    assert breaker.state == "closed"
+    rig.launcher.errors = [ConnectionError(), ConnectionError()]
+    for key in rig.keys[2:]:
+        rig.reconcile(key)
+    assert breaker.state == "open"
+
+
+@pytest.mark.parametrize(("per_group", "most"), [(False, 2), (True, 4)])
+def test_a_concurrency_limit_bounds_live_attempts_and_leaves_nothing_held(clock, per_group, most):
+    limit = ConcurrencyLimit(2, per_group=per_group)
+    rig = Rig(clock, policy(limit, TokenBucket(100, 3), RetryBudget()), keys(10), group=lambda key: key < "job-5")
+    rig.run(fails_once)
+    assert rig.most_alive == most
+    assert all(rig.state(key).tallies == {"transient": 1} for key in rig.keys)
+    assert not any([limit._slots.groups, rig.reconciler._gates._admissions])
+
+
+def test_attempts_of_an_earlier_controller_keep_their_slots(clock):
+    rig = Rig(clock, policy(ConcurrencyLimit(2)), keys(4))
+    for key in rig.keys[2:]:
+        rig.reconcile(key)
+    rig.restart(policy(ConcurrencyLimit(2)))
+    rig.run()
+    assert rig.most_alive == 2
+
+
+@pytest.mark.parametrize("ended_by", ["time-out", "abort"])
+def test_an_attempt_keeps_its_slot_until_it_has_stopped(clock, ended_by):
+    rig = Rig(clock, policy(ConcurrencyLimit(1), attempt_timeout=5), ["job", "next"])
+    rig.reconcile()
+    rig.launcher.stuck = True
+    clock.advance(5)
+    clock.run(rig.reconciler.abort("job") if ended_by == "abort" else rig.reconciler.reconcile("job"))
+    rig.reconcile("next")
+    assert rig.alive() == ["job"]
+    rig.launcher.stuck = False
+    rig.reconcile()
+    rig.reconcile("next")
+    assert rig.alive() == ["next"]
