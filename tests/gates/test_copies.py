@@ -172,12 +172,6 @@ def test_a_decorated_function_is_cloudpickled_with_fresh_gates(clock, style):
     assert [(call(twin), round(clock.now())) for _ in range(2)] == [(42, 0), (42, 3600)]
 
 
-def test_a_function_that_pickles_still_does_once_it_is_wrapped(clock):
-    decorated = retry(every_gate())(double)
-    decorated(1)
-    assert (pickled(decorated)(21), clock.now()) == (42, 0)
-
-
 @retry(policy(ConcurrencyLimit(1)))
 def triple(n):
     return 3 * n

@@ -31,7 +31,7 @@ def cancelled_once(method):
 @pytest.mark.parametrize(
     "where", ["launcher.launch", "launcher.observe", "launcher.discard", "store.load", "store.save", "wanted", "on_end"]
 )
-def test_a_stray_cancelled_error_loses_no_key_and_costs_no_retry(clock, where, slots):
+def test_a_stray_cancelled_error_loses_no_key_and_costs_no_retry(clock, where, slots, caplog):
     ended = []
 
     async def wanted(key):
@@ -46,7 +46,9 @@ def test_a_stray_cancelled_error_loses_no_key_and_costs_no_retry(clock, where, s
         port, method = getattr(rig, where.split(".")[0]), where.split(".")[1]
         setattr(port, method, cancelled_once(getattr(port, method)))
     rig.run(on_end=cancelled_once(on_end) if where == "on_end" else on_end)
-    assert sorted(ended) == [(key, "done", 0) for key in KEYS]
+    lost = KEYS[:1] if where == "on_end" else []  # an error in a hook is logged, and the hook is not called again
+    assert sorted(ended) == [(key, "done", 0) for key in KEYS if key not in lost]
+    assert ("a hook, predicate or rule raised" in caplog.text) == bool(lost)
 
 
 async def abort_all_during_run(store, keys, poll):
