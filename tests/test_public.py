@@ -44,7 +44,7 @@ MEMBERS = {
     "Gate": "name role admit withdraw retuned simulated",
     "Gatekeeper": "admit admit_async adopt progress release close",
     "Outcome": "healthy kind failure hint count index",
-    "Permit": "lasting release progress",
+    "Permit": "lasting wants_outcome release progress",
     "Refusal": "retry_after reason",
     "Wait": "seconds in_line pending",
     "Policy": "name classify rules gates endless attempt_timeout progress_timeout max_hint long_hint step current",

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 _locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
@@ -31,14 +32,15 @@ class Lock:
         self._start_afresh()
         _locks.add(self)
 
-    def run(self, function: Callable[..., T], *args: Any) -> T:
+    def run(self, function: Callable[[A], T], argument: A) -> T:
+        """Call `function(argument)` under the lock. A call with one argument is much quicker than one with `*args`."""
         mutex = self.mutex
         try:
             mutex.acquire()
             depth = self.depth
             try:
                 self.depth = depth + 1
-                return function(*args)
+                return function(argument)
             finally:
                 self.depth = depth
         finally:
@@ -51,7 +53,7 @@ class Lock:
 
     def run_soon(self, function: Callable[..., object], *args: Any) -> None:
         """As `run`, but if this thread was interrupted while it held the lock, only once it has let go."""
-        self.run(lambda: function(*args) if self.depth == 1 else self.defer(self.run, function, *args))
+        self.run(lambda _: function(*args) if self.depth == 1 else self.defer(self.run_soon, function, *args), None)
 
     def defer(self, function: Callable[..., object], *args: Any) -> None:
         """Call a function once the lock, which the caller holds, is free again."""

@@ -17,16 +17,32 @@ _serials = itertools.count(1)
 latest = 0  # the serial of the latest mark
 
 
+class _Turn:
+    """One turn of an event loop. It is over once the tasks that were already woken when it was made have run."""
+
+    latest: "_Turn | None" = None
+
+    def __init__(self, loop: Any) -> None:
+        self.loop = loop
+        loop.call_soon(setattr, self, "loop", None)
+
+    @classmethod
+    def current(cls, loop: Any) -> "_Turn":
+        if (turn := cls.latest) is None or turn.loop is not loop:
+            turn = cls.latest = cls(loop)
+        return turn
+
+
 class _Stamp:
     """When a mark was made, by whom, and how its maker came by the error."""
 
-    __slots__ = ("by", "is_nested", "serial", "site", "task")
+    __slots__ = ("by", "is_nested", "serial", "site", "task", "turn")
 
     def __init__(self, error: BaseException, serial: int, by: int, is_nested: bool) -> None:
-        self.serial, self.by, self.is_nested, self.site = serial, by, is_nested, _raise_site(error)
-        self.task = _current_task()  # until the tasks that were woken with it have run
-        if self.task is not None:
-            self.task.get_loop().call_soon(setattr, self, "task", None)
+        self.serial, self.by = serial, by
+        self.is_nested, self.site = is_nested, _raise_site(error)
+        loop, self.task = _running()
+        self.turn = loop and _Turn.current(loop)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return tuple, ()  # it means nothing in another process
@@ -35,8 +51,8 @@ class _Stamp:
         """Whether its maker had the error from the same source as the asker, rather than passing it on."""
         if self.is_nested:
             return False
-        asker = self.task and _current_task()
-        woken_together = asker and asker is not self.task and asker.get_loop() is self.task.get_loop()
+        loop, task = _running()
+        woken_together = loop and self.turn and self.turn.loop is loop and task != self.task
         return bool(woken_together) or self.site == _raise_site(error)  # an inner policy would have raised it again
 
 
@@ -64,18 +80,19 @@ def inner_give_up(error: BaseException, since: int, asker: object) -> GiveUp | N
     return why(error)
 
 
-def _current_task() -> Any:
+def _running() -> tuple[Any, int]:
+    """The running event loop, if there is one, and the id of its task."""
     asyncio = sys.modules.get("asyncio")
     loop = asyncio and asyncio._get_running_loop()
-    return asyncio.current_task(loop) if asyncio and loop else None
+    return loop, id(asyncio.current_task(loop)) if asyncio and loop else 0
 
 
 def _raise_site(error: BaseException) -> object:
     """The last `raise` statement that the error came through, or None if only built-in code raised it."""
     entry = error.__traceback__
     while entry is not None:
-        code = entry.tb_frame.f_code
-        if code.co_code[entry.tb_lasti : entry.tb_lasti + 1] == _RAISE:
-            return code, entry.tb_lasti
+        code, at = entry.tb_frame.f_code, entry.tb_lasti
+        if code.co_code[at : at + 1] == _RAISE:
+            return code, at
         entry = entry.tb_next
     return None

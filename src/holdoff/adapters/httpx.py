@@ -301,17 +301,17 @@ def _naming(request: httpx.Request) -> Iterator[None]:
 @contextlib.contextmanager
 def _time_limit(run: Run, request: httpx.Request) -> Iterator[None]:
     """Cap each of httpx's time-outs at the attempt's. The caller's own apply again to the body that it reads."""
-    if run.timeout is None:
+    if (timeout := run.timeout) is None:
         yield
         return
-    limit = min(max(run.timeout, 0.001), 1e9)  # a socket takes neither 0 nor a huge number
+    limit = min(max(timeout, 0.001), 1e9)  # a socket takes neither 0 nor a huge number
     own = request.extensions.get("timeout", {})
     capped = [phase for phase in _PHASES if own.get(phase) is None or limit < own[phase]]
     request.extensions["timeout"] = own | dict.fromkeys(capped, limit)
     try:
         yield
     except tuple(_PHASES[phase] for phase in capped) as error:
-        if run.timeout != run.policy.attempt_timeout:
+        if timeout != run.policy.attempt_timeout:
             raise
         raise next_timeout(run.policy, progressed=True).error() from error
     finally:

@@ -93,7 +93,7 @@ class Config:
 
     def live(self, name: str) -> LivePolicy:
         """A policy that follows the file: after `reload`, drivers go on under the new one with their counts."""
-        return self._lock.run(lambda: self._live.setdefault(values.fold(name), LivePolicy(self._policy(name))))
+        return self._lock.run(lambda key: self._live.setdefault(key, LivePolicy(self._policy(name))), values.fold(name))
 
     def reload(self) -> bool:
         """Read the file again. True if it has changed and is now in force. A bad edit is logged, and not used.

@@ -54,20 +54,25 @@ class Failure:
 
     def __str__(self) -> str:
         """The whole chain on one line, with control characters escaped."""
-        text = ", caused by ".join(
-            link.code + (f" in {link.where}" if link.where else "") + (f" ({link.message})" if link.message else "")
-            for link in self.chain()
-        )
-        return printable(text)
+        return printable(self._text() if self.cause is None else ", caused by ".join(map(Failure._text, self.chain())))
+
+    def _text(self) -> str:
+        return self.code + (f" in {self.where}" if self.where else "") + (f" ({self.message})" if self.message else "")
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)  # a class has one, so it is a quick key
 class Origin:
     """What a failure was read from."""
 
     classes: tuple[str, ...] = ()  # dotted names of an exception's class and its bases, nearest first
     leaves: tuple[Failure, ...] = ()  # of an exception group
     error: object = None  # for predicates
+
+
+class Outline(Failure):
+    """A failure without its message, which serves for every error that a policy judges alike. It is never stored."""
+
+    fill_in: Callable[[BaseException], Failure]
 
 
 origin_of: Callable[[Failure], Origin | None] = operator.attrgetter("_origin")
@@ -100,6 +105,12 @@ def as_read(
     return failure
 
 
+def outline_of(failure: Failure, fill_in: Callable[[BaseException], Failure]) -> Outline:
+    outline = _new(Outline)
+    _set(outline, "__dict__", {**failure.__dict__, "message": "", "fill_in": fill_in})
+    return outline
+
+
 def with_origin(failure: Failure, origin: Origin | None, cause: Failure | None) -> Failure:
     """A copy that says what it was read from. It gets `cause` unless it has one."""
     copy = _new(Failure)
@@ -130,7 +141,11 @@ def first_hint(failure: Failure) -> Failure:
 def for_storage(failure: Failure) -> Failure:
     """The failure cut to a bounded size, holding on to no exception. Both ends of a long chain are kept."""
     origin = failure._origin
-    if failure.cause is None and (origin is None or (origin.error is None and not origin.leaves)):
+    if (
+        type(failure) is Failure
+        and failure.cause is None
+        and (origin is None or (origin.error is None and not origin.leaves))
+    ):
         text = failure.code + failure.message + failure.where
         if len(text) <= _SURELY_SMALL or (len(text) <= _SMALL_IF_ASCII and text.isascii()):
             return failure

@@ -58,15 +58,29 @@ class Matcher:
     predicates: tuple[tuple[Predicate, str], ...]
     retried: frozenset[str]  # built-in and custom kinds, whether or not they have a pattern
     _codes: dict[tuple[str, tuple[str, ...]], _Code] = attrs.field(factory=dict, init=False, eq=False, repr=False)
+    _kinds: dict[tuple[object, str], str] = attrs.field(factory=dict, init=False, eq=False, repr=False)
 
     def kind(self, failure: Failure) -> str:
+        # Most failures are one link, whose class and code alone decide.
+        key = origin_of(failure), failure.code
+        if failure.cause is None and (kind := self._kinds.get(key)) is not None:
+            return kind
+        kind = self.match(failure)[0].kind
+        if self.decides_by_code(failure):
+            if len(self._kinds) >= _CACHE_SIZE:
+                self._kinds.clear()
+            self._kinds[key] = kind
+        return kind
+
+    def decides_by_code(self, failure: Failure) -> bool:
+        """Whether every lone failure with this class and code gets the same kind, whatever its message."""
         origin = origin_of(failure)
-        # Most failures are one link whose code alone decides.
-        if failure.cause is None and not self.predicates and not (origin and origin.leaves):
-            code = self._codes.get((failure.code, origin.classes if origin else ()))
-            if code is not None and code.without_text is not None and not (code.with_text or code.is_interrupt):
-                return code.without_text.kind
-        return self.match(failure)[0].kind
+        if failure.cause is not None or self.predicates or (origin and (origin.leaves or origin.error is not None)):
+            return False
+        key = failure.code, origin.classes if origin else ()
+        code = self._codes.get(key) or self._learn(*key)
+        stars = (each for each in self.patterns if each.namespace == "*")
+        return not code.with_text and (code.without_text is not None or not any(star.text for star in stars))
 
     def match(self, failure: Failure, wrapped: bool = False) -> tuple[Match, Failure]:
         """The deciding match, and the link that it was made on."""

@@ -1,7 +1,7 @@
 """A working copy of a `State`, on which the step counts a failure."""
 
 from holdoff.core.decision import DONE, GIVE_UP, RETRY, Decision
-from holdoff.core.failure import Failure, for_storage
+from holdoff.core.failure import Failure, Outline, for_storage
 from holdoff.core.rule import Turn
 from holdoff.core.state import Memory, State
 
@@ -13,15 +13,17 @@ class MutableState(Turn):
     failure, since building the frozen objects would cost more than the rest of a retry.
     """
 
-    __slots__ = ("attempts", "delay", "memory", "progress", "since", "whole_failure")
+    __slots__ = ("attempts", "delay", "memory", "progress", "since", "source", "whole_failure")
 
     def __init__(self, since: float | None = None) -> None:
         self.since = since
-        self.attempts, self.delay, self.kind = 0, 0.0, ""  # no kind until the first failure
+        self.attempts, self.delay = 0, 0.0
+        self.kind = ""  # until the first failure
         self.progress: tuple[int | None, float] | None = None
         self.memory: dict[str, Memory] = {}
         self.tallies = {}
         self.whole_failure: Failure | None = None  # as it was read
+        self.source: BaseException | None = None  # set while that is only an `Outline` of this error
 
     @classmethod
     def thaw(cls, state: State) -> "MutableState":
@@ -37,7 +39,9 @@ class MutableState(Turn):
 
     @property
     def failure(self) -> Failure | None:  # type: ignore[override]
-        """The last failure, cut to the size that is stored. Cutting is slow, so it waits until someone asks."""
+        """The last failure, cut to the size that is stored. Reading and cutting wait until someone asks."""
+        if self.source is not None and isinstance(outline := self.whole_failure, Outline):
+            self.whole_failure, self.source = outline.fill_in(self.source), None
         return self.whole_failure and for_storage(self.whole_failure)
 
     def retry(self) -> Decision:

@@ -7,6 +7,7 @@ from typing import Any
 from holdoff.core import values
 from holdoff.core.backoff import Backoff, Delay
 from holdoff.core.classify import ENDING, Classify, matcher_of
+from holdoff.core.failure import Failure
 from holdoff.core.rule import Rule, memory_key
 
 # A give-up names these itself, so no rule may.
@@ -30,7 +31,7 @@ class KindPlan:
 class Plan:
     """A policy's rules, arranged for the step."""
 
-    __slots__ = ("by_kind", "gates", "has_deadline", "matcher", "rules")
+    __slots__ = ("by_kind", "gates", "has_deadline", "matcher", "outlines", "rules")
 
     def __init__(self, classify: Classify, rules: Sequence[Rule]) -> None:
         self.matcher = matcher_of(classify)
@@ -38,6 +39,7 @@ class Plan:
         self.rules = tuple((memory_key(rule), rule) for rule in voting)
         self.by_kind = {kind: KindPlan(kind, voting) for kind in self.matcher.retried}
         self.has_deadline = any(rule.cutoff() is not None for rule in rules)
+        self.outlines: dict[object, Failure | None] = {}  # for the readers
         self.gates: Any = None  # for the engine, which puts them in order when it first needs them
 
     def missed(self, kind: str | None, since: float | None, start: float) -> tuple[str, float, float] | None:

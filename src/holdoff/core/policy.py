@@ -131,7 +131,8 @@ def count_failure(
     """Count a failure that is not a repeat. Returns the decision if it ends the work, or else sets `state.delay`."""
     plan = policy._plan
     kind = state.kind = plan.matcher.kind(failure)
-    state.whole_failure, state.now, state.draw, state.last_delay = failure, now, draw, state.delay
+    state.whole_failure, state.last_delay = failure, state.delay
+    state.now, state.draw = now, draw
     state.attempts += 1
     if state.since is None:
         state.since = now

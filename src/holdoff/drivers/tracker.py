@@ -70,7 +70,7 @@ class Tracker:
 
     def _apply(self, key: Hashable, event: Event) -> Decision:
         policy = self._source.current
-        standing, decision = self._lock.run(self._step, policy, key, event)
+        standing, decision = self._lock.run(lambda event: self._step(policy, key, event), event)
         if decision is not standing:  # a repeat was reported the first time
             if decision.action is RETRY:
                 telemetry.retried(policy.name, decision, key)

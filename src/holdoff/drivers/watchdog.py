@@ -21,7 +21,7 @@ class Watchdog:
         self._timer_at = self._started_at = inf
         self._policy = policy
         self._first = self._timeout = next_timeout(policy, progressed=False)
-        self._task: asyncio.Task[Any] | None = None  # only while it runs the attempt's own code
+        self.task: asyncio.Task[Any] | None = None  # only while it runs the attempt's own code
         self._cancelling = 0
         self._fired: Timeout | None = None
 
@@ -29,7 +29,8 @@ class Watchdog:
         """Time a new attempt. Given a task that nobody has asked to cancel, watch it too."""
         if policy is not self._policy:
             self._policy, self._first = policy, next_timeout(policy, progressed=False)
-        self._started_at, self._timeout, self._task, self._cancelling = self._loop.time(), self._first, task, 0
+        self._started_at, self._timeout = self._loop.time(), self._first
+        self.task, self._cancelling = task, 0
         if task is not None and self._started_at + self._first[0] < self._timer_at:
             self._set_timer()
 
@@ -39,14 +40,14 @@ class Watchdog:
 
     def watch(self) -> None:
         """Watch the current task."""
-        self._task = task = asyncio.current_task()
+        self.task = task = asyncio.current_task()
         self._cancelling = task.cancelling() if task else 0
         if self._started_at + self._timeout.seconds < self._timer_at:
             self._set_timer()
 
     def release(self, error: BaseException | None = None) -> BaseException | None:
         """Stop watching. Returns `error`, or the time-out if that is what caused it."""
-        task, self._task = self._task, None
+        task, self.task = self.task, None
         if self._fired is None or task is None:
             return error
         timeout, self._fired = self._fired, None
@@ -69,10 +70,10 @@ class Watchdog:
     def _ring(self) -> None:
         rang_for = self._timer_at
         self.close()
-        if self._task is None or self._fired:
+        if self.task is None or self._fired:
             return
         if self._started_at + self._timeout.seconds > rang_for:
             self._set_timer()
         else:
             self._fired = self._timeout
-            self._task.cancel()
+            self.task.cancel()

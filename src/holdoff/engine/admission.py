@@ -43,15 +43,17 @@ class Admission(Request):
     forgotten only after its release: whatever was under way, a `cancel` finishes it.
     """
 
-    gate: Gate | None = None  # that is being asked, or that holds the attempt back
     progressed = False
-    _places: tuple[tuple[Gate, float], ...] = ()  # gates that have held it back and not yet let it pass, and since when
 
     def __init__(
         self, policy: Policy, host: Host, key: Hashable = None, group: Hashable = None, attempt: int = 1
     ) -> None:
-        self.policy, self._host, self.key, self.group, self.attempt = policy, host, key, group, attempt
+        self.policy, self._host = policy, host
+        self.key, self.group, self.attempt = key, group, attempt
+        self.cost = 1.0
+        self.gate: Gate | None = None  # that is being asked, or that holds the attempt back
         self._permits: list[tuple[Gate, Permit]] = []
+        self._places: tuple[tuple[Gate, float], ...] = ()  # gates that it has yet to pass, and since when it has waited
 
     @property
     def patient(self) -> bool:  # type: ignore[override]
@@ -76,7 +78,7 @@ class Admission(Request):
 
     def ask(self) -> Wait | Refusal | None:
         """None if the attempt may start now. Otherwise the answer of `gate`."""
-        return self._host.lock.run(self._ask, plan_of(self.policy).gates or in_order(self.policy))
+        return self._host.lock.run(Admission._ask, self)
 
     def ask_ahead(self, seconds: float) -> Wait | Refusal | None:
         """A refusal that would still stand after this long, or a wait for a server to say. Otherwise None."""
@@ -90,16 +92,19 @@ class Admission(Request):
     def follow(self, policy: Policy) -> None:
         """Go on under a reloaded policy, keeping what is held of the gates that it still has."""
         self.policy, kept = policy, set(map(id, in_order(policy)))
-        self._host.lock.run(self._give_back, None, lambda gate, permit: id(gate) in kept)
+        self._host.lock.run(lambda keep: self._give_back(None, keep), lambda gate, permit: id(gate) in kept)
 
     def progress(self) -> None:
         if not self.progressed:
             self.progressed = True
-            self._host.lock.run(self._progress)
+            self._host.lock.run(Admission._progress, self)
 
     def release(self, outcome: Outcome | None) -> None:
         """The attempt has ended so. None means that it never started after all."""
-        self._host.lock.run(self._give_back, outcome)
+        for _, permit in self._permits:
+            if permit.wants_outcome or outcome is None:
+                return self._host.lock.run(self._give_back, outcome)
+        return self._permits.clear()
 
     def release_after(self, kind: str, failure: Failure) -> None:
         """The attempt has failed. Progress shows a healthy service, and a fatal failure is the caller's fault."""
@@ -115,17 +120,10 @@ class Admission(Request):
         if self._permits or self._places or self.gate is not None:
             self._host.lock.run_soon(self._give_back, _CANCELLED if self.started else None)
 
-    def _ask(self, gates: Iterable[Gate]) -> Wait | Refusal | None:
-        now = self._host.now()
-        if (answer := self._pass(gates, now)) is None:
-            self.started_at = now
-            return None
-        return self._hold_back(answer, now)
-
     def _ask_ahead(self, seconds: float) -> Wait | Refusal | None:
         now = self._host.now()
         for gate in in_order(self.policy):
-            answer = self._pass([gate], now) if gate.role in _REFUSING else None
+            answer = self._ask([gate], ahead=True) if gate.role in _REFUSING else None
             if isinstance(answer, Refusal) and (answer.retry_after is None or answer.retry_after > seconds):
                 return self._hold_back(answer, now)
             if isinstance(answer, Wait) and answer.pending:
@@ -135,12 +133,14 @@ class Admission(Request):
         self._give_back(None, lambda gate, permit: permit is None or permit.lasting)
         return None
 
-    def _pass(self, gates: Iterable[Gate], now: float) -> Wait | Refusal | None:
+    def _ask(self, gates: Iterable[Gate] | None = None, ahead: bool = False) -> Wait | Refusal | None:
         """Collect permits, up to the first gate that gives none."""
-        permits, places = self._permits, self._places
-        if permits:
-            gates = [gate for gate in gates if not any(gate is passed for passed, _ in permits)]
-        self.woken = False
+        now, permits, places = self._host.now(), self._permits, self._places
+        if gates is None:
+            gates = plan_of(self.policy).gates or in_order(self.policy)
+        if permits or places:
+            self.woken = False
+            gates = self._not_passed(gates)
         for gate in gates:
             self.gate = gate
             try:
@@ -158,9 +158,14 @@ class Admission(Request):
             elif self.running and not (isinstance(answer, Wait) and _can_be_paid_late(answer)):
                 self._withdraw(gate, now)
             else:
-                return answer
+                return answer if ahead else self._hold_back(answer, now)
         self.gate = None
+        if not ahead:
+            self.started_at = now
         return None
+
+    def _not_passed(self, gates: Iterable[Gate]) -> list[Gate]:
+        return [gate for gate in gates if not any(gate is passed for passed, _ in self._permits)]
 
     def _hold_back(self, answer: Wait | Refusal, now: float) -> Wait | Refusal:
         gate, host = self.gate, self._host
@@ -184,14 +189,18 @@ class Admission(Request):
             gate, permit = permits[index]
             if keep is None or not keep(gate, permit):
                 try:
-                    permit.release(self, outcome, now)
+                    if permit.wants_outcome or outcome is None:
+                        permit.release(self, outcome, now)
                 except Exception as error:
                     self._blame(gate, error)
                 del permits[index]
         if self.gate is not None or self._places:
-            for waited_at in (*(gate for gate, _ in self._places if gate is not self.gate), self.gate):
-                if waited_at is not None and (keep is None or not keep(waited_at, None)):
-                    self._withdraw(waited_at, now)
+            self._leave_lines(now, keep)
+
+    def _leave_lines(self, now: float, keep: Callable[[Gate, None], bool] | None) -> None:
+        for gate in (*(gate for gate, _ in self._places if gate is not self.gate), self.gate):
+            if gate is not None and (keep is None or not keep(gate, None)):
+                self._withdraw(gate, now)
 
     def _progress(self) -> None:
         now = self._host.now()

@@ -38,10 +38,24 @@ _OUT_OF_TIME = Failure("timeout:attempt", "the time ran out at a gate, so nothin
 class Execution:
     """One key's work under a policy, from its first attempt to its end. It belongs to one thread or task at a time."""
 
-    # Defaults live on the class, so that making one costs little.
-    _limit = (0.0, inf)  # when a caller's own time limit began, and its length
-    _answer: Wait | Refusal | None = None  # that the gates gave before there was an execution
-    _was_held = False
+    __slots__ = (
+        "_answer",
+        "_has_failed",
+        "_limit",
+        "_was_held",
+        "admission",
+        "decision",
+        "group",
+        "host",
+        "is_simple",
+        "key",
+        "latest_start",
+        "number",
+        "policy",
+        "source",
+        "state",
+        "subject",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -51,27 +65,32 @@ class Execution:
         group: Hashable = None,
         state: MutableState | None = None,
     ) -> None:
-        self.source, self.host, self.key, self.group = source, host, key, group
+        self.source, self.host = source, host
+        self.key, self.group = key, group
         self.subject = key  # what log lines call the work
         self.policy = policy = source.current
         self.state = state = state or MutableState()
         self.number = state.attempts  # of the current attempt, or else of the last
-        self.timeout = policy.attempt_timeout  # how long the current attempt should take at most
         self.latest_start = inf  # from which the next attempt would miss a deadline
         self.decision: Decision | None = None  # once the work has ended
         self.admission: Admission | None = None
         self._has_failed = False  # and the retry has not been announced
-        self._is_simple = source is policy and not (policy.gates or plan_of(policy).has_deadline)
+        self._was_held = False
+        self._answer: Wait | Refusal | None = None  # that the gates gave before there was an execution
+        self._limit: tuple[float, float] | None = None  # when a caller's own time limit began, and its length
+        # It has no gate and no deadline, and never will, so `next` has no use for the time.
+        self.is_simple = source is policy and not (policy.gates or plan_of(policy).has_deadline)
 
     def limit_to(self, seconds: float, now: float) -> None:
         """Add a caller's own time limit for all attempts together."""
-        self._limit, self._is_simple = (now, seconds), False
+        self._limit, self.is_simple = (now, seconds), False
 
     def take_over(self, admission: Admission | None, answer: Wait | Refusal | None, began: float | None) -> None:
         """Go on from a driver's short cut, which asked the gates and, if they had no `answer`, started an attempt."""
         self.admission, self.state.since = admission, began
         if answer is None:
-            self.number, self.latest_start = 1, plan_of(self.policy).cutoff(None, began)
+            self.number = 1
+            self.latest_start = inf if began is None else plan_of(self.policy).cutoff(None, began)
         else:
             self._answer = answer
 
@@ -79,18 +98,23 @@ class Execution:
         if self.decision is not None:
             return FINISHED
         if self._has_failed:
-            return self._back_off(now)
-        if self._is_simple:
+            if not self.is_simple and (self.policy.gates or self._limit) and (step := self._foresee(now)) is not None:
+                return step
+            self._has_failed = False
+            self.host.report.retried(self.policy.name, self.state, self.subject)
+            return BACK_OFF
+        if self.is_simple:
             self.number += 1
             return START
 
-        policy = self.policy = self.source.current
-        plan, state = plan_of(policy), self.state
+        state = self.state
+        if (policy := self.policy) is not self.source:
+            policy = self.policy = self.source.current
         if state.since is None and self.host.has_caller:
             state.since = now
-        began, limit = self._limit
-        cutoff = plan.cutoff(state.kind, state.since) if plan.has_deadline else inf
-        self.latest_start = cutoff if cutoff < began + limit else began + limit
+        self.latest_start = plan_of(policy).cutoff(state.kind, state.since)
+        if self._limit is not None:
+            self.latest_start = min(self.latest_start, sum(self._limit))
         if now >= self.latest_start and (self.number or self._was_held):
             return self._run_out_of_time(now)
         if (policy.gates or self.admission) and (answer := self._ask_gates()) is not None:
@@ -102,12 +126,11 @@ class Execution:
         if self.state.since is None:
             self.state.since = now
             self.latest_start = plan_of(self.policy).cutoff(None, now)
-        self.timeout = self.time_left(now)
         self.number += 1
         return START
 
     def time_left(self, now: float) -> float | None:
-        """How long an attempt should take at most, from now."""
+        """How long an attempt that starts now should take at most."""
         timeout, left = self.policy.attempt_timeout, self.latest_start - now
         return timeout if left >= (timeout or inf) else left if left > 0 else 0.0
 
@@ -160,23 +183,17 @@ class Execution:
             self.admission.cancel()
             self.admission = None
 
-    def _back_off(self, now: float) -> Step | Wait | Refusal:
-        """Announce a retry, unless a caller can be told at once that it will not be made."""
-        state = self.state
-        if not self._is_simple:
-            began, limit = self._limit
-            if now + state.delay >= began + limit:
-                return self.give_up("deadline", now + state.delay - began, float(limit))
-            if self.policy.gates and self.host.has_caller:
-                self.admission = self.admission or Admission(
-                    self.policy, self.host, self.key, self.group, self.number + 1
-                )
-                if (answer := self.admission.ask_ahead(state.delay)) is not None:
-                    self.latest_start = began + limit
-                    return self._held_back(answer)
-        self._has_failed = False
-        self.host.report.retried(self.policy.name, state, self.subject)
-        return BACK_OFF
+    def _foresee(self, now: float) -> Step | Wait | Refusal | None:
+        """Tell a caller at once, and not after the backoff, if the retry will not be made."""
+        start = now + self.state.delay
+        self.latest_start = inf if self._limit is None else sum(self._limit)
+        if start >= self.latest_start:
+            return self._run_out_of_time(start)
+        if not (self.policy.gates and self.host.has_caller):
+            return None
+        self.admission = self.admission or Admission(self.policy, self.host, self.key, self.group, self.number + 1)
+        answer = self.admission.ask_ahead(self.state.delay)
+        return answer and self._held_back(answer)
 
     def _ask_gates(self) -> Wait | Refusal | None:
         if self.admission is None:
@@ -192,7 +209,7 @@ class Execution:
         return self.refuse(answer.reason) if isinstance(answer, Refusal) and self.host.has_caller else answer
 
     def _run_out_of_time(self, now: float) -> Step:
-        state, (began, limit) = self.state, self._limit
+        state, (began, limit) = self.state, self._limit or (0.0, inf)
         if not self.number:
             state.whole_failure = _OUT_OF_TIME
         missed = plan_of(self.policy).missed(state.kind, state.since, now)

@@ -157,7 +157,7 @@ class Scheduler(Generic[I]):
         if (lane := self._lanes.get(key)) is None:
             lane = self._lanes[key] = _Lane(key, gate, self._line_room if in_line else 1)
             lane.waker = lambda: self._call_soon(lambda: self._reopen(lane))
-            self._host.lock.run(self._host.watchers.add, gate, lane)
+            self._host.lock.run_soon(self._host.watchers.add, gate, lane)
         return lane
 
     def _let_out(self, lane: _Lane, now: float) -> None:
@@ -184,7 +184,7 @@ class Scheduler(Generic[I]):
         if self._lanes.get(lane.key) is lane:
             del self._lanes[lane.key]
             lane.wait = lane.waker = None
-            self._host.lock.run(self._host.watchers.discard, lane.gate, lane)
+            self._host.lock.run_soon(self._host.watchers.discard, lane.gate, lane)
 
     def _delay(self, waiter: I | _Lane, wait: int, due: float, urgent: bool) -> None:
         if due < inf:

@@ -29,6 +29,7 @@ class _Tokens(Permit):
     """A bucket's counts, and the permit for every token."""
 
     __slots__ = ("balance", "burst", "line", "pollers", "rate", "stamp", "unclaimed")
+    wants_outcome = False
 
     def __init__(self, bucket: "TokenBucket") -> None:
         self.rate, self.burst = bucket.rate, bucket.burst
@@ -152,12 +153,12 @@ class TokenBucket(Limiter):
     def try_acquire(self, n: float = 1, *, now: float | None = None) -> bool:
         """Take `n` tokens if they are free now."""
         check_tokens(n)
-        return n <= self.burst and not LOCK.run(self._take, n, now, False)
+        return n <= self.burst and not self._take(n, now, on_credit=False)
 
     def reserve(self, n: float = 1, *, now: float | None = None) -> float:
         """Take `n` tokens, and return the seconds to wait before using them."""
         check_tokens(n, self.burst)
-        return LOCK.run(self._take, n, now, True)
+        return self._take(n, now, on_credit=True)
 
     def __aenter__(self) -> Awaitable[None]:
         # Cheaper than `LOCK.run`, and as safe: `take_free` calls nothing, so nothing interrupts it half way.
@@ -174,4 +175,5 @@ class TokenBucket(Limiter):
     def _take(self, n: float, now: float | None, on_credit: bool) -> float:
         if now is not None and not math.isfinite(now):
             raise ValueError(f"now: {now} is not a time")
-        return self._tokens.take_at_once(n, clock.current.now() if now is None else now, on_credit)
+        take = self._tokens.take_at_once
+        return LOCK.run(lambda now: take(n, clock.current.now() if now is None else now, on_credit), now)

@@ -50,6 +50,7 @@ class Traffic(Permit):
     """A `RetryBudget`'s counts, and the permit of every first attempt."""
 
     __slots__ = ("floor_free_at", "recent")
+    wants_outcome = False
 
     def __init__(self) -> None:
         self.recent, self.floor_free_at = Recent(), -math.inf  # retries are marked

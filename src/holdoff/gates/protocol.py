@@ -85,6 +85,8 @@ class Permit:
     # If a later gate makes the attempt wait, a permit is released unused and its gate is asked again afterwards.
     # A lasting one is kept instead, for as long as the attempt has a place in that gate's line.
     lasting: ClassVar[bool] = False
+    # False if `release` has something to do only for an attempt that never started. Other calls are then skipped.
+    wants_outcome: ClassVar[bool] = True
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
         """Called once for each time that the permit was given. `outcome` is None if the attempt never started."""

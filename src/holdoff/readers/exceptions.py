@@ -1,14 +1,14 @@
 """An exception and its causes, as a chain of failures."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import attrs
 
 from holdoff.core import codes, pattern
-from holdoff.core.failure import Failure, FailureError, Origin, as_read, first_hint, origin_of, with_origin
-from holdoff.core.outcome import why
+from holdoff.core.failure import Failure, FailureError, Origin, as_read, first_hint, origin_of, outline_of, with_origin
+from holdoff.core.outcome import ATTRIBUTE, why
 from holdoff.core.policy import Policy, plan_of
 from holdoff.marks import inner_give_up
 from holdoff.readers import grpc, http, monarch, process
@@ -26,6 +26,14 @@ _READERS: dict[str, Reader] = {
     "monarch._rust_bindings.monarch_hyperactor.supervision.SupervisionError": monarch.read_supervision_error,
     "subprocess.CalledProcessError": process.read_called_process_error,
 }
+
+
+# For a reader: the status that alone decides an error's code, or None if the error may carry a hint.
+_GLANCES: dict[Reader, Callable[[Any], Hashable]] = {
+    grpc.read_rpc_error: grpc.status_unless_hinted,
+    http.read_error_with_response: http.status_unless_hinted,
+}
+_MOST_OUTLINES = 1024
 
 
 class _Reading(NamedTuple):
@@ -48,16 +56,43 @@ def read_for(error: BaseException | Failure, policy: Policy | None, since: int =
         if not isinstance(error, Failure):
             raise TypeError(f"expected an exception or a Failure, not {type(error).__name__}")
         return error
+    predicates = policy is None or plan_of(policy).matcher.predicates
+    if not predicates and _is_alone(error) and _about(type(error))[2] is not read:  # type: ignore[arg-type]
+        return _read_alone(error)
+    return _read_chain(error, _Reading(predicates, since, asker), set())
+
+
+def outline_for(error: BaseException, policy: Policy) -> Failure | None:
+    """An `Outline` that the policy judges as it would the whole error, if there is one. It saves the reading."""
+    outlines = plan_of(policy).outlines
+    key: Any = type(error)
+    if not _is_alone(error):
+        return None
+    if (outline := outlines.get(key)) is not None:
+        return outline
+    if (reader := _about(key)[2]) is not None:
+        if reader not in _GLANCES or (status := _GLANCES[reader](error)) is None:
+            return None
+        key = key, status
+    if key not in outlines and len(outlines) < _MOST_OUTLINES:
+        whole = _read_alone(error)
+        outlines[key] = outline_of(whole, _read_alone) if plan_of(policy).matcher.decides_by_code(whole) else None
+    return outlines.get(key)
+
+
+def _is_alone(error: BaseException) -> bool:
+    """Whether it is one link, which no policy has given up on. That is the usual case."""
+    if error.__cause__ is not None or ATTRIBUTE in error.__dict__:
+        return False
+    args = error.args
+    return (len(args) == 1 and type(args[0]) is str) or not _cause_of(error)
+
+
+def _read_alone(error: BaseException) -> Failure:
     cls: type = type(error)
     code, origin, reader = _about(cls)
-    predicates = policy is None or plan_of(policy).matcher.predicates
-    # The usual case is one link, which no policy has given up on.
-    if error.__cause__ is None and not (predicates or reader is read or (error.__dict__ and why(error))):
-        args = error.args
-        if (len(args) == 1 and type(args[0]) is str) or not _cause_of(error):
-            found = reader and reader(error)
-            return with_origin(found, origin, None) if found else as_read(code, _message(error), origin)
-    return _read_chain(error, _Reading(predicates, since, asker), set())
+    found = reader and reader(error)
+    return with_origin(found, origin, None) if found else as_read(code, _message(error), origin)
 
 
 def _read_chain(error: BaseException, reading: _Reading, groups_above: set[int]) -> Failure:

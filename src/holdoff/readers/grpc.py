@@ -1,23 +1,38 @@
 """Errors of grpcio (sync and aio) and of Connect, with the server's pushback."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from holdoff.core import codes
-from holdoff.core.failure import Failure
+from holdoff.core.failure import Failure, as_read
 
 _PUSHBACK = "grpc-retry-pushback-ms"
+_DETAILS = "grpc-status-details-bin"
 _RETRY_INFO = "google.rpc.RetryInfo"
 
 
 def read_rpc_error(error: Any) -> Failure | None:
     if not callable(getattr(error, "code", None)):
         return None  # a bare RpcError has no status
-    trailers = _call(error, "trailing_metadata") or ()
-    metadata = {key: value for key, value in trailers}  # noqa: C416 - dict() would take aio's Metadata for a mapping
-    details = _status_details(metadata.get("grpc-status-details-bin", b""))
-    return _failure(error.code(), _call(error, "details"), metadata.get(_PUSHBACK), details)
+    pushback, details = None, None
+    for key, value in _call(error, "trailing_metadata") or ():
+        if key == _PUSHBACK:
+            pushback = value
+        elif key == _DETAILS:
+            details = _status_details(value)
+    return _failure(error.code(), _call(error, "details"), pushback, details)
+
+
+def status_unless_hinted(error: Any) -> Any:
+    try:
+        for key, _ in error.trailing_metadata() or ():
+            if key in (_PUSHBACK, _DETAILS):
+                return None
+        return error.code()._name_  # an enum is slow to hash
+    except (AttributeError, TypeError):
+        return None
 
 
 def read_connect_error(error: Any) -> Failure:
@@ -29,13 +44,21 @@ def read_connect_error(error: Any) -> Failure:
 
 
 def _call(error: Any, method: str) -> Any:
-    return getattr(error, method)() if hasattr(error, method) else None
+    found = getattr(error, method, None)
+    return found and found()
 
 
-def _failure(status: Any, message: object, pushback: str | None, details: Iterable[tuple[str, bytes]]) -> Failure:
-    code, text = codes.canonical(f"grpc:{getattr(status, 'name', status)}"), str(message or "")
+@functools.lru_cache(maxsize=64)
+def _code(name: object) -> str:
+    return codes.canonical(f"grpc:{name}")
+
+
+def _failure(
+    status: Any, message: object, pushback: str | None, details: Iterable[tuple[str, bytes]] | None
+) -> Failure:
+    code, text = _code(getattr(status, "name", status)), str(message or "")
     if pushback is None:
-        return Failure(code, text, retry_after=_retry_info(details))
+        return as_read(code, text, retry_after=None if details is None else _retry_info(details))
     if re.fullmatch(r"\+?[0-9]{1,10}", pushback) and int(pushback) < 2**31:
         return Failure(code, text, retry_after=int(pushback) / 1000)
     return Failure(code, text, no_retry=True)  # gRFC A6: negative or unreadable

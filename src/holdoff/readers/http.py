@@ -5,7 +5,7 @@ from datetime import UTC
 from typing import Any
 
 from holdoff import clock
-from holdoff.core.failure import Failure
+from holdoff.core.failure import Failure, as_read
 
 _BODY_BYTES = 4096
 
@@ -27,17 +27,32 @@ def read_error_with_response(error: Any) -> Failure | None:
     return _failure(status, error.response) if isinstance(status, int) else None
 
 
+def status_unless_hinted(error: Any) -> int | None:
+    status = getattr(error.response, "status_code", None)
+    return status if isinstance(status, int) and not _has_hint(error.response) else None
+
+
+def _has_hint(response: Any) -> bool:
+    headers = getattr(response, "headers", None)
+    return headers is not None and "Retry-After" in headers  # httpx is slow to `get` what is not there
+
+
 def _failure(status: int, response: Any) -> Failure:
     message = str(_first(response, "reason_phrase", "reason", "message") or "")
     # The public accessors would read a streamed body, which belongs to the caller.
     body = _first(response, "_content", "_body")
     if body and isinstance(body, bytes):
         message = f"{message}: {body[:_BODY_BYTES].decode(errors='replace').strip()}".removeprefix(": ")
-    return Failure(f"http:{status}", message, retry_after=_retry_after(getattr(response, "headers", None) or {}))
+    return as_read(
+        f"http:{status}", message, retry_after=_retry_after(response.headers) if _has_hint(response) else None
+    )
 
 
 def _first(thing: Any, *names: str) -> Any:
-    return next((value for name in names if (value := getattr(thing, name, None)) is not None), None)
+    for name in names:
+        if (value := getattr(thing, name, None)) is not None:
+            return value
+    return None
 
 
 def _retry_after(headers: Any) -> float | None:

@@ -35,7 +35,7 @@ def call(run: Run, function: Function, arguments: Arguments) -> Any:
         run.close()
         raise
     result = run.result()
-    if run.recovers:
+    if run.options.recover is not None and run.recovers:
         refuse_awaitable(result)
     return result
 
@@ -109,11 +109,7 @@ def call_without_blocking_a_loop(run: Run, function: Function, arguments: Argume
             run.cancel()  # it may never be awaited
             return _start_with(run, [value], function, arguments, go, tasks)
         go.set()
-        assert run.admission is not None
-        run.admission.running = True
-        while (wait := run.admission.ask()) is not None and clock.current.now() < run.latest_start:
-            run.block(wait)
-        run.start(clock.current.now())
+        run.catch_up()
         run.returned(value) if error is None else run.raised(error)
     except BaseException:
         run.close()

@@ -121,7 +121,8 @@ def _wrap_async(function: Function, calls: _Calls) -> Function:
             if options.read_result or policy.attempt_timeout or policy.progress_timeout:
                 return await call_async(calls.new_run((args, kwargs)), function, (args, kwargs))
             quick = policy
-        began, last_mark, admission, answer = clock.current.now() if timed else None, marks.latest, None, None
+        began, last_mark = clock.current.now() if timed else None, marks.latest
+        admission = answer = None
         try:
             if policy.gates:
                 admission = Admission(policy, hosts.CALL, name, group and group(*args, **kwargs))
@@ -203,6 +204,8 @@ def _wrap_sync(function: Function, calls: _Calls) -> Function:
     def noting(result: Any) -> Any:
         """Learn from a result whether the function is sync."""
         nonlocal as_async, quick, plain_type
+        if type(result) is plain_type:
+            return result
         if inspect.iscoroutine(result):
             as_async, quick = _wrap_async(function, calls), None
         elif not hasattr(result, "__await__"):

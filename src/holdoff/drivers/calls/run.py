@@ -13,6 +13,7 @@ finally:
 
 import sys
 from collections.abc import Callable, Hashable
+from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
@@ -25,12 +26,12 @@ from holdoff.drivers import hosts
 from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, settle
 from holdoff.drivers.raising import hides_cancellation, keep_in_sight, raise_as_it_was
 from holdoff.engine.execution import BACK_OFF, FINISHED, START, SUCCEEDED, Execution
-from holdoff.gates import waiting
 from holdoff.gates.protocol import Wait
-from holdoff.readers.exceptions import read_for
+from holdoff.readers.exceptions import outline_for, read_for
 
 if TYPE_CHECKING:
     from holdoff.drivers.watchdog import Watchdog
+    from holdoff.gates.waiting import Stop
 
 Hook = Callable[[Any, Decision], object]
 
@@ -48,10 +49,7 @@ class Options(NamedTuple):
 class Run(Execution):
     """Adds the waiting, the hooks and the caller's own exceptions to an execution."""
 
-    stop: waiting.Stop | None = None  # ends a sync run's waits
-    # For adapters: given the error or value, the name of the reason why this work cannot be sent again.
-    veto: Callable[[Any], str | None] | None = None
-    _announced = False
+    __slots__ = ("_ambient", "_announced", "last", "last_mark", "last_raised", "options", "stop", "veto", "watchdog")
 
     def __init__(self, source: PolicySource, options: Options, key: Hashable = None, group: Hashable = None) -> None:
         Execution.__init__(self, source, hosts.CALL, key, group)
@@ -60,13 +58,17 @@ class Run(Execution):
         self.last_raised = False
         self.last_mark = 0  # `marks.latest` when the attempt began
         self.watchdog: Watchdog | None = None
+        self.stop: Stop | None = None  # ends a sync run's waits
+        # For adapters: given the error or value, the name of the reason why this work cannot be sent again.
+        self.veto: Callable[[Any], str | None] | None = None
+        self._announced = False
         self._ambient = sys.exception()  # what the caller was already handling
 
     def begin(self) -> bool:
         """Wait until the next attempt may start. False once the work has ended."""
         if self.source is not self.policy:
             refuse_async_limiter(self.source.current)  # a reload can bring one
-        while (step := self.next(clock.current.now())) is not START:
+        while (step := self.next(0.0 if self.is_simple else clock.current.now())) is not START:
             if step is BACK_OFF:
                 delay = self.state.delay
                 if self.options.on_retry is not None:
@@ -78,12 +80,13 @@ class Run(Execution):
                 refuse_awaitable(self.announce())
                 return False
             else:
-                self.block(step)
-        self.last, self.last_mark = None, marks.latest  # lets the failed attempt's frames go
+                self._wait_at_gate(step, blocking=True)
+        self.last = self.state.source = None  # lets the failed attempt's frames go
+        self.last_mark = marks.latest
         return True
 
     async def begin_async(self) -> bool:
-        while (step := self.next(clock.current.now())) is not START:
+        while (step := self.next(0.0 if self.is_simple else clock.current.now())) is not START:
             if step is BACK_OFF:
                 delay = self.state.delay
                 if self.options.on_retry is not None:
@@ -96,10 +99,9 @@ class Run(Execution):
                     await settle(announced)
                 return False
             else:
-                assert self.admission is not None
-                assert isinstance(step, Wait)
-                await waiting.suspend(self.admission, step, self.latest_start - clock.current.now())
-        self.last, self.last_mark = None, marks.latest
+                await self._wait_at_gate(step, blocking=False)
+        self.last = self.state.source = None
+        self.last_mark = marks.latest
         if self.policy.attempt_timeout or self.policy.progress_timeout or self.watchdog:
             self.start_watchdog()
         return True
@@ -112,11 +114,18 @@ class Run(Execution):
             self.take_over(self.admission, step, self.state.since)
         return step is START
 
-    def block(self, wait: object) -> None:
-        """Block the thread for a gate's `Wait`. A call gets no `Refusal`, since that ends it."""
+    @property
+    def timeout(self) -> float | None:
+        """How long an attempt that starts now should take at most."""
+        return self.policy.attempt_timeout if self.latest_start == inf else self.time_left(clock.current.now())
+
+    def catch_up(self) -> None:
+        """Take an attempt that has gone ahead of its gates through them, late."""
         assert self.admission is not None
-        assert isinstance(wait, Wait)
-        waiting.block(self.admission, wait, self.latest_start - clock.current.now(), self.stop)
+        self.admission.running = True
+        while (wait := self.admission.ask()) is not None and clock.current.now() < self.latest_start:
+            self._wait_at_gate(wait, blocking=True)
+        self.start(clock.current.now())
 
     def start_watchdog(self) -> "Watchdog":
         if self.watchdog is None:
@@ -151,8 +160,13 @@ class Run(Execution):
             raise_as_it_was(error)
         self.last, self.last_raised = error, True
         try:
-            failure = read_for(error, self.policy, self.last_mark)
-            self.failed(failure if ran_for is None else attrs.evolve(failure, ran_for=ran_for), clock.current.now())
+            # Gates are told of the whole failure. Otherwise it is read only if a hook, a log or a rule asks.
+            if self.admission is None and ran_for is None and (failure := outline_for(error, self.policy)) is not None:
+                self.state.source = error
+            else:
+                failure = read_for(error, self.policy, self.last_mark)
+                failure = failure if ran_for is None else attrs.evolve(failure, ran_for=ran_for)
+            self.failed(failure, clock.current.now())
         except BaseException as fault:
             keep_in_sight(error, fault)
             raise
@@ -198,6 +212,15 @@ class Run(Execution):
         self.cancel()
         if self.watchdog is not None:
             self.watchdog.close()
+
+    def _wait_at_gate(self, wait: object, blocking: bool) -> Any:
+        """Block for a gate's `Wait`, or return what to await. A call gets no `Refusal`, since that ends it."""
+        from holdoff.gates.waiting import block, suspend  # a policy with no gates never pays for importing it
+
+        assert self.admission is not None
+        assert isinstance(wait, Wait)
+        at_most = self.latest_start - clock.current.now()
+        return block(self.admission, wait, at_most, self.stop) if blocking else suspend(self.admission, wait, at_most)
 
     def _apply_veto(self, veto: Callable[[Any], str | None]) -> None:
         if self.decision is None and (reason := veto(self.last)):

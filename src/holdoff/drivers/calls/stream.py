@@ -41,11 +41,12 @@ class _Reading:
         # Positions may be opaque, so a replay is known by having been seen. Numbers also by being old.
         self._seen: OrderedDict[Hashable, None] = OrderedDict()
         self._forgotten: float | None = None
+        self._failure: Failure | None = None
         self._connected_at: float | None = None
 
     def resume(self) -> Resume:
         self._connected_at = None
-        return Resume(self._item, self._position, self.run.state.failure, self.run.timeout)
+        return Resume(self._item, self._position, self._failure, self.run.timeout)
 
     def connected(self) -> None:
         run, self._connected_at = self.run, clock.current.now()
@@ -76,6 +77,7 @@ class _Reading:
                 ran_for = uptime
                 self.run.made_progress()
         self.run.raised(error, ran_for)
+        self._failure = self.run.state.failure
 
     def ended(self) -> None:
         named = matcher_of(self.run.policy.classify).match(_ENDED)[0].pattern

@@ -19,7 +19,7 @@ from holdoff.drivers.queue.entries import Entries, Entry, GiveUpHook
 from holdoff.drivers.raising import drop_frames, raise_as_it_was
 from holdoff.drivers.watchdog import Watchdog
 from holdoff.engine.admission import SUCCESS, Admission
-from holdoff.engine.execution import BACK_OFF, FINISHED, START, Execution, Step
+from holdoff.engine.execution import BACK_OFF, FINISHED, Execution, Step
 from holdoff.gates import waiting
 from holdoff.gates.protocol import Refusal, Wait
 from holdoff.readers.exceptions import read_for
@@ -49,6 +49,8 @@ class Worker:
 
     def __init__(self, job: Job, entries: Entries) -> None:
         self._job, self._entries, self._policy = job, entries, job.source.current
+        self._is_live = job.source is not self._policy
+        self._may_have_deadline = self._is_live or plan_of(self._policy).has_deadline
         self._watchdog = Watchdog(self._policy)
         self.running = False  # the handler has been called and has not returned
         self.committed = self._cancelled = False
@@ -74,82 +76,92 @@ class Worker:
     async def work(self) -> None:
         if not hasattr(self, "task"):  # started eagerly, inside the `add` that made it
             await asyncio.sleep(0)
-        entries, task, own_context = self._entries, self.task, tracing.get_current()
+        take, handler, task, own_context = (
+            self._entries.scheduler.take,
+            self._job.handler,
+            self.task,
+            tracing.get_current(),
+        )
         try:
             for taken in itertools.count(1):
                 if not taken % _YIELD_EVERY:
                     await asyncio.sleep(0)
-                if self._cancelled or task.cancelling() or (entry := entries.scheduler.take()) is None:
+                if self._cancelled or task.cancelling() or (entry := take()) is None:
                     return
-                entry.worker, entry.due, self.committed = self, 0.0, False
                 token = tracing.attach(entry.context) if entry.context is not own_context else None
                 try:
-                    await self._attempt(entry)
+                    if self._starts_at_once(entry) or await self._may_start(entry):
+                        last_mark, pending = marks.latest, _NOT_CALLED
+                        try:
+                            result = await (pending := handler(entry.item))
+                        except BaseException as raised:
+                            self._failed(entry, raised, pending, last_mark)
+                        else:
+                            self._succeeded(entry, result)
+                            result = pending = None
+                            continue
+                        pending = None
+                        await self._retry_or_finish(entry)
                 except _STOPS:
                     if entry.worker is self and not (self._cancelled or task.cancelling()):
                         telemetry.logger.warning("policy %s: a handler cancelled its item", self._policy.name)
-                    await self._fail(entry, asyncio.CancelledError(), hooks=False)
+                    self._end_with(entry, asyncio.CancelledError())
                     raise
                 except BaseException as fault:  # of a predicate, a rule, a gate or `recover`
                     telemetry.hook_failed(self._policy.name, fault)
-                    await self._fail(entry, fault)
+                    await self._give_up(entry, fault)
                 finally:
                     if token is not None:
                         tracing.detach(token)
         finally:
             self._watchdog.close()
 
-    async def _attempt(self, entry: Entry) -> None:
-        source, policy = self._job.source, self._policy
-        if source is not policy:
-            policy = self._policy = source.current
-        answer = None
-        if is_first := entry.history is None and entry.execution is None and entry.lane is None:
-            if policy.gates:
-                self._admission = Admission(policy, hosts.QUEUE, entry.key, entry.group)
-                answer = self._admission.ask()
-            timed = answer is None and (source is not policy or plan_of(policy).has_deadline)
-            self._began = clock.current.now() if timed else None
-        if (answer is not None or not is_first) and not await self._may_start(entry, answer):
-            return None
-
-        if is_watched := policy.attempt_timeout or policy.progress_timeout:
-            self._watchdog.start(policy, self.task)
+    def _starts_at_once(self, entry: Entry) -> bool:
+        """Take an entry in hand, and start it on the short cut if that is open to it."""
+        entry.worker, entry.due, self.committed = self, 0.0, False
+        if self._is_live:
+            self._policy = self._job.source.current
+        if entry.history is not None or entry.execution is not None or entry.lane is not None:
+            return False
+        policy = self._policy
+        if policy.gates:
+            admission = self._admission = Admission(policy, hosts.QUEUE, entry.key, entry.group)
+            if (answer := admission.ask()) is not None:
+                self._execution(entry, answer)
+                return False
+        if self._may_have_deadline:
+            self._began = clock.current.now()
         self.running = self.committed = True
-        last_mark, pending = marks.latest, _NOT_CALLED
-        try:
-            result = await (pending := self._job.handler(entry.item))
-        except BaseException as raised:
-            error = self._watchdog.release(raised) or raised
-            if self._cancelled:
-                raise asyncio.CancelledError from None
-            if not isinstance(error, Exception):
-                raise
-            if pending is not _NOT_CALLED and not inspect.isawaitable(pending):
-                raise TypeError("the handler must be async: it returned something that cannot be awaited") from None
-        else:
-            if is_watched:
-                self._watchdog.release()
-            if self._admission is not None:
-                self._admission.release(SUCCESS)
-                self._admission = None
-            elif entry.execution is not None:
-                entry.execution.succeeded()
-            return self._entries.end(entry, result, None)
-        finally:
-            self.running, pending = False, None
-        try:
-            execution = self._execution(entry)
-            execution.failed(read_for(error, execution.policy, last_mark, self._entries), now := clock.current.now())
-            if execution.next(now) is BACK_OFF:
-                return await self._retry(entry, execution, error)
-            return await self._finish(entry, execution, error)
-        finally:
-            del error  # its traceback holds this frame
+        if policy.attempt_timeout or policy.progress_timeout:
+            self._watchdog.start(policy, self.task)
+        return True
 
-    async def _may_start(self, entry: Entry, answer: Wait | Refusal | None) -> bool:
-        """False if the entry has been set aside to wait for a gate, which costs it no retry, or has ended."""
-        execution = self._execution(entry, answer) if answer else entry.execution or self._new_execution(entry)
+    def _succeeded(self, entry: Entry, result: Any) -> None:
+        self.running = False
+        if self._watchdog.task is not None:
+            self._watchdog.release()
+        if self._admission is not None:
+            self._admission.release(SUCCESS)
+            self._admission = None
+        elif entry.execution is not None:
+            entry.execution.succeeded()
+        self._entries.end(entry, result, None)
+
+    def _failed(self, entry: Entry, raised: BaseException, pending: object, last_mark: int) -> None:
+        """Count what the handler raised. What is never retried is raised again."""
+        self.running, error = False, self._watchdog.release(raised) or raised
+        if self._cancelled:
+            raise asyncio.CancelledError from None
+        if not isinstance(error, Exception):
+            raise error
+        if pending is not _NOT_CALLED and not inspect.isawaitable(pending):
+            raise TypeError("the handler must be async: it returned something that cannot be awaited") from None
+        execution, entry.error = self._execution(entry), error
+        execution.failed(read_for(error, execution.policy, last_mark, self._entries), clock.current.now())
+
+    async def _may_start(self, entry: Entry) -> bool:
+        """Start an entry by way of its execution. False if it has ended, or been set aside to wait for a gate."""
+        execution = entry.execution or self._new_execution(entry)
         while isinstance(step := execution.next(clock.current.now()), Wait) and step.pending:
             assert execution.admission is not None
             await waiting.suspend(execution.admission, step, execution.latest_start - clock.current.now())
@@ -158,16 +170,17 @@ class Worker:
             entry.execution = execution if self._entries.scheduler.hold(entry, execution, step) else None
             return False
         self._entries.scheduler.passed(entry)
-        error, entry.error = entry.error, None
         if step is FINISHED:
-            assert error is not None
-            await self._finish(entry, execution, error)
-        return step is START
+            await self._retry_or_finish(entry)
+            return False
+        entry.error, self.running, self.committed = None, True, True
+        self._watchdog.start(execution.policy, self.task)
+        return True
 
     def _execution(self, entry: Entry, answer: Wait | Refusal | None = None) -> Execution:
         """The entry's execution, which on the short cut is made now."""
         if entry.execution is None:
-            self._new_execution(entry).take_over(self._admission, answer, self._began)
+            self._new_execution(entry).take_over(self._admission, answer, None if answer else self._began)
             self._admission = None
         assert entry.execution is not None
         return entry.execution
@@ -180,39 +193,48 @@ class Worker:
             execution.state.whole_failure = read_for(entry.error, execution.policy, marks.latest)
         return execution
 
-    async def _retry(self, entry: Entry, execution: Execution, error: Exception) -> None:
-        job, state, item = self._job, execution.state, entry.item
-        clock.current.note_wait(state.delay)
-        if plan_of(execution.policy).has_deadline or job.source is not execution.policy:  # a reload may bring one
-            entry.error = error
-        self._entries.retry(entry, state)
-        if job.on_retry:
-            await self._call_hook(job.on_retry, item, error, state.retry())
-        if entry.error is error:
-            drop_frames(error)
-
-    async def _finish(self, entry: Entry, execution: Execution, error: Exception) -> None:
+    async def _retry_or_finish(self, entry: Entry) -> None:
+        job, execution, error = self._job, entry.execution, entry.error
+        assert execution is not None
+        assert error is not None
+        if execution.next(clock.current.now()) is BACK_OFF:
+            return await self._retry(entry, execution, error)
         assert execution.decision is not None
         if execution.decision.action is DONE:
-            result = self._job.recover(error) if self._job.recover else None
+            result = job.recover(error) if job.recover else None
             return self._entries.end(entry, await result if inspect.isawaitable(result) else result, None)
         marks.mark(error, execution.policy.name, execution.decision, by=self._entries)
         with contextlib.suppress(Exception):  # by this `raise`, a policy around `submit` knows the give-up as inner
             raise_as_it_was(error)
-        return await self._fail(entry, error)
+        return await self._give_up(entry, error)
 
-    async def _fail(self, entry: Entry, error: BaseException, hooks: bool = True) -> None:
-        """End the entry with an error, unless it has left this worker."""
+    async def _retry(self, entry: Entry, execution: Execution, error: Exception) -> None:
+        state, item = execution.state, entry.item
+        clock.current.note_wait(state.delay)
+        if not self._may_have_deadline:
+            entry.error = None
+        self._entries.retry(entry, state)
+        if self._job.on_retry:
+            await self._call_hook(self._job.on_retry, item, error, state.retry())
+        if entry.error is error:
+            drop_frames(error)
+
+    async def _give_up(self, entry: Entry, error: BaseException) -> None:
+        item, hooks, for_all = entry.item, entry.hooks or (), self._job.on_give_up
+        if self._end_with(entry, error):
+            for hook in hooks if for_all in (None, *hooks) else (*hooks, for_all):
+                await self._call_hook(hook, item, error)
+
+    def _end_with(self, entry: Entry, error: BaseException) -> bool:
+        """False if the entry has already left this worker."""
         if entry.worker is not self:
-            return
+            return False
         if self._admission is not None:
             self._admission.cancel()
             self._admission = None
-        item, own_hooks, for_all = entry.item, entry.hooks or (), self._job.on_give_up
         self._entries.scheduler.passed(entry)
         self._entries.end(entry, None, error)
-        for hook in () if not hooks else own_hooks if for_all in (None, *own_hooks) else (*own_hooks, for_all):
-            await self._call_hook(hook, item, error)
+        return True
 
     async def _call_hook(self, hook: Any, *arguments: object) -> None:
         try:

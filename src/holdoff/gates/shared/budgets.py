@@ -45,7 +45,7 @@ class _SharedBudget(SharedGate):
 
     def _start_timer(self) -> None:
         """The timer is no daemon unless its caller is, so a short-lived program reports too."""
-        timer = threading.Timer(REPORT_SECONDS, lambda: self._link.call(*LOCK.run(self._take_report)))
+        timer = threading.Timer(REPORT_SECONDS, lambda: self._link.call(*LOCK.run(_SharedBudget._take_report, self)))
         timer.name = "holdoff-shared"
         try:
             timer.start()
