@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from holdoff.analysis.check import check as check
-    from holdoff.analysis.explain import explain as explain
-    from holdoff.analysis.simulate import Fleet as Fleet
-    from holdoff.analysis.simulate import Outage as Outage
-    from holdoff.analysis.simulate import simulate as simulate
+    from holdoff.analysis.check.check import check as check
+    from holdoff.analysis.explain.explain import explain as explain
+    from holdoff.analysis.simulate.simulation import simulate as simulate
+    from holdoff.analysis.simulate.workloads import Fleet as Fleet
+    from holdoff.analysis.simulate.workloads import Outage as Outage
     from holdoff.config.entries import ConfigError as ConfigError
     from holdoff.config.load import Config as Config
     from holdoff.config.load import load as load
@@ -75,9 +75,10 @@ if TYPE_CHECKING:
     from holdoff.rules.schedule import Schedule as Schedule
 
 _MODULES = {
-    "analysis.check": "check",
-    "analysis.explain": "explain",
-    "analysis.simulate": "Fleet Outage simulate",
+    "analysis.check.check": "check",
+    "analysis.explain.explain": "explain",
+    "analysis.simulate.simulation": "simulate",
+    "analysis.simulate.workloads": "Fleet Outage",
     "config.entries": "ConfigError",
     "config.load": "Config load",
     "core.backoff": "Backoff",

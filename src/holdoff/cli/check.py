@@ -17,9 +17,9 @@ import json
 import os
 import sys
 
-from holdoff.analysis.check import analyse, hold_to
-from holdoff.analysis.proof.layers import stack
-from holdoff.analysis.proof.report import Report
+from holdoff.analysis.check.check import analyse, hold_to
+from holdoff.analysis.check.layers import stack
+from holdoff.analysis.check.report import Report
 from holdoff.analysis.trace import format_event
 from holdoff.cli import add_config_option
 from holdoff.config.catalog import Catalog

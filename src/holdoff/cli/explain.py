@@ -10,7 +10,7 @@ Examples:
 import argparse
 import json
 
-from holdoff.analysis.explain import explain
+from holdoff.analysis.explain.explain import explain
 from holdoff.cli import add_config_option
 from holdoff.cli.state_file import read_state
 

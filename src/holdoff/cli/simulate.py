@@ -20,8 +20,8 @@ from typing import Any
 
 import attrs
 
-from holdoff.analysis.simulate import Fleet, Outage, simulate
-from holdoff.analysis.simulate.workloads import DAY, Workload
+from holdoff.analysis.simulate.simulation import simulate
+from holdoff.analysis.simulate.workloads import DAY, Fleet, Outage, Workload
 from holdoff.cli import add_config_option, complain
 from holdoff.config.load import open_catalog
 from holdoff.core import values

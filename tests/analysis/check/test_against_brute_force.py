@@ -9,7 +9,7 @@ import pytest
 
 import holdoff
 from holdoff import Classify, Deadline, Policy, TotalLimit
-from holdoff.analysis.proof import longest, packing
+from holdoff.analysis.check import longest, packing
 from tests.analysis.check.brute_force import Histories, random_policy
 from tests.analysis.check.replaying import replay
 

@@ -15,7 +15,7 @@ from holdoff import (
     TotalLimit,
     WindowLimit,
 )
-from holdoff.analysis.proof import endless, longest
+from holdoff.analysis.check import endless, longest
 from tests.analysis.check.replaying import replay
 
 ONE_KIND = Classify(transient="UNAVAILABLE")

@@ -4,8 +4,3 @@
 through the real engine, with copies of the real gates. `simulation` joins them, and `report` and `plot` show what
 happened.
 """
-
-from holdoff.analysis.simulate.simulation import simulate
-from holdoff.analysis.simulate.workloads import Fleet, Outage
-
-__all__ = ["Fleet", "Outage", "simulate"]

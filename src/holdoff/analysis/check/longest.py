@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import attrs
 
-from holdoff.analysis.proof.caps import total_caps
-from holdoff.analysis.proof.game import START, Game, Move, Run, due, length
-from holdoff.analysis.proof.pace import FAR
-from holdoff.analysis.proof.packing import Cap, pack
+from holdoff.analysis.check.adversary import START, Adversary, Move, Run, due, length
+from holdoff.analysis.check.caps import total_caps
+from holdoff.analysis.check.pace import FAR
+from holdoff.analysis.check.packing import Cap, pack
 from holdoff.core.backoff import Delay
 from holdoff.core.rule import Rule
 from holdoff.core.state import State
@@ -37,26 +37,26 @@ class _Node(NamedTuple):
     parent: "_Node | None"
 
 
-def find_longest(game: Game, caps: list[Cap]) -> Longest:
-    kinds = sorted(_strongest_kinds(game), key=game.deadline)
-    packing, ending = pack(kinds, caps), _Ending(game, kinds)
+def find_longest(adversary: Adversary, caps: list[Cap]) -> Longest:
+    kinds = sorted(_strongest_kinds(adversary), key=adversary.deadline)
+    packing, ending = pack(kinds, caps), _Ending(adversary, kinds)
     run = ending.after(START)
     if length(run) < packing.bound and ending.begins:
-        run = max(run, _likely_run(game, packing.counts, ending), key=length)
+        run = max(run, _likely_run(adversary, packing.counts, ending), key=length)
     if length(run) < packing.bound and ending.begins and len(run) < SEARCH_STEPS:  # else it cannot get as far
-        found, is_longest = _search(game, kinds, ending, packing.bound)
+        found, is_longest = _search(adversary, kinds, ending, packing.bound)
         run = max(run, found, key=length)
         if is_longest:
             return Longest(run, length(run))
     return Longest(run, packing.bound)
 
 
-def _strongest_kinds(game: Game) -> list[str]:
+def _strongest_kinds(adversary: Adversary) -> list[str]:
     """Leaves out a kind if another has the same delay rules and no further limits."""
-    rules = {kind: {rule.name for rule in game.seeing(kind, Rule)} for kind in game.kinds}
-    delays = {kind: game.seeing(kind, Delay) for kind in game.kinds}
+    rules = {kind: {rule.name for rule in adversary.seeing(kind, Rule)} for kind in adversary.kinds}
+    delays = {kind: adversary.seeing(kind, Delay) for kind in adversary.kinds}
     kept: list[str] = []
-    for kind in sorted(game.kinds, key=lambda kind: (len(rules[kind]), kind != "transient")):
+    for kind in sorted(adversary.kinds, key=lambda kind: (len(rules[kind]), kind != "transient")):
         if not any(rules[other] <= rules[kind] and delays[other] == delays[kind] for other in kept):
             kept.append(kind)
     return kept
@@ -65,11 +65,11 @@ def _strongest_kinds(game: Game) -> list[str]:
 class _Ending:
     """The best way to go on once every deadline has passed, when time no longer matters."""
 
-    def __init__(self, game: Game, kinds: list[str]) -> None:
-        self._game, self._totals = game, total_caps(game)
-        self._kinds = [kind for kind in kinds if game.deadline(kind) == math.inf]
+    def __init__(self, adversary: Adversary, kinds: list[str]) -> None:
+        self._adversary, self._totals = adversary, total_caps(adversary)
+        self._kinds = [kind for kind in kinds if adversary.deadline(kind) == math.inf]
         self._known: dict[tuple[Cap, ...], Run] = {}
-        self.begins = max((game.deadline(kind) for kind in kinds if kind not in self._kinds), default=0.0)
+        self.begins = max((adversary.deadline(kind) for kind in kinds if kind not in self._kinds), default=0.0)
         self.is_best = True
 
     def room(self, state: State) -> tuple[Cap, ...]:
@@ -78,30 +78,32 @@ class _Ending:
 
     def after(self, state: State) -> Run:
         if (room := self.room(state)) not in self._known:
-            self._game.work += _PACKING_STEPS
+            self._adversary.work += _PACKING_STEPS
             packing = pack(self._kinds, room)
-            self._known[room] = [(self._game.lasting(kind), count) for kind, count in packing.counts.items() if count]
+            self._known[room] = [
+                (self._adversary.lasting(kind), count) for kind, count in packing.counts.items() if count
+            ]
             self.is_best &= length(self._known[room]) == packing.bound
         return self._known[room]
 
 
-def _likely_run(game: Game, counts: dict[str, int], ending: _Ending) -> Run:
+def _likely_run(adversary: Adversary, counts: dict[str, int], ending: _Ending) -> Run:
     """Each kind in turn, the earliest deadline first, with resets spread evenly."""
     run: Run = []
-    state, stop = START, game.work + PLAY_STEPS
+    state, stop = START, adversary.work + PLAY_STEPS
     for kind, count in counts.items():
-        if game.deadline(kind) == math.inf:
+        if adversary.deadline(kind) == math.inf:
             continue
-        moves = game.moves([kind])
-        for made, planned in enumerate(_plan(game, kind, min(count, FAR))):
+        moves = adversary.moves([kind])
+        for made, planned in enumerate(_plan(adversary, kind, min(count, FAR))):
             # Time that must pass anyway, for a window, may as well be spent on progress.
-            at = game.earliest(state, planned)
+            at = adversary.earliest(state, planned)
             fullest = next(move for move in reversed(moves) if due(state) + (move.ran_for or 0.0) <= at)
-            played = ((move, after) for move in (fullest, *moves) if (after := game.play(state, move)))
-            if game.work > stop or (found := next(played, None)) is None:
+            played = ((move, after) for move in (fullest, *moves) if (after := adversary.play(state, move)))
+            if adversary.work > stop or (found := next(played, None)) is None:
                 break
             (move, after), before = found, state
-            if due(after) == due(before) and game.position(after) == game.position(before):
+            if due(after) == due(before) and adversary.position(after) == adversary.position(before):
                 # It changed nothing but the tallies, so it can be made for all that is left of them.
                 run.append((move, count - made))
                 state = attrs.evolve(after, tallies={**after.tallies, kind: count})
@@ -111,34 +113,34 @@ def _likely_run(game: Game, counts: dict[str, int], ending: _Ending) -> Run:
     return run + ending.after(state)
 
 
-def _plan(game: Game, kind: str, count: int) -> Iterator[Move]:
-    slowest = max(game.paces(kind), key=lambda pace: pace.least_time(count), default=None)
+def _plan(adversary: Adversary, kind: str, count: int) -> Iterator[Move]:
+    slowest = max(adversary.paces(kind), key=lambda pace: pace.least_time(count), default=None)
     stretches = slowest.stretches(count) if slowest else 1
     for made in range(count):
         resets = made and made * stretches // count > (made - 1) * stretches // count
         yield Move(kind, slowest.reset_after) if slowest and resets else Move(kind)
 
 
-def _search(game: Game, kinds: list[str], ending: _Ending, bound: int) -> tuple[Run, bool]:
+def _search(adversary: Adversary, kinds: list[str], ending: _Ending, bound: int) -> tuple[Run, bool]:
     """The longest run found, and whether none is longer.
 
     Runs grow one retry at a time. Of those that leave the rules remembering the same, only the earliest is kept.
     """
-    moves, stop = game.moves(kinds), game.work + SEARCH_STEPS
+    moves, stop = adversary.moves(kinds), adversary.work + SEARCH_STEPS
     best, most = None, 0
     layer: list[_Node | None] = [None]
     for retries in itertools.count(1):
         earliest: dict[Hashable, _Node] = {}
         for parent, move in itertools.product(layer, moves):
-            if game.work > stop or most == bound:
+            if adversary.work > stop or most == bound:
                 return _run_to(best, ending), False
-            if (state := game.play(parent.state if parent else START, move)) is None:
+            if (state := adversary.play(parent.state if parent else START, move)) is None:
                 continue
             node, is_late = _Node(state, move, parent), due(state) >= ending.begins
             if (reach := retries + (length(ending.after(state)) if is_late else 0)) > most:
                 best, most = node, reach
             if not is_late:
-                key = game.position(state), ending.room(state)
+                key = adversary.position(state), ending.room(state)
                 if key not in earliest or due(state) < due(earliest[key].state):
                     earliest[key] = node
         if not (layer := list(earliest.values())):

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from holdoff.analysis.proof.game import Game
-from holdoff.analysis.proof.report import Note, Report
+from holdoff.analysis.check.adversary import Adversary
+from holdoff.analysis.check.report import Note, Report
 from holdoff.analysis.words import counted
 from holdoff.core.classify import ENDING, matcher_of
 from holdoff.core.failure import Failure
@@ -41,7 +41,7 @@ def _stops_after(outer: Policy, inner: Policy) -> bool:
     """Whether the outer policy never retries the inner one. The `gave_up:` link does not cross a network."""
     if outer.attempt_timeout or outer.progress_timeout:  # it can cut the inner one short, and start it again
         return False
-    classify = Game(outer).policy.classify
+    classify = Adversary(outer).policy.classify
     messages = {"", *(pattern.text for pattern in matcher_of(classify).patterns if pattern.namespace == "gave_up")}
     matches = [matcher_of(classify).match(Failure(f"gave_up:{inner.name}", message))[0] for message in messages]
     return all(match.kind in ENDING and getattr(match.pattern, "namespace", "") == "gave_up" for match in matches)

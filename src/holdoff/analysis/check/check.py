@@ -1,4 +1,4 @@
-"""Whether a policy ends, and how badly it can go before it does. `proof` holds the reasoning."""
+"""Whether a policy ends, and how badly it can go before it does."""
 
 import functools
 import math
@@ -6,13 +6,13 @@ from collections.abc import Collection
 
 import attrs
 
-from holdoff.analysis.proof import layers, waits
-from holdoff.analysis.proof.caps import find_caps, or_infinity
-from holdoff.analysis.proof.endless import Loop, Undecided, find_loop
-from holdoff.analysis.proof.game import Game, Run, length
-from holdoff.analysis.proof.lint import find_warnings
-from holdoff.analysis.proof.longest import find_longest
-from holdoff.analysis.proof.report import Cycle, Note, Report, quoted
+from holdoff.analysis.check import layers, waits
+from holdoff.analysis.check.adversary import Adversary, Run, length
+from holdoff.analysis.check.caps import find_caps, or_infinity
+from holdoff.analysis.check.endless import Loop, Undecided, find_loop
+from holdoff.analysis.check.lint import find_warnings
+from holdoff.analysis.check.longest import find_longest
+from holdoff.analysis.check.report import Cycle, Note, Report, quoted
 from holdoff.analysis.words import counted
 from holdoff.core import plan, values
 from holdoff.core.classify import matcher_of
@@ -46,47 +46,50 @@ def hold_to(report: Report, max_attempts: int | None) -> Report:
 
 def analyse(policy: Policy, declared: Collection[str]) -> Report:
     """`declared` holds the kinds that the policy's author called endless."""
-    game = Game(policy)
-    loops, undecided = _find_loops(game, declared)
-    caps = find_caps(game, endless=[*loops, *undecided])
+    adversary = Adversary(policy)
+    loops, undecided = _find_loops(adversary, declared)
+    caps = find_caps(adversary, endless=[*loops, *undecided])
     run: Run | None = None
     bound = None
     if loops:
         run = next(iter(loops.values())).run()
     elif not undecided:
-        longest = find_longest(game, caps)
+        longest = find_longest(adversary, caps)
         run, bound = longest.run, longest.bound
-        if not all(map(game.is_known, game.occurring)):
+        if not all(map(adversary.is_known, adversary.occurring)):
             run = None
     retries = or_infinity(bound)
-    knows_waits = all(map(game.is_known, game.kinds))
+    knows_waits = all(map(adversary.is_known, adversary.kinds))
     return Report(
         name=policy.name,
         bounded=False if loops else None if undecided else True,
         max_attempts=None if bound is None else bound + 1,
         exact=run is not None and length(run) == bound and not matcher_of(policy.classify).predicates,
         witness_attempts=None if run is None else length(run) + (not loops),
-        max_wait=_finite(waits.longest_wait(game, caps, retries)) if knows_waits else None,
+        max_wait=_finite(waits.longest_wait(adversary, caps, retries)) if knows_waits else None,
         max_wait_with_hints=(
-            _finite(waits.longest_wait_with_hints(game, retries, policy.max_hint)) if knows_waits else None
+            _finite(waits.longest_wait_with_hints(adversary, retries, policy.max_hint)) if knows_waits else None
         ),
-        cycles=tuple(_describe(game, loop, kind in declared) for kind, loop in loops.items()),
-        warnings=(*find_warnings(policy, game, caps, retries), *_refusals(policy, [*declared, *loops, *undecided])),
+        cycles=tuple(_describe(adversary, loop, kind in declared) for kind, loop in loops.items()),
+        warnings=(
+            *find_warnings(policy, adversary, caps, retries),
+            *_refusals(policy, [*declared, *loops, *undecided]),
+        ),
         problems=_problems(loops, undecided, declared),
-        trace=None if run is None else functools.partial(game.events, run, give_up=not loops),
+        trace=None if run is None else functools.partial(adversary.events, run, give_up=not loops),
     )
 
 
-def _find_loops(game: Game, declared: Collection[str]) -> tuple[dict[str, Loop], list[str]]:
+def _find_loops(adversary: Adversary, declared: Collection[str]) -> tuple[dict[str, Loop], list[str]]:
     """The endless kinds, the undeclared and the fastest first, and the kinds that may or may not be."""
     loops, undecided = [], []
-    for kind in game.kinds:
+    for kind in adversary.kinds:
         try:
-            loop = find_loop(game, kind)
+            loop = find_loop(adversary, kind)
         except Undecided:
             undecided.append(kind)
             continue
-        if loop and all(game.is_known(move.kind) for move, _ in loop.run()):
+        if loop and all(adversary.is_known(move.kind) for move, _ in loop.run()):
             loops.append(loop)
         elif loop:
             undecided.append(kind)
@@ -94,18 +97,18 @@ def _find_loops(game: Game, declared: Collection[str]) -> tuple[dict[str, Loop],
     return {loop.move.kind: loop for loop in loops}, undecided
 
 
-def _describe(game: Game, loop: Loop, declared: bool) -> Cycle:
+def _describe(adversary: Adversary, loop: Loop, declared: bool) -> Cycle:
     kind, ran_for = loop.move
     clauses = []
     if ran_for is not None:
-        reset: list[Rule] = [*game.seeing(kind, ConsecutiveLimit)]
-        reset += [pace.rule for pace in game.paces(kind) if pace.settles and pace.reset_after <= ran_for]
+        reset: list[Rule] = [*adversary.seeing(kind, ConsecutiveLimit)]
+        reset += [pace.rule for pace in adversary.paces(kind) if pace.settles and pace.reset_after <= ran_for]
         who = "each attempt" if loop.period == 1 else f"one attempt in {loop.period:,}"
         how_long = f" for {values.spell(ran_for)}" if ran_for else ""
         clauses.append(f"{who} makes progress{how_long}, which resets {quoted(reset)}")
-    if windows := game.seeing(kind, WindowLimit):
+    if windows := adversary.seeing(kind, WindowLimit):
         clauses.append(f"they come slowly enough for {quoted(windows)}")
-    if deadlines := game.seeing(kind, Deadline):
+    if deadlines := adversary.seeing(kind, Deadline):
         clauses.append(f"their waits can be 0, so any number fit before {quoted(deadlines)}")
     clauses.append(f"{'and ' if clauses else ''}no total {'' if deadlines else 'or deadline '}sees them")
     per_hour = _finite(3600 / loop.gap) if loop.gap else None

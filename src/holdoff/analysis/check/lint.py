@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from holdoff.analysis.proof import samples
-from holdoff.analysis.proof.caps import least_wait, most_retries
-from holdoff.analysis.proof.game import Game, Limit, restarts_on_hint
-from holdoff.analysis.proof.packing import Cap
-from holdoff.analysis.proof.report import Note, quoted
+from holdoff.analysis.check import samples
+from holdoff.analysis.check.adversary import Adversary, Limit, restarts_on_hint
+from holdoff.analysis.check.caps import least_wait, most_retries
+from holdoff.analysis.check.packing import Cap
+from holdoff.analysis.check.report import Note, quoted
 from holdoff.analysis.words import counted
 from holdoff.core.backoff import Delay, wait_range
 from holdoff.core.classify import ENDING, matcher_of
@@ -17,22 +17,22 @@ from holdoff.core.values import spell
 from holdoff.rules.limits import ConsecutiveLimit, Deadline, WindowLimit
 
 
-def find_warnings(policy: Policy, game: Game, caps: list[Cap], retries: float) -> Iterator[Note]:
+def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries: float) -> Iterator[Note]:
     """`retries` bounds the whole run."""
-    yield from _unseen_parts(policy, game)
+    yield from _unseen_parts(policy, adversary)
     for rule in policy.rules:
-        if rule not in game.unknown_rules and (reason := _why_idle(game, rule, caps, retries)):
+        if rule not in adversary.unknown_rules and (reason := _why_idle(adversary, rule, caps, retries)):
             yield Note("idle_rule", rule.name, f"`{rule.name}` can never fire: {reason}.")
-    yield from _timeouts(policy, game)
-    yield from _dead_patterns(policy, game)
-    for kind in game.kinds:
-        if game.is_known(kind) and (reason := _why_no_delay(game, kind)):
+    yield from _timeouts(policy, adversary)
+    yield from _dead_patterns(policy, adversary)
+    for kind in adversary.kinds:
+        if adversary.is_known(kind) and (reason := _why_no_delay(adversary, kind)):
             brake = " Only the limiter slows it." if "limiter" in policy.gates else ""
             yield Note("no_delay", kind, f"A failure of kind {kind} can be retried with no delay: {reason}.{brake}")
 
 
-def _unseen_parts(policy: Policy, game: Game) -> Iterator[Note]:
-    for rule in game.unknown_rules:
+def _unseen_parts(policy: Policy, adversary: Adversary) -> Iterator[Note]:
+    for rule in adversary.unknown_rules:
         text = f"`{rule.name}` is a {type(rule).__name__}, which cannot be analysed. Any bound here holds without it."
         yield Note("unknown_rule", rule.name, text)
     for kind in sorted({kind for _, kind in matcher_of(policy.classify).predicates}):
@@ -40,19 +40,19 @@ def _unseen_parts(policy: Policy, game: Game) -> Iterator[Note]:
         yield Note("predicate", kind, text)
 
 
-def _why_idle(game: Game, rule: Rule, caps: list[Cap], retries: float) -> str | None:
-    if not (seen := list(filter(rule.sees, game.occurring))):
+def _why_idle(adversary: Adversary, rule: Rule, caps: list[Cap], retries: float) -> str | None:
+    if not (seen := list(filter(rule.sees, adversary.occurring))):
         return "no failure can have a kind that it sees"
-    for other in game.rules:
+    for other in adversary.rules:
         if _is_stricter(other, rule) and all(map(other.sees, seen)):
             return f"`{other.name}` always gives up first"
     if isinstance(rule, WindowLimit) and rule.retries:
-        spans = [pace.least_time(rule.retries) for pace in game.all_paces if all(map(pace.rule.sees, seen))]
-        span = max([rule.retries * min(least_wait(game, kind) for kind in seen), *spans])
+        spans = [pace.least_time(rule.retries) for pace in adversary.all_paces if all(map(pace.rule.sees, seen))]
+        span = max([rule.retries * min(least_wait(adversary, kind) for kind in seen), *spans])
         if span >= rule.per:
             failures = counted(rule.retries + 1, "failure")
             return f"the waits spread {failures} over at least {spell(span)}, and the window is {spell(rule.per)}"
-    if isinstance(rule, Limit) and (most := min(retries, most_retries(game.seen_by(rule), caps))) < rule.retries:
+    if isinstance(rule, Limit) and (most := min(retries, most_retries(adversary.seen_by(rule), caps))) < rule.retries:
         return f"it allows {counted(rule.retries, 'retry', 'retries')}, and other rules allow at most {most:,}"
     return None
 
@@ -65,36 +65,36 @@ def _is_stricter(other: Rule, rule: Rule) -> bool:
     return isinstance(rule, Deadline) and isinstance(other, Deadline) and other.after < rule.after
 
 
-def _timeouts(policy: Policy, game: Game) -> Iterator[Note]:
+def _timeouts(policy: Policy, adversary: Adversary) -> Iterator[Note]:
     if (timeout := policy.attempt_timeout) is None:
         return
     where = f"where the attempt_timeout of {spell(timeout)} is enforced"
     if (policy.progress_timeout or 0.0) > timeout:
         yield Note("timeout", "progress_timeout", f"progress_timeout can never fire {where}.")
-    for rule in game.rules:
+    for rule in adversary.rules:
         if isinstance(rule, ConsecutiveLimit) and rule.min_progress > timeout:
             needs = f"it needs {spell(rule.min_progress)} of progress"
             yield Note("timeout", rule.name, f"`{rule.name}` is never reset {where}: {needs}.")
 
 
-def _dead_patterns(policy: Policy, game: Game) -> Iterator[Note]:
+def _dead_patterns(policy: Policy, adversary: Adversary) -> Iterator[Note]:
     for pattern, kind in matcher_of(policy.classify).patterns.items():
         names_interrupt = pattern.name != "*" and pattern.fit("python", "", tuple(NEVER_RETRIED))
         if names_interrupt and kind not in ENDING:
             reason = "cancellation and exits are never retried"
-        elif samples.for_pattern(game.policy.classify, pattern) is None:
+        elif samples.for_pattern(adversary.policy.classify, pattern) is None:
             reason = "more specific patterns take every failure that it fits"
         else:
             continue
         yield Note("dead_pattern", str(pattern), f"The pattern '{pattern}' of kind {kind} can never match: {reason}.")
 
 
-def _why_no_delay(game: Game, kind: str) -> str | None:
-    paces = game.paces(kind)
+def _why_no_delay(adversary: Adversary, kind: str) -> str | None:
+    paces = adversary.paces(kind)
     places = range(max((len(pace.waits) for pace in paces), default=1))
     if all(any(pace.wait(earlier) for pace in paces) for earlier in places):
         return None
-    rules = game.seeing(kind, Delay)
+    rules = adversary.seeing(kind, Delay)
     if hinted := list(filter(restarts_on_hint, rules)):
         return f"a hint of 0 replaces the wait of {quoted(hinted)}"
     if jittered := [rule for rule in rules if rule.jitter == "full" and wait_range(rule)[1]]:

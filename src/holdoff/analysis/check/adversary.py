@@ -15,8 +15,8 @@ from typing import NamedTuple, TypeVar
 
 import attrs
 
-from holdoff.analysis.proof import samples
-from holdoff.analysis.proof.pace import Pace
+from holdoff.analysis.check import samples
+from holdoff.analysis.check.pace import Pace
 from holdoff.core.backoff import Backoff, Delay
 from holdoff.core.classify import ENDING, RETRIED, Classify, matcher_of
 from holdoff.core.decision import RETRY
@@ -55,7 +55,7 @@ def restarts_on_hint(rule: Rule) -> bool:
     return isinstance(rule, Backoff) and rule.restart_on_hint
 
 
-class Game:
+class Adversary:
     """One policy, without the parts that cannot be seen into.
 
     A rule of an unknown type can only end a run or slow it, so a bound found without it holds with it.

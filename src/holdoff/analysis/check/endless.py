@@ -12,8 +12,8 @@ from collections.abc import Hashable, Iterator
 
 import attrs
 
-from holdoff.analysis.proof.game import START, Game, Move, Run, due
-from holdoff.analysis.proof.pace import TABLE_SIZE
+from holdoff.analysis.check.adversary import START, Adversary, Move, Run, due
+from holdoff.analysis.check.pace import TABLE_SIZE
 from holdoff.core.state import State
 from holdoff.rules.limits import ConsecutiveLimit, TotalLimit, WindowLimit
 
@@ -40,28 +40,28 @@ class Loop:
         return self.way_in + turn * max(2, math.ceil(WITNESS_RETRIES / period))
 
 
-def find_loop(game: Game, kind: str) -> Loop | None:
-    if game.seeing(kind, TotalLimit):
+def find_loop(adversary: Adversary, kind: str) -> Loop | None:
+    if adversary.seeing(kind, TotalLimit):
         return None
-    if game.deadline(kind) == math.inf:
-        return min(_loops(game, kind), key=lambda loop: loop.gap)
-    moves = [move for move in (Move(kind), Move(kind, 0.0)) if _can_become_free(game, move)]
+    if adversary.deadline(kind) == math.inf:
+        return min(_loops(adversary, kind), key=lambda loop: loop.gap)
+    moves = [move for move in (Move(kind), Move(kind, 0.0)) if _can_become_free(adversary, move)]
     for find_way_in in (_repeat, _search):
         for move in moves:
-            if (way_in := find_way_in(game, move)) is not None:
+            if (way_in := find_way_in(adversary, move)) is not None:
                 return Loop(move, 1, 0.0, way_in)
     return None
 
 
-def _loops(game: Game, kind: str) -> Iterator[Loop]:
+def _loops(adversary: Adversary, kind: str) -> Iterator[Loop]:
     """The loops of one kind with one running time. They differ in which delay rules they reset, and how often."""
-    counters, paces = game.seeing(kind, ConsecutiveLimit), game.paces(kind)
-    window_gap = max((rule.per / rule.retries for rule in game.seeing(kind, WindowLimit)), default=0.0)
+    counters, paces = adversary.seeing(kind, ConsecutiveLimit), adversary.paces(kind)
+    window_gap = max((rule.per / rule.retries for rule in adversary.seeing(kind, WindowLimit)), default=0.0)
     if not counters:
         yield Loop(Move(kind), 1, max([window_gap, *(pace.last for pace in paces)]))
     longest = min((rule.retries for rule in counters), default=TABLE_SIZE)
     listed = min(longest, max((len(pace.waits) for pace in paces), default=1))
-    for ran_for in game.reset_times([kind]):
+    for ran_for in adversary.reset_times([kind]):
         if any(ran_for < rule.min_progress for rule in counters):
             continue
         spent = ran_for
@@ -73,56 +73,56 @@ def _loops(game: Game, kind: str) -> Iterator[Loop]:
             yield Loop(Move(kind, ran_for), longest, max(window_gap, (spent + wait * (longest - listed)) / longest))
 
 
-def _can_become_free(game: Game, move: Move) -> bool:
+def _can_become_free(adversary: Adversary, move: Move) -> bool:
     """Whether each rule, taken alone, lets the move be repeated in no time before the deadline."""
     kind, progresses = move.kind, move.ran_for is not None
-    if game.seeing(kind, WindowLimit):
+    if adversary.seeing(kind, WindowLimit):
         return False
-    if any(rule.min_progress or not progresses for rule in game.seeing(kind, ConsecutiveLimit)):
+    if any(rule.min_progress or not progresses for rule in adversary.seeing(kind, ConsecutiveLimit)):
         return False
-    for pace in game.paces(kind):
+    for pace in adversary.paces(kind):
         if progresses and not pace.reset_after:
             if pace.wait(0):
                 return False
-        elif pace.last or max(itertools.accumulate(pace.waits)) >= game.deadline(kind):
+        elif pace.last or max(itertools.accumulate(pace.waits)) >= adversary.deadline(kind):
             return False
     return True
 
 
-def _is_free(game: Game, state: State, move: Move) -> bool:
-    after = game.play(state, move)
-    return after is not None and due(after) == due(state) and game.position(after) == game.position(state)
+def _is_free(adversary: Adversary, state: State, move: Move) -> bool:
+    after = adversary.play(state, move)
+    return after is not None and due(after) == due(state) and adversary.position(after) == adversary.position(state)
 
 
-def _repeat(game: Game, move: Move) -> Run | None:
+def _repeat(adversary: Adversary, move: Move) -> Run | None:
     """The usual way in: make the move until every schedule is at its last wait."""
-    times = 1 + max((pace.settles for pace in game.paces(move.kind)), default=0)
+    times = 1 + max((pace.settles for pace in adversary.paces(move.kind)), default=0)
     state = START
     for _ in range(times):
-        if (after := game.play(state, move)) is None:
+        if (after := adversary.play(state, move)) is None:
             return None
         state = after
     return [(move, times)]
 
 
-def _search(game: Game, goal: Move) -> Run | None:
+def _search(adversary: Adversary, goal: Move) -> Run | None:
     """Any way in, earliest first. Other moves can help, by lining up the long waits of two schedules."""
-    moves, stop, order = game.moves(game.kinds), game.work + SEARCH_STEPS, itertools.count(1)
-    totals = [game.seen_by(rule) for rule in game.rules if isinstance(rule, TotalLimit)]
+    moves, stop, order = adversary.moves(adversary.kinds), adversary.work + SEARCH_STEPS, itertools.count(1)
+    totals = [adversary.seen_by(rule) for rule in adversary.rules if isinstance(rule, TotalLimit)]
     heap: list[tuple[float, int, State, Run]] = [(0.0, 0, START, [])]
     spent_at: dict[Hashable, list[list[int]]] = {}
     while heap:
         _, _, state, run = heapq.heappop(heap)
         spent = [sum(state.tallies.get(kind, 0) for kind in kinds) for kinds in totals]
-        earlier = spent_at.setdefault(game.position(state), [])
+        earlier = spent_at.setdefault(adversary.position(state), [])
         if any(all(a <= b for a, b in zip(other, spent, strict=True)) for other in earlier):
             continue
         earlier.append(spent)
-        if _is_free(game, state, goal):
+        if _is_free(adversary, state, goal):
             return run
-        if game.work > stop:
+        if adversary.work > stop:
             raise Undecided
         for move in moves:
-            if (after := game.play(state, move)) and due(after) < game.deadline(goal.kind):
+            if (after := adversary.play(state, move)) and due(after) < adversary.deadline(goal.kind):
                 heapq.heappush(heap, (due(after), next(order), after, [*run, (move, 1)]))
     return None

@@ -2,40 +2,40 @@
 
 import math
 
-from holdoff.analysis.proof.caps import most_retries
-from holdoff.analysis.proof.game import Game
-from holdoff.analysis.proof.pace import FAR, TABLE_SIZE, ask
-from holdoff.analysis.proof.packing import Cap
+from holdoff.analysis.check.adversary import Adversary
+from holdoff.analysis.check.caps import most_retries
+from holdoff.analysis.check.pace import FAR, TABLE_SIZE, ask
+from holdoff.analysis.check.packing import Cap
 from holdoff.core.backoff import Delay
 from holdoff.core.policy import plan_of
 from holdoff.rules.schedule import Schedule
 
 
-def longest_wait(game: Game, caps: list[Cap], retries: float) -> float:
+def longest_wait(adversary: Adversary, caps: list[Cap], retries: float) -> float:
     """With no hints. `retries` bounds the whole run, and may be infinite, as may the answer."""
-    rules = _delay_rules(game)
+    rules = _delay_rules(adversary)
     # Two bounds: every retry waits for the slowest rule, or every rule's waits are served in full.
     together = _sum_of_waits(rules, retries, 0.0)
     # Decorrelated jitter grows from the last wait, which another rule may have made long.
     last_delay = math.inf if len(rules) > 1 else 0.0
-    counts = [min(retries, most_retries(game.seen_by(rule), caps)) for rule in rules]
+    counts = [min(retries, most_retries(adversary.seen_by(rule), caps)) for rule in rules]
     apart = sum(_sum_of_waits([rule], count, last_delay) for rule, count in zip(rules, counts, strict=True))
-    return min(together, apart, _last_deadline(game))
+    return min(together, apart, _last_deadline(adversary))
 
 
-def longest_wait_with_hints(game: Game, retries: float, max_hint: float | None) -> float:
+def longest_wait_with_hints(adversary: Adversary, retries: float, max_hint: float | None) -> float:
     """When a server asks for `max_hint` every time."""
-    spread = max((plan_of(game.policy).by_kind[kind].hint_spread for kind in game.kinds), default=0.0)
-    each = max([math.inf if max_hint is None else max_hint * (1 + spread), *map(_ceiling, _delay_rules(game))])
-    return min(retries * each if retries and each else 0.0, _last_deadline(game))
+    spread = max((plan_of(adversary.policy).by_kind[kind].hint_spread for kind in adversary.kinds), default=0.0)
+    each = max([math.inf if max_hint is None else max_hint * (1 + spread), *map(_ceiling, _delay_rules(adversary))])
+    return min(retries * each if retries and each else 0.0, _last_deadline(adversary))
 
 
-def _delay_rules(game: Game) -> list[Delay]:
-    return [rule for rule in game.rules if isinstance(rule, Delay) and game.seen_by(rule)]
+def _delay_rules(adversary: Adversary) -> list[Delay]:
+    return [rule for rule in adversary.rules if isinstance(rule, Delay) and adversary.seen_by(rule)]
 
 
-def _last_deadline(game: Game) -> float:
-    return max(map(game.deadline, game.kinds), default=0.0)
+def _last_deadline(adversary: Adversary) -> float:
+    return max(map(adversary.deadline, adversary.kinds), default=0.0)
 
 
 def _ceiling(rule: Delay) -> float:
