@@ -7,6 +7,9 @@ from holdoff import (
     Failure,
     read,
 )
+from holdoff.core.classify import matcher_of
+from holdoff.core.failure import Origin, as_read
+from holdoff.core.pattern import class_names
 from tests.support import error
 
 
@@ -45,3 +48,28 @@ def test_a_mixed_group_takes_the_kind_that_is_most_to_blame(blamed, excused):
     table = Classify(**built_in, custom={"zealous": "x:zealous"})
     for kinds in ((blamed, excused), (excused, blamed)):
         assert table.kind(read(ExceptionGroup("both", [error(f"x:{kind}") for kind in kinds]))) == blamed
+
+
+@pytest.mark.parametrize(
+    ("winner", "loser", "reason"),
+    [
+        ("http:*", "* ~ reset by", "* applies only if nothing else matches"),
+        ("* ~ reset by", "* ~ reset", "the longer text wins"),
+        ("http:* ~ reset by", "http:503 ~ reset", "the longer text wins"),
+        ("OSError ~ reset", "http:503", "a pattern with text beats one without"),
+        ("http:503", "http:5xx", "the more exact pattern wins"),
+        ("OSError", "python:*", None),
+        ("http:*", "OSError", "a protocol's code beats a class"),
+        ("ConnectionError", "OSError", "the nearer class wins"),
+        ("http:*", "http:503 ~ refused", "the message does not contain 'refused'"),
+        ("http:503", "http:404", None),
+    ],
+)
+def test_the_matcher_says_why_each_other_pattern_that_fits_lost(winner, loser, reason):
+    winner, loser = (f"python:{text}" if "Error" in text else text for text in (winner, loser))
+    failure = as_read("http:503", "reset by peer", Origin(class_names(ConnectionError)))
+    matcher = matcher_of(Classify(transient=winner, fatal=loser))
+    match, link = matcher.match(failure)
+    assert str(match.pattern) == winner
+    lost = [(str(found), kind, why) for found, kind, why in matcher.passed_over(match, link)]
+    assert lost == ([(loser, "fatal", reason)] if reason else [])

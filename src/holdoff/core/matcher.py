@@ -1,17 +1,17 @@
 """Which pattern of a `Classify` decides a failure, and so what kind the failure is."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import attrs
 
 from holdoff.core import codes, pattern
 from holdoff.core.failure import Failure, origin_of
-from holdoff.core.pattern import Pattern, Predicate
+from holdoff.core.pattern import Fit, Pattern, Predicate, Specificity
 
 SUCCESS = ("success", "success_on_retry")
 ENDING = ("fatal", *SUCCESS)
 
-NEVER_RETRIED = frozenset(
+_NEVER_RETRIED = frozenset(
     {
         "asyncio.exceptions.CancelledError",
         "concurrent.futures._base.CancelledError",
@@ -37,7 +37,7 @@ class Match:
 
 _UNNAMED = Match("fatal", reason="no pattern matches", is_fallback=True)
 _OWN = Match("transient", reason="holdoff's own codes are transient unless a pattern names them")
-_INTERRUPT = Match("fatal", reason="cancellation and exits are never retried")
+INTERRUPT = Match("fatal", reason="cancellation and exits are never retried")
 
 
 @attrs.frozen
@@ -91,7 +91,7 @@ class Matcher:
             key = link.code, origin.classes if origin else ()
             code = self._codes.get(key) or self._learn(*key)
             if code.is_interrupt and link is failure:
-                return _INTERRUPT, link
+                return INTERRUPT, link
             match = code.without_text
             if code.with_text or self.predicates:
                 match = self._match_content(link, code) or match
@@ -145,20 +145,13 @@ class Matcher:
         return _UNNAMED, failure
 
     def _learn(self, written: str, given_classes: tuple[str, ...]) -> _Code:
-        canonical = codes.canonical(written)
-        namespace, _, name = canonical.partition(":")
-        classes = given_classes or (pattern.classes_named(name) if namespace == "python" else ())
-        fitting = [
-            (fit, kind == "fatal", kind, candidate)
-            for candidate, kind in self.patterns.items()
-            if (fit := candidate.fit(namespace, name, classes))
-        ]
-        fitting.sort(key=lambda row: row[:3], reverse=True)
-        plain = next((Match(kind, found) for *_, kind, found in fitting if not found.text), None)
+        canonical, classes = _resolve(written, given_classes)
+        ranked = self._rank(canonical, classes)
+        plain = next((Match(kind, found) for found, kind, _ in ranked if not found.text), None)
         code = _Code(
-            namespace,
-            is_interrupt=not NEVER_RETRIED.isdisjoint(classes),
-            with_text=tuple((found.text.casefold(), Match(kind, found)) for *_, kind, found in fitting if found.text),
+            canonical.partition(":")[0],
+            is_interrupt=not _NEVER_RETRIED.isdisjoint(classes),
+            with_text=tuple((found.text.casefold(), Match(kind, found)) for found, kind, _ in ranked if found.text),
             without_text=plain or (_OWN if canonical.lower() in codes.OWN else None),
         )
         if len(self._codes) >= _CACHE_SIZE:
@@ -166,6 +159,54 @@ class Matcher:
         self._codes[written, given_classes] = code
         return code
 
+    def _rank(self, code: str, classes: tuple[str, ...]) -> list[tuple[Pattern, str, Fit]]:
+        """The patterns that fit a code, with their kinds, best first. The first whose text occurs wins."""
+        namespace, _, name = code.partition(":")
+        fitting = [
+            (found, kind, fit) for found, kind in self.patterns.items() if (fit := found.fit(namespace, name, classes))
+        ]
+        return sorted(fitting, key=lambda row: (row[2], row[1] == "fatal", row[1]), reverse=True)
+
+    def passed_over(self, match: Match, link: Failure) -> Iterator[tuple[Pattern, str, str]]:
+        """For an answer of `match`: each other pattern that fits the link's code, its kind, and why it lost."""
+        origin = origin_of(link)
+        fits = {found: fit for found, _, fit in self._rank(*_resolve(link.code, origin.classes if origin else ()))}
+        fits |= {star: Fit(len(star.text), star.specificity) for star in self.patterns if star.namespace == "*"}
+        for found, kind in self.patterns.items():
+            if found not in fits or found == match.pattern:
+                continue
+            if found.text.casefold() not in link.message.casefold():
+                yield found, kind, f"the message does not contain {found.text!r}"
+            elif isinstance(match.pattern, Pattern):
+                yield found, kind, _why_outranked(fits[found], fits[match.pattern])
+            else:
+                yield found, kind, match.reason or "predicates are tried first"
+
     def reachable(self) -> frozenset[str]:
         """The retried kinds that a failure can be given."""
         return self.retried & {"transient", *self.patterns.values(), *(kind for _, kind in self.predicates)}
+
+
+def names_interrupt(named: Pattern) -> bool:
+    """Whether the pattern names a cancellation or an exit, which gets `INTERRUPT` whatever the table says."""
+    return named.specificity is Specificity.CLASS and named.fit("python", "", tuple(_NEVER_RETRIED)) is not None
+
+
+def _resolve(written: str, given_classes: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    """A link's code in its one spelling, and its classes, which a `python:` code implies if none are given."""
+    canonical = codes.canonical(written)
+    namespace, _, name = canonical.partition(":")
+    return canonical, given_classes or (pattern.classes_named(name) if namespace == "python" else ())
+
+
+def _why_outranked(loser: Fit, winner: Fit) -> str:
+    if loser.specificity is Specificity.ANYTHING and winner.specificity is not Specificity.ANYTHING:
+        return "* applies only if nothing else matches"
+    if winner.text_length > loser.text_length:
+        return "the longer text wins" if loser.text_length else "a pattern with text beats one without"
+    if winner.specificity > loser.specificity:
+        is_class = loser.specificity is Specificity.CLASS
+        return "a protocol's code beats a class" if is_class else "the more exact pattern wins"
+    if winner.nearness > loser.nearness:
+        return "the nearer class wins"
+    return "the two fit equally well, so fatal wins, or else the kinds' names decide"

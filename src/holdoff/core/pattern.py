@@ -5,7 +5,7 @@ import enum
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -14,7 +14,6 @@ from holdoff.core import codes, values
 Predicate = Callable[[Any], object]
 PatternLike = str | type[BaseException] | enum.Enum | Predicate
 
-_EXACT, _STATUS_CLASS, _NAMESPACE, _CLASS, _ANY_CLASS = 5, 4, 3, 2, 1
 # Names that the standard library has made aliases, so that no class bears them.
 _ALIASES = {
     "asyncio.timeouterror": "builtins.TimeoutError",
@@ -23,6 +22,25 @@ _ALIASES = {
     "socket.error": "builtins.OSError",
     "ioerror": "builtins.OSError",
 }
+
+
+class Specificity(enum.IntEnum):
+    """How narrowly a pattern picks its codes. The higher wins."""
+
+    ANYTHING = 0  # *
+    ANY_CLASS = 1  # python:*
+    CLASS = 2  # python:OSError
+    NAMESPACE = 3  # http:*
+    STATUS_CLASS = 4  # http:5xx
+    CODE = 5  # http:503
+
+
+class Fit(NamedTuple):
+    """How closely a pattern fits a link. The first field that differs decides, and the higher wins."""
+
+    text_length: int
+    specificity: Specificity
+    nearness: tuple[int, ...] = ()  # of a class: the nearer base, then one given as a class, then the longer name
 
 
 @attrs.frozen
@@ -39,22 +57,27 @@ class Pattern:
         code = "*" if self.namespace == "*" else f"{self.namespace}:{self.name}"
         return f"{code} ~ {self.text}" if self.text else code
 
-    def fit(self, namespace: str, name: str, classes: tuple[str, ...]) -> tuple[int, ...] | None:
-        """How specific the match is, higher being better, or None. Whether the text occurs is not checked."""
+    @property
+    def specificity(self) -> Specificity:
+        if self.namespace == "*":
+            return Specificity.ANYTHING
+        if self.namespace == "python":
+            return Specificity.ANY_CLASS if self.name == "*" else Specificity.CLASS
+        if self.name == "*":
+            return Specificity.NAMESPACE
+        return Specificity.STATUS_CLASS if self.namespace == "http" and self.name.endswith("xx") else Specificity.CODE
+
+    def fit(self, namespace: str, name: str, classes: tuple[str, ...]) -> Fit | None:
+        """How closely it fits a link's code and classes, or None. Whether the text occurs is not checked."""
         if self.namespace == "python" and self.name != "*":
             for distance, dotted in enumerate(classes):
                 if self._names_class(dotted):
-                    return len(self.text), _CLASS, -distance, bool(self.exact_class), len(self.name)
+                    return Fit(len(self.text), self.specificity, (-distance, bool(self.exact_class), len(self.name)))
             return None
         if self.namespace != namespace:
             return None
-        if self.name == "*":
-            return len(self.text), _ANY_CLASS if namespace == "python" else _NAMESPACE
-        if values.fold(self.name) == values.fold(name):
-            return len(self.text), _EXACT
-        if namespace == "http" and self.name == name[:1] + "xx":
-            return len(self.text), _STATUS_CLASS
-        return None
+        covers = self.name == "*" or (namespace == "http" and self.name == name[:1] + "xx")
+        return Fit(len(self.text), self.specificity) if covers or values.fold(self.name) == values.fold(name) else None
 
     def _names_class(self, dotted: str) -> bool:
         if self.exact_class:

@@ -10,7 +10,7 @@ from holdoff.analysis.check.report import Note, quoted
 from holdoff.analysis.words import counted
 from holdoff.core.backoff import Delay, wait_range
 from holdoff.core.classify import ENDING, matcher_of
-from holdoff.core.matcher import NEVER_RETRIED
+from holdoff.core.matcher import INTERRUPT, names_interrupt
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
 from holdoff.core.values import spell
@@ -79,9 +79,8 @@ def _timeouts(policy: Policy, adversary: Adversary) -> Iterator[Note]:
 
 def _dead_patterns(policy: Policy, adversary: Adversary) -> Iterator[Note]:
     for pattern, kind in matcher_of(policy.classify).patterns.items():
-        names_interrupt = pattern.name != "*" and pattern.fit("python", "", tuple(NEVER_RETRIED))
-        if names_interrupt and kind not in ENDING:
-            reason = "cancellation and exits are never retried"
+        if names_interrupt(pattern) and kind not in ENDING:
+            reason = INTERRUPT.reason
         elif samples.for_pattern(adversary.policy.classify, pattern) is None:
             reason = "more specific patterns take every failure that it fits"
         else:

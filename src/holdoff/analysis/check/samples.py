@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from holdoff.core import codes
 from holdoff.core.classify import Classify, matcher_of
 from holdoff.core.failure import Failure, Origin, as_read
-from holdoff.core.pattern import Pattern
+from holdoff.core.pattern import Pattern, Specificity
 
 _STATUSES = [str(status) for status in (*range(500, 600), *range(400, 500), *range(100, 400), *range(600, 1000))]
 _CLOSED_NAMES = {
@@ -52,12 +52,12 @@ def _fitting(pattern: Pattern, spare: range) -> Iterator[Failure]:
 
 def _names(pattern: Pattern, spare: range) -> Iterable[str]:
     namespace, name = pattern.namespace, pattern.name
-    if namespace == "http" and name.endswith("xx"):
+    if pattern.specificity is Specificity.STATUS_CLASS:
         return [status for status in _STATUSES if status[0] == name[0]]
-    if namespace == "python" and name != "*":
+    if pattern.specificity is Specificity.CLASS:
         package, dot, bare = name.rpartition(".")
         return name, f"{package}{dot}other.{bare}"
-    if name != "*":
+    if pattern.specificity is Specificity.CODE:
         return [name]
     if namespace == "exit":
         return map(str, spare)

@@ -1,7 +1,5 @@
 """Which pattern decides a failure's kind, and why the others do not."""
 
-from collections.abc import Iterator
-
 import attrs
 
 from holdoff.analysis.explain.settings import pattern_source, pattern_text
@@ -12,10 +10,19 @@ from holdoff.core.decision import RETRY
 from holdoff.core.events import Failed
 from holdoff.core.failure import Failure, origin_of
 from holdoff.core.matcher import Match
-from holdoff.core.pattern import Pattern
+from holdoff.core.pattern import Pattern, Specificity
 from holdoff.core.policy import Policy, plan_of
 from holdoff.core.state import State
 from holdoff.readers.exceptions import read
+
+_HOW_IT_FITS = {
+    Specificity.ANYTHING: "it takes what no other pattern matches",
+    Specificity.ANY_CLASS: "it covers every python code",
+    Specificity.CLASS: "it names the error's class, or a base of it",
+    Specificity.NAMESPACE: "it covers every {namespace} code",
+    Specificity.STATUS_CLASS: "it covers that class of status",
+    Specificity.CODE: "it names the code",
+}
 
 
 @attrs.frozen
@@ -51,13 +58,14 @@ def failure_of(error: str | Failure | BaseException, message: str) -> Failure:
         raise ValueError(f"{values.shown(error)} is a pattern; give the code alone, and the message apart")
     namespace, name = codes.parse(error)
     codes.refuse_misspelt(namespace, name)
-    if "*" in name or (namespace == "http" and name.endswith("xx")):
+    if "*" in name or Pattern(namespace, name).specificity is Specificity.STATUS_CLASS:
         raise ValueError(f"{values.shown(error)} is a pattern; give one code, such as http:503")
     return Failure(f"{namespace}:{name}", message)
 
 
 def verdict_on(failure: Failure, policy: Policy, defined: Definition | None) -> Verdict:
-    match, link = matcher_of(policy.classify).match(failure)
+    matcher = matcher_of(policy.classify)
+    match, link = matcher.match(failure)
     low, high = (policy.step(State(), Failed(failure), 0.0, draw)[1] for draw in (lambda: 0.0, lambda: 1.0))
     if low.action is RETRY:
         waits = dict.fromkeys(values.spell(decision.delay or 0.0) for decision in (low, high) if not decision.final)
@@ -71,7 +79,7 @@ def verdict_on(failure: Failure, policy: Policy, defined: Definition | None) -> 
         pattern=None if match.pattern is None else pattern_text(match.pattern),
         source=None if match.pattern is None else pattern_source(match.pattern, defined),
         reason=_reason(match, link, failure),
-        passed_over=tuple(_rivals(match, link, policy)),
+        passed_over=tuple(Rival(str(found), kind, why) for found, kind, why in matcher.passed_over(match, link)),
         seen_by=tuple(rule.name for _, rule in plan.voters) if plan else (),
         decision=low.action.value,
         outcome=outcome,
@@ -82,7 +90,7 @@ def _reason(match: Match, link: Failure, failure: Failure) -> str:
     found, reasons = match.pattern, []
     if isinstance(found, Pattern):
         contains = f", and the message contains {found.text!r}" if found.text else ""
-        reasons.append(_how_it_fits(found) + contains)
+        reasons.append(_HOW_IT_FITS[found.specificity].format(namespace=found.namespace) + contains)
     elif found is not None:
         reasons.append("it returned true, and predicates are tried before patterns")
     if link is not failure:
@@ -93,42 +101,3 @@ def _reason(match: Match, link: Failure, failure: Failure) -> str:
     if namespace == "python" and origin_of(link) is None and not pattern.classes_named(name)[0].startswith("builtins."):
         reasons.append("a name does not tell a class's bases, and a pattern for one of those may match the real error")
     return "; ".join(reasons)
-
-
-def _how_it_fits(found: Pattern) -> str:
-    if found.namespace == "*":
-        return "it takes what no other pattern matches"
-    if found.name == "*":
-        return f"it covers every {found.namespace} code"
-    if found.namespace == "python":
-        return "it names the error's class, or a base of it"
-    return "it covers that class of status" if found.namespace == "http" and "x" in found.name else "it names the code"
-
-
-def _rivals(match: Match, link: Failure, policy: Policy) -> Iterator[Rival]:
-    namespace, _, name = codes.canonical(link.code).partition(":")
-    classes = (origin.classes if (origin := origin_of(link)) else ()) or (
-        pattern.classes_named(name) if namespace == "python" else ()
-    )
-    for rival, kind in matcher_of(policy.classify).patterns.items():
-        if rival == match.pattern or not (rival.namespace == "*" or rival.fit(namespace, name, classes)):
-            continue
-        if rival.text.casefold() not in link.message.casefold():
-            reason = f"the message does not contain {rival.text!r}"
-        elif isinstance(winner := match.pattern, Pattern):
-            reason = _why_it_loses(rival, winner, *(each.fit(namespace, name, classes) for each in (rival, winner)))
-        else:
-            reason = match.reason or "predicates are tried first"
-        yield Rival(str(rival), kind, reason)
-
-
-def _why_it_loses(rival: Pattern, winner: Pattern, *fits: tuple[int, ...] | None) -> str:
-    if rival.namespace == "*" and winner.namespace != "*":
-        return "* applies only if nothing else matches"
-    if len(winner.text) > len(rival.text):
-        return "the longer text wins" if rival.text else "a pattern with text beats one without"
-    if fits[0] == fits[1]:
-        return "the two fit equally well, so fatal wins, or else the kinds' names decide"
-    if rival.namespace == "python" and rival.name != "*":
-        return "the nearer class wins" if winner.namespace == "python" else "a protocol's code beats a class"
-    return "the more exact pattern wins"

@@ -7,7 +7,7 @@ import attrs
 from holdoff.core import pattern, values
 from holdoff.core.classify import Classify, matcher_of
 from holdoff.core.failure import Failure, Origin, as_read
-from holdoff.core.pattern import Pattern
+from holdoff.core.pattern import Pattern, Specificity
 from holdoff.readers.exceptions import read
 
 
@@ -49,7 +49,7 @@ def _named_by(classify: Classify) -> Iterator[Failure]:
 
 
 def _is_one_code(named: Pattern) -> bool:
-    return named.name != "*" and not (named.namespace == "http" and named.name.endswith("xx"))
+    return named.specificity in (Specificity.CODE, Specificity.CLASS)
 
 
 def _failure_matching(named: Pattern) -> Failure:
