@@ -44,7 +44,7 @@ class Delay(Rule):
         return False
 
     def after_progress(self, memory: int | None, ran_for: float) -> Memory:
-        return 0 if ran_for >= (self._range()[1] if self.reset_after is None else self.reset_after) else memory
+        return 0 if ran_for >= reset_time(self) else memory
 
     def vote(self, memory: int | None, turn: Turn) -> tuple[Memory, float]:
         if turn.hint is not None and self._yields_to_hints():
@@ -67,6 +67,16 @@ class Delay(Rule):
 def wait_range(rule: Delay) -> tuple[float, float]:
     """The shortest and the longest wait of a rule's series, before jitter."""
     return rule._range()
+
+
+def reset_time(rule: Delay) -> float:
+    """How long an attempt must run after its progress to start the rule's series again."""
+    return rule._range()[1] if rule.reset_after is None else rule.reset_after
+
+
+def yields_to_hints(rule: Delay) -> bool:
+    """Whether a server's hint replaces the rule's wait, and starts its series again."""
+    return rule._yields_to_hints()
 
 
 def _default_max(rule: "Backoff") -> float:

@@ -25,6 +25,14 @@ class Turn:
     draw: float  # from 0 to 1, drawn once for this failure
 
 
+_ANY_FAILURE = Failure("other:error")
+
+
+def trial_turn(*, now: float = 0.0, last_delay: float = 0.0, draw: float = 0.0) -> Turn:
+    """A made-up failure with no hint, for asking a built-in rule how it would vote."""
+    return Turn(_ANY_FAILURE, "transient", now, {}, None, last_delay, draw)
+
+
 @attrs.frozen
 class Exceeded:
     """A vote to give up. Whole numbers are shown as counts, and floats as seconds."""

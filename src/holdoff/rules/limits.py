@@ -1,13 +1,18 @@
-"""Rules that give up. `retries = N` allows N retries, so failure N + 1 is the last."""
+"""Rules that give up. `retries = N` allows N retries, so failure N + 1 is the last.
+
+The functions after the rules say how each one stands, for `explain` and `check`.
+"""
 
 import bisect
-from typing import ClassVar
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, cast
 
 import attrs
 
 from holdoff.core import values
-from holdoff.core.rule import Exceeded, Rule, Turn, Vote
-from holdoff.core.state import Memory
+from holdoff.core.rule import Exceeded, Rule, Turn, Vote, memory_key, trial_turn
+from holdoff.core.state import Memory, State
 
 
 @attrs.frozen(field_transformer=values.settings)
@@ -42,10 +47,7 @@ class TotalLimit(Rule):
 
     def vote(self, memory: None, turn: Turn) -> tuple[Memory, Vote]:
         # It keeps no count of its own, so a cap that is added later applies to history already stored.
-        if self.only is None and not self.exempt:
-            count = sum(turn.tallies.values())
-        else:
-            count = sum(tally for kind, tally in turn.tallies.items() if self.sees(kind))
+        count = sum(turn.tallies.values()) if self.only is None and not self.exempt else total_count(self, turn.tallies)
         return None, Exceeded(count, self.retries) if count > self.retries else None
 
 
@@ -79,3 +81,49 @@ class Deadline(Rule):
 
     def cutoff(self) -> float:
         return self.after
+
+
+CountLimit = ConsecutiveLimit | TotalLimit | WindowLimit
+
+
+def retries_used(rule: CountLimit, state: State, now: float) -> int:
+    """The count that the rule would add to, if the current attempt failed at `now`."""
+    if isinstance(rule, TotalLimit):
+        return total_count(rule, state.tallies)
+    memory: Any = state.memory.get(memory_key(rule))
+    if isinstance(rule, WindowLimit):
+        return len((memory or ()) if state.decision.final else in_window(rule, memory, now))  # ended work does not age
+    if state.progress and state.progress[0] in (None, state.attempt):
+        memory = rule.after_progress(memory, max(0.0, now - state.progress[1]))
+    return cast(int, rule.vote(memory, trial_turn(now=now))[0]) - 1
+
+
+def seconds_used(rule: Deadline, state: State, now: float) -> float:
+    """The time since the first event. If the rule gave up, it runs to when the retry would have started."""
+    if state.decision.rule == rule.name and state.decision.count:
+        return state.decision.count
+    return 0.0 if state.since is None else max(0.0, now - state.since)
+
+
+def total_count(rule: TotalLimit, tallies: Mapping[str, int]) -> int:
+    """How many of the work's failures count towards the total."""
+    count = 0
+    for kind, tally in tallies.items():
+        if rule.sees(kind):
+            count += tally
+    return count
+
+
+def in_window(rule: WindowLimit, times: tuple[float, ...] | None, now: float) -> tuple[float, ...]:
+    """The remembered failures that still count at `now`: what a vote would keep, less its own."""
+    return cast("tuple[float, ...]", rule.vote(times, trial_turn(now=now))[0])[:-1]
+
+
+def window_reopens(rule: WindowLimit, times: tuple[float, ...], now: float) -> float:
+    """The first time from `now` on at which one more failure is retried. The rule must allow a retry."""
+    if len(times) < rule.retries or now - (oldest := times[-rule.retries]) >= rule.per:
+        return now
+    at = max(now, oldest + rule.per)
+    while at - oldest < rule.per:  # the sum was rounded down
+        at = math.nextafter(at, math.inf)
+    return at

@@ -9,7 +9,6 @@ The rest follows, since nothing else can serve it better:
 """
 
 import itertools
-import math
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -17,7 +16,7 @@ import attrs
 
 from holdoff.analysis.check import samples
 from holdoff.analysis.check.pace import Pace
-from holdoff.core.backoff import Backoff, Delay
+from holdoff.core.backoff import Backoff, Delay, yields_to_hints
 from holdoff.core.classify import ENDING, RETRIED, Classify, matcher_of
 from holdoff.core.decision import RETRY
 from holdoff.core.events import Event, Failed, Progress, Started
@@ -26,10 +25,17 @@ from holdoff.core.policy import Policy, plan_of
 from holdoff.core.rule import Rule, memory_key
 from holdoff.core.state import State
 from holdoff.rules.built_in import BUILT_IN
-from holdoff.rules.limits import ConsecutiveLimit, Deadline, TotalLimit, WindowLimit
+from holdoff.rules.limits import (
+    ConsecutiveLimit,
+    CountLimit,
+    TotalLimit,
+    WindowLimit,
+    in_window,
+    total_count,
+    window_reopens,
+)
 
 R = TypeVar("R", bound=Rule)
-Limit = ConsecutiveLimit | TotalLimit | WindowLimit
 
 START = State(since=0.0)
 
@@ -51,10 +57,6 @@ def due(state: State) -> float:
     return state.decision.retry_at or 0.0
 
 
-def restarts_on_hint(rule: Rule) -> bool:
-    return isinstance(rule, Backoff) and rule.restart_on_hint
-
-
 class Adversary:
     """One policy, without the parts that cannot be seen into.
 
@@ -70,7 +72,8 @@ class Adversary:
         self.samples = samples.by_kind(self.policy.classify)
         self.occurring = sorted(self.samples.keys() - ENDING)
         self.kinds = [kind for kind in self.occurring if self._can_retry(kind)]
-        self.all_paces = [Pace(rule) for rule in self.rules if isinstance(rule, Delay) and not restarts_on_hint(rule)]
+        self.all_paces = [Pace(rule) for rule in self.rules if isinstance(rule, Delay) and not yields_to_hints(rule)]
+        self.totals = [rule for rule in self.rules if isinstance(rule, TotalLimit)]
         self.work = 0  # steps so far, the slow ones counting as several
         self._windows = {kind: self._keyed(self.seeing(kind, WindowLimit)) for kind in self.kinds}
         self._counters = self._keyed(rule for rule in self.rules if isinstance(rule, ConsecutiveLimit))
@@ -91,7 +94,7 @@ class Adversary:
         return [pace for pace in self.all_paces if pace.rule.sees(kind)]
 
     def deadline(self, kind: str) -> float:
-        return min((rule.after for rule in self.seeing(kind, Deadline)), default=math.inf)
+        return plan_of(self.policy).by_kind[kind].deadline
 
     def reset_times(self, kinds: Iterable[str]) -> list[float]:
         """The running times that reset a rule which sees one of these kinds."""
@@ -120,8 +123,12 @@ class Adversary:
         return (
             *(memory.get(key) or 0 for key, _ in self._counters),
             *(min(_count(memory.get(key)), settles) for key, settles in self._series),
-            *(tuple(at for at in _times(state, key) if now - at < rule.per) for key, rule in self._all_windows),
+            *(in_window(rule, _times(state, key), now) for key, rule in self._all_windows),
         )
+
+    def room(self, state: State) -> tuple[int, ...]:
+        """The retries that each of `totals` has left."""
+        return tuple(rule.retries - total_count(rule, state.tallies) for rule in self.totals)
 
     def events(self, run: Run, *, give_up: bool) -> Iterator[tuple[float, Event]]:
         """The run as a trace, each move confirmed by the step. With `give_up`, one more attempt ends it."""
@@ -145,7 +152,7 @@ class Adversary:
 
     def _event(self, move: Move) -> Failed:
         if move not in self._events:
-            hint = 0.0 if any(map(restarts_on_hint, self.seeing(move.kind, Backoff))) else None
+            hint = 0.0 if any(map(yields_to_hints, self.seeing(move.kind, Delay))) else None
             self._events[move] = Failed(attrs.evolve(self.samples[move.kind], ran_for=move.ran_for, retry_after=hint))
         return self._events[move]
 
@@ -155,14 +162,11 @@ class Adversary:
         for key, rule in self._windows.get(move.kind, ()):
             times = _times(state, key)
             self.work += 1 + len(times) // 16
-            if len(times) >= rule.retries and at - (oldest := times[-rule.retries]) < rule.per:
-                at = max(at, oldest + rule.per)
-                while at - oldest < rule.per:  # the sum was rounded down
-                    at = math.nextafter(at, math.inf)
+            at = window_reopens(rule, times, at)
         return at
 
     def _can_retry(self, kind: str) -> bool:
-        limits = [rule for rule in self.seeing(kind, Rule) if isinstance(rule, Limit)]
+        limits = [rule for rule in self.seeing(kind, Rule) if isinstance(rule, CountLimit)]
         return self.deadline(kind) > 0 and all(rule.retries for rule in limits)
 
     @staticmethod

@@ -5,15 +5,17 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from fractions import Fraction
 
-from holdoff.analysis.check.adversary import Adversary
+from holdoff.analysis.check.adversary import START, Adversary
 from holdoff.analysis.check.pace import FAR
 from holdoff.analysis.check.packing import Cap, pack
+from holdoff.core.state import State
 from holdoff.core.values import LARGEST
-from holdoff.rules.limits import ConsecutiveLimit, TotalLimit, WindowLimit
+from holdoff.rules.limits import ConsecutiveLimit, WindowLimit
 
 
-def total_caps(adversary: Adversary) -> list[Cap]:
-    return [(adversary.seen_by(rule), rule.retries) for rule in adversary.rules if isinstance(rule, TotalLimit)]
+def total_caps(adversary: Adversary, state: State = START) -> list[Cap]:
+    """What is left of each total."""
+    return list(zip(map(adversary.seen_by, adversary.totals), adversary.room(state), strict=True))
 
 
 def find_caps(adversary: Adversary, endless: Collection[str]) -> list[Cap]:

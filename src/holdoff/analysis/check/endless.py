@@ -108,16 +108,14 @@ def _repeat(adversary: Adversary, move: Move) -> Run | None:
 def _search(adversary: Adversary, goal: Move) -> Run | None:
     """Any way in, earliest first. Other moves can help, by lining up the long waits of two schedules."""
     moves, stop, order = adversary.moves(adversary.kinds), adversary.work + SEARCH_STEPS, itertools.count(1)
-    totals = [adversary.seen_by(rule) for rule in adversary.rules if isinstance(rule, TotalLimit)]
     heap: list[tuple[float, int, State, Run]] = [(0.0, 0, START, [])]
-    spent_at: dict[Hashable, list[list[int]]] = {}
+    room_at: dict[Hashable, list[tuple[int, ...]]] = {}
     while heap:
         _, _, state, run = heapq.heappop(heap)
-        spent = [sum(state.tallies.get(kind, 0) for kind in kinds) for kinds in totals]
-        earlier = spent_at.setdefault(adversary.position(state), [])
-        if any(all(a <= b for a, b in zip(other, spent, strict=True)) for other in earlier):
+        room, earlier = adversary.room(state), room_at.setdefault(adversary.position(state), [])
+        if any(all(a >= b for a, b in zip(other, room, strict=True)) for other in earlier):
             continue
-        earlier.append(spent)
+        earlier.append(room)
         if _is_free(adversary, state, goal):
             return run
         if adversary.work > stop:

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 
 from holdoff.analysis.check import samples
-from holdoff.analysis.check.adversary import Adversary, Limit, restarts_on_hint
+from holdoff.analysis.check.adversary import Adversary
 from holdoff.analysis.check.caps import least_wait, most_retries
 from holdoff.analysis.check.packing import Cap
 from holdoff.analysis.check.report import Note, quoted
 from holdoff.analysis.words import counted
-from holdoff.core.backoff import Delay, wait_range
+from holdoff.core.backoff import Delay, wait_range, yields_to_hints
 from holdoff.core.classify import ENDING, matcher_of
 from holdoff.core.matcher import INTERRUPT, names_interrupt
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
 from holdoff.core.values import spell
-from holdoff.rules.limits import ConsecutiveLimit, Deadline, WindowLimit
+from holdoff.rules.limits import ConsecutiveLimit, CountLimit, Deadline, WindowLimit
 
 
 def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries: float) -> Iterator[Note]:
@@ -52,7 +52,10 @@ def _why_idle(adversary: Adversary, rule: Rule, caps: list[Cap], retries: float)
         if span >= rule.per:
             failures = counted(rule.retries + 1, "failure")
             return f"the waits spread {failures} over at least {spell(span)}, and the window is {spell(rule.per)}"
-    if isinstance(rule, Limit) and (most := min(retries, most_retries(adversary.seen_by(rule), caps))) < rule.retries:
+    if (
+        isinstance(rule, CountLimit)
+        and (most := min(retries, most_retries(adversary.seen_by(rule), caps))) < rule.retries
+    ):
         return f"it allows {counted(rule.retries, 'retry', 'retries')}, and other rules allow at most {most:,}"
     return None
 
@@ -94,7 +97,7 @@ def _why_no_delay(adversary: Adversary, kind: str) -> str | None:
     if all(any(pace.wait(earlier) for pace in paces) for earlier in places):
         return None
     rules = adversary.seeing(kind, Delay)
-    if hinted := list(filter(restarts_on_hint, rules)):
+    if hinted := list(filter(yields_to_hints, rules)):
         return f"a hint of 0 replaces the wait of {quoted(hinted)}"
     if jittered := [rule for rule in rules if rule.jitter == "full" and wait_range(rule)[1]]:
         return f"the full jitter of {quoted(jittered)} can draw 0"

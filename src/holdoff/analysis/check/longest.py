@@ -66,20 +66,16 @@ class _Ending:
     """The best way to go on once every deadline has passed, when time no longer matters."""
 
     def __init__(self, adversary: Adversary, kinds: list[str]) -> None:
-        self._adversary, self._totals = adversary, total_caps(adversary)
+        self._adversary = adversary
         self._kinds = [kind for kind in kinds if adversary.deadline(kind) == math.inf]
-        self._known: dict[tuple[Cap, ...], Run] = {}
+        self._known: dict[tuple[int, ...], Run] = {}
         self.begins = max((adversary.deadline(kind) for kind in kinds if kind not in self._kinds), default=0.0)
         self.is_best = True
 
-    def room(self, state: State) -> tuple[Cap, ...]:
-        """What is left of each total."""
-        return tuple((kinds, cap - sum(state.tallies.get(kind, 0) for kind in kinds)) for kinds, cap in self._totals)
-
     def after(self, state: State) -> Run:
-        if (room := self.room(state)) not in self._known:
+        if (room := self._adversary.room(state)) not in self._known:
             self._adversary.work += _PACKING_STEPS
-            packing = pack(self._kinds, room)
+            packing = pack(self._kinds, total_caps(self._adversary, state))
             self._known[room] = [
                 (self._adversary.lasting(kind), count) for kind, count in packing.counts.items() if count
             ]
@@ -140,7 +136,7 @@ def _search(adversary: Adversary, kinds: list[str], ending: _Ending, bound: int)
             if (reach := retries + (length(ending.after(state)) if is_late else 0)) > most:
                 best, most = node, reach
             if not is_late:
-                key = adversary.position(state), ending.room(state)
+                key = adversary.position(state), adversary.room(state)
                 if key not in earliest or due(state) < due(earliest[key].state):
                     earliest[key] = node
         if not (layer := list(earliest.values())):

@@ -3,19 +3,17 @@
 import bisect
 import itertools
 
-from holdoff.core.backoff import Delay, wait_range
-from holdoff.core.failure import Failure
-from holdoff.core.rule import Turn
+from holdoff.core.backoff import Delay, reset_time
+from holdoff.core.rule import trial_turn
 from holdoff.rules.schedule import Schedule
 
 FAR = 2**62  # more failures than any series needs to settle
 TABLE_SIZE = 4096  # a backoff that still grows after so many waits is bounded by the last of them
-_ANY_FAILURE = Failure("other:error")
 
 
 def ask(rule: Delay, earlier: int, draw: float, last_delay: float = 0.0) -> float:
     """The rule's wait after `earlier` other failures since its reset."""
-    return rule.vote(earlier, Turn(_ANY_FAILURE, "transient", 0.0, {}, None, last_delay, draw))[1]
+    return rule.vote(earlier, trial_turn(last_delay=last_delay, draw=draw))[1]
 
 
 def _settles_at(rule: Delay, last: float) -> int:
@@ -30,7 +28,7 @@ class Pace:
 
     def __init__(self, rule: Delay) -> None:
         self.rule = rule
-        self.reset_after = wait_range(rule)[1] if rule.reset_after is None else rule.reset_after
+        self.reset_after = reset_time(rule)
         self.last = ask(rule, FAR, 0.0)
         self.settles = _settles_at(rule, self.last)
         size = self.settles + 1 if isinstance(rule, Schedule) else min(self.settles + 1, TABLE_SIZE)

@@ -1,7 +1,6 @@
 """How near a stored record is to each of a policy's limits."""
 
 import math
-from typing import Any
 
 import attrs
 
@@ -12,13 +11,13 @@ from holdoff.core import values
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule, memory_key
 from holdoff.core.state import State, StateError
-from holdoff.rules.limits import ConsecutiveLimit, Deadline, TotalLimit, WindowLimit
+from holdoff.rules.limits import ConsecutiveLimit, CountLimit, Deadline, retries_used, seconds_used
 
 _EARLIEST_UTC = 1e9  # the year 2001. Smaller times are those of a trace, or of a monotonic clock.
 
 
 @attrs.frozen
-class Nearness:
+class Usage:
     """In retries, or in seconds for a deadline. The figures are None for another package's rule."""
 
     rule: str
@@ -36,7 +35,7 @@ class Standing:
     now: float
     now_is: str  # in words
     tallies: dict[str, int]
-    limits: tuple[Nearness, ...]
+    limits: tuple[Usage, ...]
 
 
 def standing_of(state: State, policy: Policy, now: float | None) -> Standing:
@@ -59,7 +58,7 @@ def standing_of(state: State, policy: Policy, now: float | None) -> Standing:
     elif decision.retry_at is not None:
         wait = min(decision.retry_at - now, decision.delay or 0.0)
         summary += f" Attempt {state.attempt} is due{f' in {values.spell(wait)}' if wait > 0 else ''}."
-    limits = [_nearness(rule, state, now) for rule in policy.rules if not (rule.paces and is_built_in(rule))]
+    limits = [_usage(rule, state, now) for rule in policy.rules if not (rule.paces and is_built_in(rule))]
     return Standing(state.attempt, decision.action.value, summary, now, now_is, dict(state.tallies), tuple(limits))
 
 
@@ -70,20 +69,18 @@ def _last_event(state: State) -> float:
     return max((at for at in times if at is not None), default=0.0)
 
 
-def _nearness(rule: Rule, state: State, now: float) -> Nearness:
-    memory: Any = state.memory.get(memory_key(rule))
+def _usage(rule: Rule, state: State, now: float) -> Usage:
+    memory = state.memory.get(memory_key(rule))
     if type(rule) is Deadline:
-        elapsed = 0.0 if state.since is None else max(0.0, now - state.since)
-        if state.decision.rule == rule.name:  # it is judged by when the retry would have started
-            elapsed = state.decision.count or elapsed
+        elapsed = seconds_used(rule, state, now)
         left = max(0.0, rule.after - elapsed)
         rest = f"{values.spell(left)} left" if left else "so no retry may start"
         summary = f"{values.spell(elapsed)} of {words.duration(rule.after)} used, {rest}"
-        return Nearness(rule.name, elapsed, rule.after, left, summary)
-    if not (is_built_in(rule) and isinstance(rule, ConsecutiveLimit | TotalLimit | WindowLimit)):
-        return Nearness(rule.name, None, None, None, f"not part of holdoff; it remembers {memory!r}")
+        return Usage(rule.name, elapsed, rule.after, left, summary)
+    if not (is_built_in(rule) and isinstance(rule, CountLimit)):
+        return Usage(rule.name, None, None, None, f"not part of holdoff; it remembers {memory!r}")
     try:
-        used = _failures_counted(rule, memory, state, now)
+        used = retries_used(rule, state, now)
         spare = max(0, rule.retries - used)
     except TypeError:
         raise StateError(f"rule {rule.name} cannot use its memory {values.shown(memory)}") from None
@@ -94,15 +91,4 @@ def _nearness(rule: Rule, state: State, now: float) -> Nearness:
         summary += f"{spare} left" if spare or state.decision.final else "so the next failure that it sees gives up"
     if isinstance(rule, ConsecutiveLimit) and memory and not used:
         summary += f" (this attempt's progress resets a count of {memory})"
-    return Nearness(rule.name, used, rule.retries, spare, summary)
-
-
-def _failures_counted(rule: ConsecutiveLimit | TotalLimit | WindowLimit, memory: Any, state: State, now: float) -> int:
-    """What the rule would add to, if the current attempt failed at `now`."""
-    if isinstance(rule, TotalLimit):
-        return sum(tally for kind, tally in state.tallies.items() if rule.sees(kind))
-    if isinstance(rule, WindowLimit):
-        return sum(state.decision.final or now - at < rule.per for at in memory or ())
-    if state.progress and state.progress[0] in (None, state.attempt):
-        memory = rule.after_progress(memory, max(0.0, now - state.progress[1]))
-    return memory or 0
+    return Usage(rule.name, used, rule.retries, spare, summary)
