@@ -87,9 +87,9 @@ class ProcessLauncher:
     async def discard(self, key: str, *, through: int | None) -> bool:
         return await asyncio.to_thread(self._discard, self._folder(key), through)
 
-    def _folder(self, key: str) -> "_Folder":
+    def _folder(self, key: str) -> "KeyFolder":
         digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
-        return _Folder(self._directory / f"{re.sub('[^A-Za-z0-9]+', '_', key[:40])}-{digest}")
+        return KeyFolder(self._directory / f"{re.sub('[^A-Za-z0-9]+', '_', key[:40])}-{digest}")
 
     def _try_launch(self, key: str, attempt: int, command: list[str], log: Text | None) -> bool:
         """False if someone else has the lock."""
@@ -106,20 +106,20 @@ class ProcessLauncher:
             if not folder.record(attempt).exists():
                 with contextlib.suppress(FileExistsError):
                     os.mkfifo(folder.requests(attempt), 0o600)
-                orders = {"key": key, "attempt": attempt, "command": command, **self._settings}
-                orders["env"] = {**os.environ, **self._env, "HOLDOFF_ATTEMPT": str(attempt)}
-                orders |= {"record": str(folder.record(attempt)), "requests": str(folder.requests(attempt))}
-                self._start_keeper(folder, orders, lock, log)
+                spec = {"key": key, "attempt": attempt, "command": command, **self._settings}
+                spec["env"] = {**os.environ, **self._env, "HOLDOFF_ATTEMPT": str(attempt)}
+                spec |= {"record": str(folder.record(attempt)), "requests": str(folder.requests(attempt))}
+                self._start_keeper(folder, spec, lock, log)
         return True
 
-    def _start_keeper(self, folder: "_Folder", orders: dict[str, Any], lock: int, log: Text | None) -> None:
-        # The orders are not arguments, which anyone could read: the environment may hold secrets.
-        with tempfile.TemporaryFile(dir=folder.path) as orders_file, contextlib.ExitStack() as stack:
-            orders_file.write(json.dumps(orders).encode())
-            orders_file.seek(0)
+    def _start_keeper(self, folder: "KeyFolder", spec: dict[str, Any], lock: int, log: Text | None) -> None:
+        # The spec is not passed as arguments, which anyone could read: the environment may hold secrets.
+        with tempfile.TemporaryFile(dir=folder.path) as spec_file, contextlib.ExitStack() as stack:
+            spec_file.write(json.dumps(spec).encode())
+            spec_file.seek(0)
             output = None if log is None else stack.enter_context(open(log, "ab"))
             reading, writing = os.pipe()
-            replies, fds = stack.enter_context(open(reading, "rb")), (orders_file.fileno(), writing, lock)
+            replies, fds = stack.enter_context(open(reading, "rb")), (spec_file.fileno(), writing, lock)
             try:
                 keeper = subprocess.Popen(
                     [sys.executable, "-I", "-S", process_keeper.__file__, *map(str, fds)],
@@ -137,10 +137,10 @@ class ProcessLauncher:
             if error := json.loads(reply):
                 raise OSError(*error)
 
-    def _observe(self, folder: "_Folder", attempt: int) -> Observation | None:
+    def _observe(self, folder: "KeyFolder", attempt: int) -> Observation | None:
         record = folder.read(attempt)
         if record is not None and record["returncode"] is None:
-            if folder.ask(attempt, b""):
+            if folder.send(attempt, b""):
                 phase = "pending" if record["progress_at"] is None else "running"
                 return Observation(phase, started_at=record["progress_at"])
             record = folder.read(attempt)  # it may have ended in between
@@ -149,25 +149,25 @@ class ProcessLauncher:
         failure = _KEEPER_GONE if record["returncode"] is None else read_exit(record["returncode"])
         return Observation("failed" if failure else "succeeded", failure, record["progress_at"], record["finished_at"])
 
-    def _discard(self, folder: "_Folder", through: int | None) -> bool:
-        def doomed() -> dict[Path, int]:
+    def _discard(self, folder: "KeyFolder", through: int | None) -> bool:
+        def to_remove() -> dict[Path, int]:
             return {file: n for file, n in folder.files().items() if through is None or n <= through}
 
         fence = folder.path / f"{through}.discarded"
         if through is None and not folder.path.exists():
             return True
-        if through is not None and through <= folder.fence() and set(doomed()) <= {fence}:
+        if through is not None and through <= folder.fence() and set(to_remove()) <= {fence}:
             return True  # the usual case, which writes nothing
         with folder.locked() as lock:
             if lock is None:
                 return False
             if through is not None and through > folder.fence():
                 fence.touch()
-            kept = [n for n in set(doomed().values()) if folder.ask(n, bytes([process_keeper.STOP]))]
+            alive = [n for n in set(to_remove().values()) if folder.send(n, bytes([process_keeper.STOP]))]
             # A keeper that has written the exit status is on its own way out, and need not be waited for.
-            if any(folder.returncode(n) is None for n in kept):
+            if any(folder.returncode(n) is None for n in alive):
                 return False
-            for file in doomed().keys() - {fence}:
+            for file in to_remove().keys() - {fence}:
                 self._remove(file)
             if through is None:
                 (folder.path / "lock").unlink()
@@ -179,7 +179,7 @@ class ProcessLauncher:
         file.unlink(missing_ok=True)
 
 
-class _Folder:
+class KeyFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -222,7 +222,7 @@ class _Folder:
         except StateError:
             return None
 
-    def ask(self, attempt: int, request: bytes) -> bool:
+    def send(self, attempt: int, request: bytes) -> bool:
         """Send a request to the attempt's keeper. False if there is none."""
         try:
             pipe = os.open(self.requests(attempt), os.O_WRONLY | os.O_NONBLOCK)

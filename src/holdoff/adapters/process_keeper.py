@@ -32,15 +32,15 @@ _LONGEST_SOCKET_DIRECTORY = 60  # a socket's whole path must fit in about 100 by
 
 
 class Keeper:
-    def __init__(self, orders: dict[str, Any], notify: socket.socket) -> None:
-        self.orders, self.notify = orders, notify
-        self.record = {"version": RECORD_VERSION, "key": orders["key"], "attempt": orders["attempt"]}
+    def __init__(self, spec: dict[str, Any], notify: socket.socket) -> None:
+        self.spec, self.notify = spec, notify
+        self.record = {"version": RECORD_VERSION, "key": spec["key"], "attempt": spec["attempt"]}
         self.record |= {"progress_at": None, "finished_at": None, "returncode": None}
         self.utc_offset = time.time() - time.monotonic()  # fixed, so that a clock that jumps changes no duration
         self.progress_at: float | None = None  # the output's threads set this too
         self.kill_at: float | None = None
         self.copiers: list[threading.Thread] = []
-        self.requests = os.open(orders["requests"], os.O_RDWR | os.O_NONBLOCK)
+        self.requests = os.open(spec["requests"], os.O_RDWR | os.O_NONBLOCK)
         # Signals arrive as bytes on the same pipe as requests do.
         signal.set_wakeup_fd(self.requests, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGHUP, *ENDING_SIGNALS):
@@ -48,34 +48,34 @@ class Keeper:
                 signal.signal(number, lambda *_: None)
 
     def start(self) -> None:
-        orders = self.orders
+        spec = self.spec
         self.adopts_orphans = adopt_orphans()
-        tripwire = os.pipe()
+        death_pipe = os.pipe()
         stdout = stderr = None
-        if orders["progress_text"]:
+        if spec["progress_text"]:
             stdout = subprocess.PIPE
             stderr = subprocess.STDOUT if os.path.sameopenfile(1, 2) else subprocess.PIPE  # keeps their order
         self.write_record()  # first: from here on, the attempt is never started again
         self.launched_at = self.now()
         try:
             self.child = subprocess.Popen(
-                orders["command"],
-                cwd=orders["cwd"],
-                env=orders["env"] | {"NOTIFY_SOCKET": self.notify.getsockname()},
+                spec["command"],
+                cwd=spec["cwd"],
+                env=spec["env"] | {"NOTIFY_SOCKET": self.notify.getsockname()},
                 stdout=stdout,
                 stderr=stderr,
                 process_group=0,
-                preexec_fn=lambda: die_with_keeper(tripwire),
+                preexec_fn=lambda: die_with_keeper(death_pipe),
             )
         except OSError:
-            os.unlink(orders["record"])
+            os.unlink(spec["record"])
             raise
         for stream, target in ((self.child.stdout, 1), (self.child.stderr, 2)):
             if stream is not None:
                 self.copiers.append(threading.Thread(target=self.copy, args=(stream, target), daemon=True))
                 self.copiers[-1].start()
 
-    def keep(self) -> None:
+    def supervise(self) -> None:
         """Serve until the child and all that it started are gone, and the record says how it ended."""
         while (returncode := self.reap()) is None:
             if self.kill_at is not None and self.now() >= self.kill_at:
@@ -109,21 +109,21 @@ class Keeper:
         with contextlib.suppress(BlockingIOError):
             for request in os.read(self.requests, 256):
                 if request == STOP and self.kill_at is None:
-                    self.kill_at = self.now() + self.orders["grace"]
+                    self.kill_at = self.now() + self.spec["grace"]
                     self.send(signal.SIGTERM)
                 elif request not in (STOP, signal.SIGCHLD):
                     self.send(request)
 
     def seconds_to_next_timer(self) -> float:
         timers = [self.now() + 3600, self.kill_at]
-        if self.record["progress_at"] is None and self.orders["progress_after"] is not None:
-            timers.append(self.launched_at + self.orders["progress_after"])
+        if self.record["progress_at"] is None and self.spec["progress_after"] is not None:
+            timers.append(self.launched_at + self.spec["progress_after"])
         return max(0.0, min(at for at in timers if at is not None) - self.now())
 
     def progress(self, now: float | None = None) -> float | None:
         """When the child first made progress, if it has."""
         times = [self.progress_at]
-        if (after := self.orders["progress_after"]) is not None and (now or self.now()) >= self.launched_at + after:
+        if (after := self.spec["progress_after"]) is not None and (now or self.now()) >= self.launched_at + after:
             times.append(self.launched_at + after)
         return min((at for at in times if at is not None), default=None)
 
@@ -134,7 +134,7 @@ class Keeper:
 
     def copy(self, stream: IO[bytes], target: int) -> None:
         """Pass output on, and look for the text. If nobody reads it any more, the child gets a broken pipe too."""
-        text, tail = os.fsencode(self.orders["progress_text"]), b""
+        text, tail = os.fsencode(self.spec["progress_text"]), b""
         with stream, contextlib.suppress(OSError):
             while chunk := os.read(stream.fileno(), 65536):
                 if self.progress_at is None and text in (tail := tail[-len(text) :] + chunk):
@@ -171,7 +171,7 @@ class Keeper:
                     self.serve(0.1)
 
     def write_record(self) -> None:
-        path = self.orders["record"]
+        path = self.spec["record"]
         with open(f"{path}.tmp", "w", encoding="ascii") as file:
             file.write(json.dumps(self.record) + "\n")
             file.flush()
@@ -199,10 +199,10 @@ def own_children() -> Iterator[int]:
                 yield int(pid)
 
 
-def die_with_keeper(tripwire: tuple[int, int]) -> None:
+def die_with_keeper(death_pipe: tuple[int, int]) -> None:
     """Called in the child. On Linux, the kernel then kills its group when the keeper's pipe closes."""
     if sys.platform == "linux":
-        for end in tripwire:
+        for end in death_pipe:
             fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
@@ -227,25 +227,25 @@ def notify_socket() -> Iterator[socket.socket]:
             os.rmdir(directory)
 
 
-def main(orders_fd: int, reply_fd: int, lock_fd: int) -> None:
+def main(spec_fd: int, reply_fd: int, lock_fd: int) -> None:
     """The key's lock is held until the child has started, or has failed to, even if the controller dies."""
 
     def reply(error: OSError | None) -> None:
         with contextlib.suppress(BrokenPipeError), open(reply_fd, "w", encoding="ascii") as file:
             print(json.dumps(error and [error.errno, error.strerror, error.filename]), file=file)
 
-    with open(orders_fd, "rb") as file:
-        orders = json.load(file)
+    with open(spec_fd, "rb") as file:
+        spec = json.load(file)
     with contextlib.ExitStack() as stack:
         try:
-            keeper = Keeper(orders, stack.enter_context(notify_socket()))
+            keeper = Keeper(spec, stack.enter_context(notify_socket()))
             keeper.start()
         except OSError as error:
             reply(error)
             return
         reply(None)
         os.close(lock_fd)
-        keeper.keep()
+        keeper.supervise()
 
 
 if __name__ == "__main__":

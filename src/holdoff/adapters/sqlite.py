@@ -91,7 +91,7 @@ class SqliteStore:
                 return await loop.run_in_executor(self._thread, self._in_thread, work)
             except sqlite3.Error as error:
                 if not _is_busy(error) or time.monotonic() >= give_up_at:
-                    raise self._explain(error) from error
+                    raise self._translate(error) from error
             await asyncio.sleep(random.uniform(0.001, 0.02))
 
     def _in_thread(self, work: Callable[[sqlite3.Connection], T]) -> T:
@@ -126,12 +126,12 @@ class SqliteStore:
         return db
 
     def _check(self, db: sqlite3.Connection) -> None:
-        if _value(db, "PRAGMA application_id") != _APPLICATION_ID:
+        if _scalar(db, "PRAGMA application_id") != _APPLICATION_ID:
             raise self._unusable("is not a holdoff database")
-        if (version := _value(db, "PRAGMA user_version")) != _SCHEMA_VERSION:
+        if (version := _scalar(db, "PRAGMA user_version")) != _SCHEMA_VERSION:
             raise self._unusable(f"has schema version {version}, not {_SCHEMA_VERSION}; upgrade holdoff to read it")
         # Damage can hide a row without an error, and a hidden key would be taken for a deleted one.
-        if (verdict := _value(db, "PRAGMA integrity_check(1)")) != "ok":
+        if (verdict := _scalar(db, "PRAGMA integrity_check(1)")) != "ok":
             raise self._unusable(f"is damaged ({' '.join(str(verdict).split())})")
 
     def _disconnect(self) -> None:
@@ -139,7 +139,7 @@ class SqliteStore:
             self._connection.close()
         self._connection = None
 
-    def _explain(self, error: sqlite3.Error) -> Exception:
+    def _translate(self, error: sqlite3.Error) -> Exception:
         if _is_busy(error):
             waited = values.spell(self._timeout)
             return TimeoutError(f"{self._path}: another connection kept the database locked for {waited}")
@@ -154,12 +154,12 @@ class SqliteStore:
         return StateError(f"{self._path} {problem}. The file was left as it is")
 
 
-def _value(db: sqlite3.Connection, query: str) -> object:
+def _scalar(db: sqlite3.Connection, query: str) -> object:
     return db.execute(query).fetchall()[0][0]
 
 
 def _is_blank(db: sqlite3.Connection) -> bool:
-    return not (_value(db, "SELECT count(*) FROM sqlite_master") or _value(db, "PRAGMA application_id"))
+    return not (_scalar(db, "SELECT count(*) FROM sqlite_master") or _scalar(db, "PRAGMA application_id"))
 
 
 def _code(error: sqlite3.Error) -> int:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from holdoff import __version__
-from holdoff.core.failure import printable
+from holdoff.cli.common import print_error
 
 BAD_INPUT = 2
 _COMMANDS = {
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: print_error(f"warning: {message}")
             status = int(command.run(args))
             sys.stdout.flush()
             return status
@@ -52,17 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except OSError as error:
-        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        print_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (ValueError, ModuleNotFoundError) as error:
-        complain(str(error))
+        print_error(str(error))
     except Exception as error:
-        complain(f"unexpected {error!r}")
+        print_error(f"unexpected {error!r}")
     return int(getattr(command, "BAD_INPUT", BAD_INPUT))
-
-
-def complain(message: str) -> None:
-    print(f"holdoff: {printable(message)}", file=sys.stderr)
-
-
-def add_config_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="the policy file (default: $HOLDOFF_CONFIG, if it is set)")

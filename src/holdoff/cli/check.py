@@ -17,11 +17,11 @@ import json
 import os
 import sys
 
-from holdoff.analysis.check.check import analyse, hold_to
+from holdoff.analysis.check.check import analyse, enforce_max_attempts
 from holdoff.analysis.check.layers import stack
-from holdoff.analysis.check.report import Report
+from holdoff.analysis.check.report import Report, as_data, as_text
 from holdoff.analysis.trace import format_event
-from holdoff.cli import add_config_option
+from holdoff.cli.common import add_config_option
 from holdoff.config.catalog import Catalog
 from holdoff.config.load import locate, open_catalog
 from holdoff.config.sources import shipped_names
@@ -63,13 +63,13 @@ def run(args: argparse.Namespace) -> int:
     reports: dict[str, Report] = {}
     for path in paths:
         for report in _check_file(path, names, stacks):
-            reports[f"{path}:{report.name}" if len(paths) > 1 else report.name] = hold_to(report, limit)
+            reports[f"{path}:{report.name}" if len(paths) > 1 else report.name] = enforce_max_attempts(report, limit)
     if args.witness is not None:
         _write_witness(args.witness, reports, paths)
     if args.json:
-        text = json.dumps({key: report._as_data() for key, report in reports.items()}, indent=2, allow_nan=False)
+        text = json.dumps({key: as_data(report) for key, report in reports.items()}, indent=2, allow_nan=False)
     else:
-        text = "\n".join(report._as_text(key) for key, report in reports.items())
+        text = "\n".join(as_text(report, key) for key, report in reports.items())
     print(text, file=sys.stderr if args.witness == "-" else sys.stdout)
     return 0 if all(report.ok for report in reports.values()) else 1
 

@@ -11,7 +11,7 @@ import argparse
 import json
 
 from holdoff.analysis.explain.explain import explain
-from holdoff.cli import add_config_option
+from holdoff.cli.common import add_config_option
 from holdoff.cli.state_file import read_state
 
 

@@ -19,7 +19,7 @@ import sys
 from typing import Any
 
 from holdoff.analysis.trace import read_trace
-from holdoff.cli import add_config_option
+from holdoff.cli.common import add_config_option
 from holdoff.cli.state_file import read_state, write_state
 from holdoff.config.load import open_catalog
 from holdoff.core import failure

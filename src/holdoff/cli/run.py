@@ -24,7 +24,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from holdoff import telemetry
-from holdoff.cli import add_config_option, complain
+from holdoff.cli.common import add_config_option, print_error
 from holdoff.cli.state_file import read_state
 from holdoff.config.load import load
 from holdoff.core import values
@@ -78,9 +78,9 @@ def run(args: argparse.Namespace) -> int:
 
     decision = supervisor.state.decision
     if earlier.final:
-        complain(f"nothing was started, as this work has ended: {decision}")
+        print_error(f"nothing was started, as this work has ended: {decision}")
     if args.state and (earlier.final or decision.action is GIVE_UP):
-        complain(f"to start afresh, run this again with --revive, which clears the counts in {args.state}")
+        print_error(f"to start afresh, run this again with --revive, which clears the counts in {args.state}")
     if supervisor.stopped_by is not None and not decision.final:
         return 128 + supervisor.stopped_by if child.status is None else child.status
     if decision.action is not GIVE_UP:
@@ -104,7 +104,7 @@ def _take_command_after_dashes(parser: argparse.ArgumentParser) -> None:
 
     def refuse(message: str) -> NoReturn:
         parser.print_usage(sys.stderr)
-        complain(message)
+        print_error(message)
         sys.exit(BAD_INPUT)
 
     vars(parser).update(parse_known_args=parse, error=refuse)

@@ -22,7 +22,7 @@ import attrs
 
 from holdoff.analysis.simulate.simulation import simulate
 from holdoff.analysis.simulate.workloads import DAY, Fleet, Outage, Workload
-from holdoff.cli import add_config_option, complain
+from holdoff.cli.common import add_config_option, print_error
 from holdoff.config.load import open_catalog
 from holdoff.core import values
 
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     options = "--crash-error or --preemption-error" if args.fleet else "--error"
     for name, result in simulation.results.items():
         for warning in result.warnings:
-            complain(f"warning: {name} {warning}; {options} sets another failure")
+            print_error(f"warning: {name} {warning}; {options} sets another failure")
     if args.plot is not None:
         simulation.plot(args.plot)
     return 0

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import attrs
 
-from holdoff.adapters.process import ProcessLauncher, _Folder
+from holdoff.adapters.process import KeyFolder, ProcessLauncher
 from holdoff.adapters.process_keeper import ENDING_SIGNALS
-from holdoff.cli import complain
+from holdoff.cli.common import print_error
 from holdoff.cli.state_file import read_state, write_state
 from holdoff.core.policy import Policy
 from holdoff.core.state import State
@@ -19,7 +19,7 @@ from holdoff.drivers.reconciler.reconciler import Reconciler
 
 _KEY = "command"  # the same whatever the command, so that a changed one still finds the child of the old
 _FORWARDED = (*ENDING_SIGNALS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
-_POLL = 0.5  # the end of a child of our own is heard of at once, by SIGCHLD
+_POLL = 0.5  # the end of a child of our own is handled of at once, by SIGCHLD
 
 
 class _HungUp(Exception):
@@ -32,7 +32,7 @@ class Child(ProcessLauncher):
     hung_up = 0  # the last attempt that was sent SIGHUP
 
     @property
-    def folder(self) -> _Folder:
+    def folder(self) -> KeyFolder:
         return self._folder(_KEY)
 
     async def launch(self, key: str, attempt: int) -> None:
@@ -80,9 +80,9 @@ class Supervisor:
     async def run(self) -> None:
         """Until the work has ended, or a signal has stopped it. No child is left."""
         loop = asyncio.get_running_loop()
-        heard = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]  # nohup holds
+        handled = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]  # nohup holds
         with contextlib.ExitStack() as stack:
-            for number in (signal.SIGCHLD, *heard):
+            for number in (signal.SIGCHLD, *handled):
                 loop.add_signal_handler(number, self._on_signal, number)
                 stack.callback(loop.remove_signal_handler, number)  # a loop that is closing cannot take a signal
             await self._supervise()
@@ -101,7 +101,7 @@ class Supervisor:
         await self._stop()
 
     async def _reconcile(self) -> float | None:
-        said = False
+        reported = False
         while True:
             try:
                 return (await self._reconciler.reconcile(_KEY)).requeue_after
@@ -109,9 +109,9 @@ class Supervisor:
                 # A full disk is no reason to walk away from a child that still runs.
                 if not self._child.is_alive(self.state.attempt):
                     raise
-                if not said:
-                    complain(f"{error}; trying again while the command runs")
-                said = True
+                if not reported:
+                    print_error(f"{error}; trying again while the command runs")
+                reported = True
                 await self._pause(_POLL)
                 if self.stopped_by is not None:
                     return 0.0
@@ -137,7 +137,7 @@ class Supervisor:
         self._woken.clear()
         while self._signals:
             number, n = self._signals.pop(0), self.state.attempt
-            if self._child.folder.ask(n, bytes([number])) and number == signal.SIGHUP:
+            if self._child.folder.send(n, bytes([number])) and number == signal.SIGHUP:
                 self._child.hung_up = n
             if number in ENDING_SIGNALS:
                 self.stopped_by = number

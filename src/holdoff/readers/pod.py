@@ -12,9 +12,9 @@ from holdoff.core import codes, values
 from holdoff.core.failure import Failure
 
 # Why a container waits. The kubelet tries again for ever in every case, so the pod's phase never says Failed.
-_HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
+_PERMANENT = ("InvalidImageName", "ErrImageNeverPull")
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff")
-_MAY_PASS = (
+_TRANSIENT = (
     *_PULL_ERRORS, "ImageInspectError", "RegistryUnavailable", "SignatureValidationFailed",
     "CreateContainerConfigError", "CreateContainerError",
 )  # fmt: skip
@@ -22,7 +22,7 @@ _NO_SUCH_IMAGE = re.compile(r"code = NotFound|manifest unknown|name unknown|\": 
 
 # A pod taken away this long after it failed was only tidied up. Closer than that, the times cannot tell which came
 # first: they are from two clocks, and the kubelet's own last delete may move the deletion time past the exit.
-_TIDIED_AFTER_SECONDS = 60
+_CLEANUP_AFTER_SECONDS = 60
 
 
 def read_pod(pod: Any, *, patience: values.Duration = 180, now: float | None = None) -> Failure | None:
@@ -38,16 +38,16 @@ def read_pod(pod: Any, *, patience: values.Duration = 180, now: float | None = N
     if phase == "Succeeded":
         return None
     if phase != "Failed" and deleted is None:
-        return _stuck(pod, patience, clock.current.utc() if now is None else now)
+        return _start_failure(pod, patience, clock.current.utc() if now is None else now)
     if phase != "Failed" and _get(pod, "metadata", "deletionGracePeriodSeconds"):
         return None
 
     own = _own_failure(pod)
-    failure = _taken_away(pod, own) or own or Failure("pod:Failed", where=_name(pod))
+    failure = _disruption(pod, own) or own or Failure("pod:Failed", where=_name(pod))
     return attrs.evolve(failure, ran_for=_ran_for(pod))
 
 
-def _stuck(pod: Any, patience: float, now: float) -> Failure | None:
+def _start_failure(pod: Any, patience: float, now: float) -> Failure | None:
     # Containers start in turn, so one has been waiting only since the last of the others moved.
     moves = [_time(pod, "metadata", "creationTimestamp"), _time(pod, "status", "startTime")]
     moves += [_finished_at(container) or _started_at(container) for container in _containers(pod)]
@@ -56,19 +56,19 @@ def _stuck(pod: Any, patience: float, now: float) -> Failure | None:
         reason, message = (_get(container, "state", "waiting", field) or "" for field in ("reason", "message"))
         if reason in _PULL_ERRORS and _NO_SUCH_IMAGE.search(message):
             return Failure("pod:ImageNotFound", message, where=_name(pod, container))
-        if reason in _HOPELESS or (reason in _MAY_PASS and waited >= patience):
+        if reason in _PERMANENT or (reason in _TRANSIENT and waited >= patience):
             return Failure(f"pod:{reason}", message, where=_name(pod, container))
     return None
 
 
-def _taken_away(pod: Any, cause: Failure | None) -> Failure | None:
+def _disruption(pod: Any, cause: Failure | None) -> Failure | None:
     code, message, at = "pod:Deleted", "", _deleted_at(pod)
     for condition in _get(pod, "status", "conditions") or ():
         if _get(condition, "type") == "DisruptionTarget" and _get(condition, "status") == "True":
             code, message = f"pod:{_get(condition, 'reason') or 'Disrupted'}", _get(condition, "message") or ""
             at = _time(condition, "lastTransitionTime") or 0.0
     ended = _ended_at(pod)
-    if at is None or (cause and ended and at > ended + _TIDIED_AFTER_SECONDS):
+    if at is None or (cause and ended and at > ended + _CLEANUP_AFTER_SECONDS):
         return None
     return Failure(code, message, where=_name(pod), cause=cause)
 
@@ -79,7 +79,7 @@ def _own_failure(pod: Any) -> Failure | None:
     failed = [
         container
         for container in _containers(pod)
-        if _ending(container, "exitCode") and _ending(container, "reason") != "ContainerStatusUnknown"
+        if _terminated(container, "exitCode") and _terminated(container, "reason") != "ContainerStatusUnknown"
     ]
     # The first to fail brought the others down. Sidecars are listed with the init containers, and are blamed last.
     main = _main_containers(pod)
@@ -91,12 +91,12 @@ def _own_failure(pod: Any) -> Failure | None:
 
 
 def _exit(pod: Any, container: Any) -> Failure:
-    status, where = _ending(container, "exitCode"), _name(pod, container)
-    signal = _ending(container, "signal") or status - 128  # how container runtimes report a kill
+    status, where = _terminated(container, "exitCode"), _name(pod, container)
+    signal = _terminated(container, "signal") or status - 128  # how container runtimes report a kill
     kill = Failure(f"signal:{codes.SIGNALS[signal - 1]}") if 0 < signal <= len(codes.SIGNALS) else None
     # Windows exit codes are unsigned, and the API's field is not.
-    failure = Failure(f"exit:{status % 2**32}", _ending(container, "message") or "", where=where, cause=kill)
-    if _ending(container, "reason") == "OOMKilled":
+    failure = Failure(f"exit:{status % 2**32}", _terminated(container, "message") or "", where=where, cause=kill)
+    if _terminated(container, "reason") == "OOMKilled":
         return Failure("pod:OOMKilled", where=_name(pod), cause=failure)
     return failure
 
@@ -122,7 +122,7 @@ def _deleted_at(pod: Any) -> float | None:
 
 
 def _started_at(container: Any) -> float | None:
-    if _ending(container, "reason") in ("StartError", "ContainerCannotRun"):
+    if _terminated(container, "reason") in ("StartError", "ContainerCannotRun"):
         return None
     return _time(container, "state", "running", "startedAt") or _time(container, "state", "terminated", "startedAt")
 
@@ -131,7 +131,7 @@ def _finished_at(container: Any) -> float | None:
     return _time(container, "state", "terminated", "finishedAt")
 
 
-def _ending(container: Any, field: str) -> Any:
+def _terminated(container: Any, field: str) -> Any:
     return _get(container, "state", "terminated", field)
 
 

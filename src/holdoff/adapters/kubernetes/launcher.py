@@ -14,7 +14,7 @@ from typing import Any
 
 from holdoff.adapters.kubernetes.api import STRATEGIC_PATCH, ApiError, Json
 from holdoff.adapters.kubernetes.keys import KEY_ANNOTATION, owner_of
-from holdoff.adapters.kubernetes.store import ResourceStore, stored_in
+from holdoff.adapters.kubernetes.store import ResourceStore, api_of, stored_in
 from holdoff.core import values
 from holdoff.drivers.reconciler.ports import Observation
 from holdoff.readers.pod import read_pod
@@ -43,7 +43,7 @@ class PodLauncher:
     ) -> None:
         if not isinstance(store, ResourceStore):
             raise TypeError(f"store: expected a ResourceStore, not {type(store).__name__}")
-        self._store, self._api = store, store._api
+        self._store, self._api = store, api_of(store)
         self._template, self._keep_last = template or _spec_template, keep_last
         self._patience: float = values.named("patience", values.duration)(patience)
 

@@ -65,17 +65,22 @@ class ResourceStore:
                 raise
             if await self.read(key) is None:
                 return False
-            raise self._unfit("has no status subresource. Add `subresources: {status: {}}`") from None
+            raise self._crd_error("has no status subresource. Add `subresources: {status: {}}`") from None
         if stored_in(written).data != data:
-            raise self._unfit("prunes status.holdoff.record, so no count would be kept. Declare it as a string")
+            raise self._crd_error("prunes status.holdoff.record, so no count would be kept. Declare it as a string")
         return True
 
     def _collection(self, namespace: str) -> str:
         return f"/apis/{self._api_version}/namespaces/{namespace}/{self._plural}"
 
-    def _unfit(self, fault: str) -> RuntimeError:
+    def _crd_error(self, fault: str) -> RuntimeError:
         # Not a StateError: the record is sound, and work should go on once the definition is mended.
         return RuntimeError(f"the CustomResourceDefinition of {self._plural} in {self._api_version} {fault}")
+
+
+def api_of(store: ResourceStore) -> Api:
+    """The store's way to the API server, which its launcher shares."""
+    return store._api
 
 
 def stored_in(body: Json) -> Stored:

@@ -30,10 +30,10 @@ def check(policy: PolicySource, *inner: PolicySource, max_attempts: int | None =
     """
     policies = [source_of(source).current for source in (policy, *inner)]
     reports = [analyse(each, each.endless) for each in policies]
-    return hold_to(layers.stack(policies, reports) if inner else reports[0], max_attempts)
+    return enforce_max_attempts(layers.stack(policies, reports) if inner else reports[0], max_attempts)
 
 
-def hold_to(report: Report, max_attempts: int | None) -> Report:
+def enforce_max_attempts(report: Report, max_attempts: int | None) -> Report:
     if max_attempts is None:
         return report
     allowed = values.named("max_attempts", values.positive_count)(max_attempts)

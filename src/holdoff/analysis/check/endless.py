@@ -32,12 +32,12 @@ class Loop:
     move: Move
     period: int
     gap: float  # the mean seconds from one attempt to the next, at least
-    way_in: Run = attrs.Factory(list)
+    prefix: Run = attrs.Factory(list)
 
     def run(self) -> Run:
         period = min(self.period, TABLE_SIZE)  # more frequent progress loops just as well
         turn = [(self.move, 1), (Move(self.move.kind), period - 1)]
-        return self.way_in + turn * max(2, math.ceil(WITNESS_RETRIES / period))
+        return self.prefix + turn * max(2, math.ceil(WITNESS_RETRIES / period))
 
 
 def find_loop(adversary: Adversary, kind: str) -> Loop | None:
@@ -46,10 +46,10 @@ def find_loop(adversary: Adversary, kind: str) -> Loop | None:
     if adversary.deadline(kind) == math.inf:
         return min(_loops(adversary, kind), key=lambda loop: loop.gap)
     moves = [move for move in (Move(kind), Move(kind, 0.0)) if _can_become_free(adversary, move)]
-    for find_way_in in (_repeat, _search):
+    for find_prefix in (_repeat, _search):
         for move in moves:
-            if (way_in := find_way_in(adversary, move)) is not None:
-                return Loop(move, 1, 0.0, way_in)
+            if (prefix := find_prefix(adversary, move)) is not None:
+                return Loop(move, 1, 0.0, prefix)
     return None
 
 

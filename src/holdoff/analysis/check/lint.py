@@ -52,10 +52,9 @@ def _why_idle(adversary: Adversary, rule: Rule, caps: list[Cap], retries: float)
         if span >= rule.per:
             failures = counted(rule.retries + 1, "failure")
             return f"the waits spread {failures} over at least {spell(span)}, and the window is {spell(rule.per)}"
-    if (
-        isinstance(rule, CountLimit)
-        and (most := min(retries, most_retries(adversary.seen_by(rule), caps))) < rule.retries
-    ):
+    if not isinstance(rule, CountLimit):
+        return None
+    if (most := min(retries, most_retries(adversary.seen_by(rule), caps))) < rule.retries:
         return f"it allows {counted(rule.retries, 'retry', 'retries')}, and other rules allow at most {most:,}"
     return None
 

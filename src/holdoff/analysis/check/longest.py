@@ -39,12 +39,12 @@ class _Node(NamedTuple):
 
 def find_longest(adversary: Adversary, caps: list[Cap]) -> Longest:
     kinds = sorted(_strongest_kinds(adversary), key=adversary.deadline)
-    packing, ending = pack(kinds, caps), _Ending(adversary, kinds)
-    run = ending.after(START)
-    if length(run) < packing.bound and ending.begins:
-        run = max(run, _likely_run(adversary, packing.counts, ending), key=length)
-    if length(run) < packing.bound and ending.begins and len(run) < SEARCH_STEPS:  # else it cannot get as far
-        found, is_longest = _search(adversary, kinds, ending, packing.bound)
+    packing, tail = pack(kinds, caps), _Tail(adversary, kinds)
+    run = tail.after(START)
+    if length(run) < packing.bound and tail.begins:
+        run = max(run, _likely_run(adversary, packing.counts, tail), key=length)
+    if length(run) < packing.bound and tail.begins and len(run) < SEARCH_STEPS:  # else it cannot get as far
+        found, is_longest = _search(adversary, kinds, tail, packing.bound)
         run = max(run, found, key=length)
         if is_longest:
             return Longest(run, length(run))
@@ -62,7 +62,7 @@ def _strongest_kinds(adversary: Adversary) -> list[str]:
     return kept
 
 
-class _Ending:
+class _Tail:
     """The best way to go on once every deadline has passed, when time no longer matters."""
 
     def __init__(self, adversary: Adversary, kinds: list[str]) -> None:
@@ -83,7 +83,7 @@ class _Ending:
         return self._known[room]
 
 
-def _likely_run(adversary: Adversary, counts: dict[str, int], ending: _Ending) -> Run:
+def _likely_run(adversary: Adversary, counts: dict[str, int], tail: _Tail) -> Run:
     """Each kind in turn, the earliest deadline first, with resets spread evenly."""
     run: Run = []
     state, stop = START, adversary.work + PLAY_STEPS
@@ -106,7 +106,7 @@ def _likely_run(adversary: Adversary, counts: dict[str, int], ending: _Ending) -
                 break
             run.append((move, 1))
             state = after
-    return run + ending.after(state)
+    return run + tail.after(state)
 
 
 def _plan(adversary: Adversary, kind: str, count: int) -> Iterator[Move]:
@@ -117,7 +117,7 @@ def _plan(adversary: Adversary, kind: str, count: int) -> Iterator[Move]:
         yield Move(kind, slowest.reset_after) if slowest and resets else Move(kind)
 
 
-def _search(adversary: Adversary, kinds: list[str], ending: _Ending, bound: int) -> tuple[Run, bool]:
+def _search(adversary: Adversary, kinds: list[str], tail: _Tail, bound: int) -> tuple[Run, bool]:
     """The longest run found, and whether none is longer.
 
     Runs grow one retry at a time. Of those that leave the rules remembering the same, only the earliest is kept.
@@ -129,11 +129,11 @@ def _search(adversary: Adversary, kinds: list[str], ending: _Ending, bound: int)
         earliest: dict[Hashable, _Node] = {}
         for parent, move in itertools.product(layer, moves):
             if adversary.work > stop or most == bound:
-                return _run_to(best, ending), False
+                return _run_to(best, tail), False
             if (state := adversary.play(parent.state if parent else START, move)) is None:
                 continue
-            node, is_late = _Node(state, move, parent), due(state) >= ending.begins
-            if (reach := retries + (length(ending.after(state)) if is_late else 0)) > most:
+            node, is_late = _Node(state, move, parent), due(state) >= tail.begins
+            if (reach := retries + (length(tail.after(state)) if is_late else 0)) > most:
                 best, most = node, reach
             if not is_late:
                 key = adversary.position(state), adversary.room(state)
@@ -141,11 +141,11 @@ def _search(adversary: Adversary, kinds: list[str], ending: _Ending, bound: int)
                     earliest[key] = node
         if not (layer := list(earliest.values())):
             break
-    return _run_to(best, ending), ending.is_best
+    return _run_to(best, tail), tail.is_best
 
 
-def _run_to(node: _Node | None, ending: _Ending) -> Run:
-    rest, run = ending.after(node.state if node else START), []
+def _run_to(node: _Node | None, tail: _Tail) -> Run:
+    rest, run = tail.after(node.state if node else START), []
     while node is not None:
         run.append((node.move, 1))
         node = node.parent

@@ -11,7 +11,7 @@ FAR = 2**62  # more failures than any series needs to settle
 TABLE_SIZE = 4096  # a backoff that still grows after so many waits is bounded by the last of them
 
 
-def ask(rule: Delay, earlier: int, draw: float, last_delay: float = 0.0) -> float:
+def voted_wait(rule: Delay, earlier: int, draw: float, last_delay: float = 0.0) -> float:
     """The rule's wait after `earlier` other failures since its reset."""
     return rule.vote(earlier, trial_turn(last_delay=last_delay, draw=draw))[1]
 
@@ -19,8 +19,8 @@ def ask(rule: Delay, earlier: int, draw: float, last_delay: float = 0.0) -> floa
 def _settles_at(rule: Delay, last: float) -> int:
     """From this many earlier failures on, every wait is the last."""
     if isinstance(rule, Schedule):
-        return max((place + 1 for place in range(len(rule.delays)) if ask(rule, place, 0.0) != last), default=0)
-    return bisect.bisect_left(range(FAR), last, key=lambda earlier: ask(rule, earlier, 0.0))
+        return max((place + 1 for place in range(len(rule.delays)) if voted_wait(rule, place, 0.0) != last), default=0)
+    return bisect.bisect_left(range(FAR), last, key=lambda earlier: voted_wait(rule, earlier, 0.0))
 
 
 class Pace:
@@ -29,10 +29,10 @@ class Pace:
     def __init__(self, rule: Delay) -> None:
         self.rule = rule
         self.reset_after = reset_time(rule)
-        self.last = ask(rule, FAR, 0.0)
+        self.last = voted_wait(rule, FAR, 0.0)
         self.settles = _settles_at(rule, self.last)
         size = self.settles + 1 if isinstance(rule, Schedule) else min(self.settles + 1, TABLE_SIZE)
-        self.waits = [ask(rule, earlier, 0.0) for earlier in range(size)]
+        self.waits = [voted_wait(rule, earlier, 0.0) for earlier in range(size)]
         # Each wait lowered to the least of those after it. As these never fall, even stretches between resets
         # are the quickest, and a stretch is never quicker for starting later in the series.
         self.floors = list(itertools.accumulate(reversed(self.waits), min))[::-1]

@@ -59,39 +59,43 @@ class Report:
             raise ValueError(f"{self.name} has no witness: only one policy whose rules can all be analysed has one")
         return self._trace()
 
-    def _as_data(self) -> dict[str, Any]:
-        data = attrs.asdict(self, filter=lambda field, _: field.name not in ("name", "_trace"))
-        return {"ok": self.ok, **data}
-
     def __str__(self) -> str:
-        return self._as_text(self.name)
+        return as_text(self, self.name)
 
-    def _as_text(self, title: str) -> str:
-        lines = [
-            *self._details(),
-            *(cycle.text for cycle in self.cycles),
-            *(f"warning: {note.text}" for note in self.warnings),
-            *(f"error: {problem}" for problem in self.problems),
-        ]
-        return "\n".join([f"{printable(title)}: {self._verdict()}", *(part for line in lines for part in wrap(line))])
 
-    def _verdict(self) -> str:
-        if self.max_attempts is not None:
-            return f"ends within {counted(self.max_attempts, 'attempt')}"
-        if self.bounded is None:
-            return "not known to end"
-        declared = self.cycles and all(cycle.declared for cycle in self.cycles)
-        return "can run for ever, as it declares" if declared else "can run for ever"
+def as_data(report: Report) -> dict[str, Any]:
+    """What `holdoff check --json` prints for one policy."""
+    return {"ok": report.ok, **attrs.asdict(report, filter=lambda field, _: field.name not in ("name", "_trace"))}
 
-    def _details(self) -> Iterator[str]:
-        if self.bounded and not self.exact and self.witness_attempts not in (None, self.max_attempts):
-            yield f"That is an upper bound. The longest run found has {self.witness_attempts:,}."
-        if self.max_wait is not None and self.max_attempts != 1:
-            hinted = "without limit" if self.max_wait_with_hints is None else spell(self.max_wait_with_hints)
-            same = self.max_wait_with_hints == self.max_wait
-            yield f"It waits at most {spell(self.max_wait)} in all" + (
-                "." if same else f", or {hinted} on servers' hints."
-            )
+
+def as_text(report: Report, title: str) -> str:
+    lines = [
+        *_details(report),
+        *(cycle.text for cycle in report.cycles),
+        *(f"warning: {note.text}" for note in report.warnings),
+        *(f"error: {problem}" for problem in report.problems),
+    ]
+    return "\n".join([f"{printable(title)}: {_verdict(report)}", *(part for line in lines for part in wrap(line))])
+
+
+def _verdict(report: Report) -> str:
+    if report.max_attempts is not None:
+        return f"ends within {counted(report.max_attempts, 'attempt')}"
+    if report.bounded is None:
+        return "not known to end"
+    declared = report.cycles and all(cycle.declared for cycle in report.cycles)
+    return "can run for ever, as it declares" if declared else "can run for ever"
+
+
+def _details(report: Report) -> Iterator[str]:
+    if report.bounded and not report.exact and report.witness_attempts not in (None, report.max_attempts):
+        yield f"That is an upper bound. The longest run found has {report.witness_attempts:,}."
+    if report.max_wait is not None and report.max_attempts != 1:
+        hinted = "without limit" if report.max_wait_with_hints is None else spell(report.max_wait_with_hints)
+        same = report.max_wait_with_hints == report.max_wait
+        yield f"It waits at most {spell(report.max_wait)} in all" + (
+            "." if same else f", or {hinted} on servers' hints."
+        )
 
 
 def quoted(rules: Iterable[Rule]) -> str:

@@ -4,7 +4,7 @@ import math
 
 from holdoff.analysis.check.adversary import Adversary
 from holdoff.analysis.check.caps import most_retries
-from holdoff.analysis.check.pace import FAR, TABLE_SIZE, ask
+from holdoff.analysis.check.pace import FAR, TABLE_SIZE, voted_wait
 from holdoff.analysis.check.packing import Cap
 from holdoff.core.backoff import Delay
 from holdoff.core.policy import plan_of
@@ -40,7 +40,7 @@ def _last_deadline(adversary: Adversary) -> float:
 
 def _ceiling(rule: Delay) -> float:
     places = range(len(rule.delays)) if isinstance(rule, Schedule) else ()
-    return max(ask(rule, earlier, 1.0, math.inf) for earlier in (*places, FAR))
+    return max(voted_wait(rule, earlier, 1.0, math.inf) for earlier in (*places, FAR))
 
 
 def _sum_of_waits(rules: list[Delay], retries: float, last_delay: float) -> float:
@@ -49,6 +49,6 @@ def _sum_of_waits(rules: list[Delay], retries: float, last_delay: float) -> floa
     for earlier in range(int(min(retries, TABLE_SIZE))):
         if wait == ceiling:
             break
-        wait = max(wait, *(ask(rule, earlier, 1.0, max(wait, last_delay)) for rule in rules))
+        wait = max(wait, *(voted_wait(rule, earlier, 1.0, max(wait, last_delay)) for rule in rules))
         total, retries = total + wait, retries - 1
     return total + (retries * ceiling if ceiling else 0.0)

@@ -12,14 +12,14 @@ from holdoff.readers.exceptions import read
 
 
 @attrs.frozen
-class Sort:
-    """One sort of failure: the codes that usually report it, and the kinds that policies give it. Best first."""
+class Category:
+    """One category of failure: the codes that usually report it, and the kinds that policies give it. Best first."""
 
     codes: Sequence[str]
     kinds: Sequence[str]
 
     def choose(self, classify: Classify) -> Failure:
-        """A failure of this sort that the policy retries, if there is one."""
+        """A failure of this category that the policy retries, if there is one."""
         usual = [Failure(code) for code in self.codes]
         candidates = [*usual, *_named_by(classify)]
         fitting = [failure for kind in self.kinds for failure in candidates if classify.kind(failure) == kind]
@@ -27,9 +27,9 @@ class Sort:
         return (fitting or retried or usual)[0]
 
 
-UNAVAILABLE = Sort(("grpc:UNAVAILABLE", "http:503", "python:ConnectionError"), ("transient", "throttled"))
-CRASH = Sort(("exit:1", "signal:KILL"), ("user", "system"))
-PREEMPTION = Sort(("pod:PreemptionByScheduler", "signal:TERM"), ("preempted", "system"))
+UNAVAILABLE = Category(("grpc:UNAVAILABLE", "http:503", "python:ConnectionError"), ("transient", "throttled"))
+CRASH = Category(("exit:1", "signal:KILL"), ("user", "system"))
+PREEMPTION = Category(("pod:PreemptionByScheduler", "signal:TERM"), ("preempted", "system"))
 
 
 def optional_failure(value: str | Failure | Exception | None) -> Failure | None:

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import attrs
 
 from holdoff.analysis.simulate import errors
-from holdoff.analysis.simulate.workloads import SHORTEST_ATTEMPT, Fleet, Outage
+from holdoff.analysis.simulate.workloads import SHORTEST_ATTEMPT, Fleet, Outage, outage_end
 from holdoff.core.classify import Classify
 from holdoff.core.failure import Failure
 
 ROUNDING = 1e-7  # added to a time before it is placed: a limiter's 200th wait of 5ms must not end in second 0
 
 
-class Fate(NamedTuple):
+class Behaviour(NamedTuple):
     """How an attempt goes unless a time-out cuts it short. The times are from its start."""
 
     lasts: float
@@ -33,14 +33,14 @@ class Model:
         draw = Random(f"arrivals {seed}").random
         self.arrivals = sorted(spread * draw() for _ in range(clients))
 
-    def attempt(self, client: int, number: int, now: float) -> Fate:
+    def attempt(self, client: int, number: int, now: float) -> Behaviour:
         raise NotImplementedError
 
     def progressed(self, client: int, now: float) -> None:
         """The attempt is doing real work."""
 
     def failed(self, client: int, now: float) -> None:
-        """The attempt has failed, by its fate or by a time-out."""
+        """The attempt has failed, by itself or by a time-out."""
 
     def ended(self, client: int, now: float, *, succeeded: bool) -> None:
         """The work has succeeded, or been given up on."""
@@ -61,15 +61,15 @@ class Service(Model):
             for failure in (error, outage.overload_error or error)
         )
         self.failures = {"error": down, "overload_error": full} if outage.overload_error else {"error": down}
-        self._outage, self._up_at = outage, outage._up_at
-        self._served, self._full = Fate(outage.latency), Fate(outage.latency, full)
-        self._down = Fate(max(outage.latency, outage.hang), down)
+        self._outage, self._up_at = outage, outage_end(outage)
+        self._served, self._full = Behaviour(outage.latency), Behaviour(outage.latency, full)
+        self._down = Behaviour(max(outage.latency, outage.hang), down)
         self._second, self._room = -1, 0
         self._settled_at, self._seen_back = self._up_at, False
         # Those who arrive before the service is back, or fail later, and have yet to end.
-        self._troubled = {client for client, at in enumerate(self.arrivals) if at < self._up_at}
+        self._affected = {client for client, at in enumerate(self.arrivals) if at < self._up_at}
 
-    def attempt(self, client: int, number: int, now: float) -> Fate:
+    def attempt(self, client: int, number: int, now: float) -> Behaviour:
         outage = self._outage
         if outage.down_at <= now + ROUNDING < self._up_at:
             return self._down
@@ -80,22 +80,22 @@ class Service(Model):
         return self._served if self._room >= 0 else self._full
 
     def failed(self, client: int, now: float) -> None:
-        self._troubled.add(client)
+        self._affected.add(client)
 
     def ended(self, client: int, now: float, *, succeeded: bool) -> None:
-        if not succeeded or client in self._troubled:
-            self._troubled.discard(client)
+        if not succeeded or client in self._affected:
+            self._affected.discard(client)
             self._settled_at = max(self._settled_at, now)
 
     def recovery(self) -> float | None:
-        """From the end of the outage until every client that it troubled has succeeded or given up."""
-        if self._troubled or not (self._outage.down_for and self._seen_back):
+        """From the end of the outage until every client that it affected has succeeded or given up."""
+        if self._affected or not (self._outage.down_for and self._seen_back):
             return None
         return self._settled_at - self._up_at
 
 
 class Cluster(Model):
-    """Runs jobs. A job's nth attempt has the same luck under every policy, so differences are the policies' own."""
+    """Runs jobs. A job's nth attempt draws the same under every policy, so differences are the policies' own."""
 
     def __init__(self, fleet: Fleet, classify: Classify, seed: int) -> None:
         super().__init__(fleet.jobs, fleet.spread, seed)
@@ -111,24 +111,24 @@ class Cluster(Model):
         self._saved = [0.0] * fleet.jobs
         self._running_since: dict[int, float] = {}
         self._down_since: dict[int, float] = {}
-        self._downtime, self._comebacks = 0.0, 0
+        self._downtime, self._recoveries = 0.0, 0
 
-    def attempt(self, client: int, number: int, now: float) -> Fate:
+    def attempt(self, client: int, number: int, now: float) -> Behaviour:
         fleet = self._fleet
         # A hash is many times cheaper than seeding a generator for each attempt.
-        luck = struct.unpack("<4Q", hashlib.blake2s(b"%d %d %d" % (self._seed, client, number)).digest())
-        preempted, crashes = _time_to(fleet.preemption_rate, luck[0]), _time_to(fleet.crash_rate, luck[1])
+        bits = struct.unpack("<4Q", hashlib.blake2s(b"%d %d %d" % (self._seed, client, number)).digest())
+        preempted, crashes = _time_to(fleet.preemption_rate, bits[0]), _time_to(fleet.crash_rate, bits[1])
         crashes = fleet.startup + (0.0 if client in self._broken else crashes)
         finishes = fleet.startup + fleet.work - self._saved[client]
         if preempted < min(crashes, finishes):
-            return Fate(max(preempted, SHORTEST_ATTEMPT), self._preemption, fleet.startup)
-        return Fate(min(crashes, finishes), self._crash if crashes < finishes else None, fleet.startup)
+            return Behaviour(max(preempted, SHORTEST_ATTEMPT), self._preemption, fleet.startup)
+        return Behaviour(min(crashes, finishes), self._crash if crashes < finishes else None, fleet.startup)
 
     def progressed(self, client: int, now: float) -> None:
         self._running_since[client] = now
         if client in self._down_since:
             self._downtime += now - self._down_since.pop(client)
-            self._comebacks += 1
+            self._recoveries += 1
 
     def failed(self, client: int, now: float) -> None:
         ran_for = now - self._running_since.pop(client, now)
@@ -138,9 +138,9 @@ class Cluster(Model):
 
     def recovery(self) -> float | None:
         """The mean time from a failure until the job runs again."""
-        return self._downtime / self._comebacks if self._comebacks else None
+        return self._downtime / self._recoveries if self._recoveries else None
 
 
-def _time_to(rate: float, luck: int) -> float:
+def _time_to(rate: float, bits: int) -> float:
     """The wait for an event that comes at random at this rate, from 64 random bits."""
-    return -math.log((luck + 1) / 2**64) / rate if rate else math.inf
+    return -math.log((bits + 1) / 2**64) / rate if rate else math.inf

@@ -3,11 +3,13 @@
 import io
 import operator
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Protocol
 
 from holdoff import extras
-from holdoff.analysis.simulate.report import Result, Simulation
-from holdoff.analysis.simulate.workloads import Outage
+from holdoff.analysis.simulate.result import Result
+from holdoff.analysis.simulate.workloads import Outage, Workload, outage_end
 from holdoff.core.values import spell
 
 with extras.required("plot"):
@@ -22,6 +24,17 @@ _INK, _FAINT, _ALARM = "#1d1d22", "#5c5c66", "#b3261e"
 _UNITS = ((86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds"))
 
 
+class Plottable(Protocol):
+    """What is drawn of a `Simulation`."""
+
+    @property
+    def workload(self) -> Workload: ...
+    @property
+    def interval(self) -> int: ...
+    @property
+    def results(self) -> Mapping[str, Result]: ...
+
+
 def format_of(path: str | os.PathLike[str]) -> str:
     """Raises at once for a file that could not be written, so that no long run is spent on it."""
     file = Path(path)
@@ -32,19 +45,19 @@ def format_of(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
-def save(simulation: Simulation, path: str | os.PathLike[str]) -> None:
+def save(simulation: Plottable, path: str | os.PathLike[str]) -> None:
     suffix, picture = format_of(path), io.BytesIO()
     draw(simulation).savefig(picture, format=suffix, dpi=150)
     Path(path).write_bytes(picture.getvalue())  # only now, so that a failure leaves the old picture
 
 
-def draw(simulation: Simulation) -> Figure:
+def draw(simulation: Plottable) -> Figure:
     workload, results = simulation.workload, simulation.results
     figure = Figure(figsize=(9, 1.2 + 1.6 * len(results)), layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.08))
     panels = figure.subplots(len(results), sharex=True, sharey=True, squeeze=False)[:, 0]
     span: float = simulation.interval * len(next(iter(results.values())).load)
     if isinstance(workload, Outage):
-        span = max([span, *(workload._up_at + r.recovery for r in results.values() if r.recovery is not None)])
+        span = max([span, *(outage_end(workload) + r.recovery for r in results.values() if r.recovery is not None)])
     unit, unit_name = next(pair for pair in _UNITS if span >= 4 * pair[0] or pair[0] == 1)
     peak = max(result.peak_load for result in results.values())
     for panel, (name, result) in zip(panels, results.items(), strict=True):
@@ -66,7 +79,7 @@ def draw(simulation: Simulation) -> Figure:
     return figure
 
 
-def _draw_load(panel: Axes, simulation: Simulation, result: Result, unit: int) -> None:
+def _draw_load(panel: Axes, simulation: Plottable, result: Result, unit: int) -> None:
     per = simulation.interval if isinstance(simulation.workload, Outage) else 1
     edges = [n * simulation.interval / unit for n in range(len(result.load) + 1)]
     ended = list(map(operator.add, result.succeeded_load, result.failed_load))
@@ -80,10 +93,10 @@ def _draw_load(panel: Axes, simulation: Simulation, result: Result, unit: int) -
 def _draw_service(panel: Axes, outage: Outage, result: Result, unit: int, span: float) -> None:
     if outage.down_for and outage.down_at < span:
         panel.axvspan(
-            outage.down_at / unit, min(outage._up_at, 2 * span) / unit, color=_DOWN, label="service down", zorder=0
+            outage.down_at / unit, min(outage_end(outage), 2 * span) / unit, color=_DOWN, label="service down", zorder=0
         )
     if result.recovery is not None:
-        at = outage._up_at + result.recovery
+        at = outage_end(outage) + result.recovery
         on_the_left = at > 0.6 * span
         color = _ALARM if result.gave_up else _SUCCEEDED  # giving up on everyone is a quick way to recover
         panel.axvline(at / unit, ymax=0.95, color=color, linewidth=1.2, zorder=4)

@@ -123,13 +123,9 @@ class Outage:
         if self.workers is not None and self.driver != "queue":
             raise values.SettingError("workers", "only a queue has workers; set the driver to queue")
 
-    @property
-    def _up_at(self) -> float:
-        return self.down_at + self.down_for
-
     def __str__(self) -> str:
         how = "hangs" if self.hang else "is down"
-        down = f"{how} from {spell(self.down_at)} to {spell(self._up_at)}" if self.down_for else "stays up"
+        down = f"{how} from {spell(self.down_at)} to {spell(outage_end(self))}" if self.down_for else "stays up"
         return (
             f"{counted(self.clients, 'client')} {_arriving(self.spread)}."
             f" The service takes {self.capacity:,.10g}/s, and {down}."
@@ -190,6 +186,11 @@ class Fleet:
 
 
 Workload = Outage | Fleet
+
+
+def outage_end(outage: Outage) -> float:
+    """When the service is back."""
+    return outage.down_at + outage.down_for
 
 
 def _arriving(spread: float) -> str:

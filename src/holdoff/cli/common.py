@@ -1,0 +1,14 @@
+"""What the subcommands share."""
+
+import argparse
+import sys
+
+from holdoff.core.failure import printable
+
+
+def print_error(message: str) -> None:
+    print(f"holdoff: {printable(message)}", file=sys.stderr)
+
+
+def add_config_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="the policy file (default: $HOLDOFF_CONFIG, if it is set)")
