@@ -16,7 +16,7 @@ __all__ = ["MeshTracker", "read_failure"]
 
 
 def read_failure(failure: MeshFailure | SupervisionError) -> Failure | None:
-    """`actor:Failed` or `actor:Stopped`, caused by its process's `signal:` or `exit:`.
+    """Read a report as `actor:Failed` or `actor:Stopped`, caused by its process's `signal:` or `exit:`.
 
     None for Monarch's hidden `logger` and `setup` meshes, whose reports repeat those of the actors beside them.
     """
@@ -48,7 +48,7 @@ class MeshTracker:
         return f"{name}_attempt{self.attempt}"
 
     def progress(self) -> None:
-        """This attempt has done real work."""
+        """Note that this attempt has done real work."""
         self._tracker.progress(self._key, self.attempt)
 
     def failed(self, failure: MeshFailure | SupervisionError) -> Decision | None:

@@ -75,7 +75,7 @@ class ProcessLauncher:
         }
 
     async def launch(self, key: str, attempt: int) -> None:
-        """Raises the `OSError` of a command that cannot be started, such as `FileNotFoundError`."""
+        """Start the attempt, at most once. Raises the `OSError` of a command that cannot be started."""
         command = _arguments(self._command(key) if callable(self._command) else self._command)
         log = self._log(key) if self._log else None
         while not await asyncio.to_thread(self._try_launch, key, attempt, command, log):
@@ -92,7 +92,7 @@ class ProcessLauncher:
         return KeyFolder(self._directory / f"{re.sub('[^A-Za-z0-9]+', '_', key[:40])}-{digest}")
 
     def _try_launch(self, key: str, attempt: int, command: list[str], log: Text | None) -> bool:
-        """False if someone else has the lock."""
+        """Start the attempt under the key's lock. False if someone else has the lock."""
         folder = self._folder(key)
         with folder.locked() as lock:
             if lock is None:
@@ -180,6 +180,8 @@ class ProcessLauncher:
 
 
 class KeyFolder:
+    """One key's files, as the module's docstring lists them."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -190,7 +192,7 @@ class KeyFolder:
         return self.path / f"{attempt}.requests"
 
     def files(self) -> dict[Path, int]:
-        """With the attempt that each belongs to."""
+        """The attempts' files, each with the attempt that it belongs to."""
         try:
             names = os.listdir(self.path)
         except FileNotFoundError:
@@ -198,6 +200,7 @@ class KeyFolder:
         return {self.path / name: int(match[1]) for name in names if (match := re.match(r"([0-9]+)\.", name))}
 
     def fence(self) -> int:
+        """The last attempt that was discarded, or 0."""
         return max((n for file, n in self.files().items() if file.suffix == ".discarded"), default=0)
 
     def read(self, attempt: int) -> dict[str, Any] | None:
@@ -216,7 +219,7 @@ class KeyFolder:
         return record
 
     def returncode(self, attempt: int) -> int | None:
-        """None unless it is known. A damaged record must not stand in the way of a discard."""
+        """The attempt's return code, or None. A damaged record gives None, so that it cannot block a discard."""
         try:
             return (self.read(attempt) or {}).get("returncode")
         except StateError:
@@ -239,7 +242,7 @@ class KeyFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[int | None]:
-        """The lock's descriptor, or None if someone else has the lock."""
+        """Try to hold the folder's lock. Yields its descriptor, or None if someone else has it."""
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)

@@ -32,6 +32,8 @@ _LONGEST_SOCKET_DIRECTORY = 60  # a socket's whole path must fit in about 100 by
 
 
 class Keeper:
+    """Starts one child, passes signals to it, and records its progress and its end."""
+
     def __init__(self, spec: dict[str, Any], notify: socket.socket) -> None:
         self.spec, self.notify = spec, notify
         self.record = {"version": RECORD_VERSION, "key": spec["key"], "attempt": spec["attempt"]}
@@ -101,6 +103,7 @@ class Keeper:
                 self.serve(0.2)
 
     def serve(self, timeout: float | None) -> None:
+        """Wait up to `timeout`, then handle the requests, signals and sd_notify messages that have come."""
         select.select([self.requests, self.notify.fileno()], [], [], timeout)
         with contextlib.suppress(BlockingIOError):
             while True:
@@ -200,7 +203,7 @@ def own_children() -> Iterator[int]:
 
 
 def die_with_keeper(death_pipe: tuple[int, int]) -> None:
-    """Called in the child. On Linux, the kernel then kills its group when the keeper's pipe closes."""
+    """On Linux, have the kernel kill the child's group when the keeper's pipe closes. Called in the child."""
     if sys.platform == "linux":
         for end in death_pipe:
             fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
@@ -228,7 +231,7 @@ def notify_socket() -> Iterator[socket.socket]:
 
 
 def main(spec_fd: int, reply_fd: int, lock_fd: int) -> None:
-    """The key's lock is held until the child has started, or has failed to, even if the controller dies."""
+    """Start the child and supervise it. The key's lock is held through the start, even if the controller dies."""
 
     def reply(error: OSError | None) -> None:
         with contextlib.suppress(BrokenPipeError), open(reply_fd, "w", encoding="ascii") as file:

@@ -84,7 +84,7 @@ class SqliteStore:
         await asyncio.get_running_loop().run_in_executor(self._thread, self._disconnect)
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """Locks are waited for here and not in the thread, so a blocked write holds up no read."""
+        """Run `work` in the database's thread. Locks are waited for here, so a blocked write holds up no read."""
         loop, give_up_at = asyncio.get_running_loop(), time.monotonic() + self._timeout
         while True:
             try:

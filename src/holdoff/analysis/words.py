@@ -14,7 +14,7 @@ def number(value: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    """Exact, where `values.spell` would round."""
+    """Seconds as text, exactly, where `values.spell` would round."""
     spelt = values.spell(seconds)
     return spelt if values.duration(spelt) == seconds else f"{number(seconds)}s"
 
@@ -41,7 +41,7 @@ def listing(items: Iterable[str]) -> str:
 
 
 def wrap(text: str) -> list[str]:
-    """As the lines of an indented paragraph."""
+    """The text as the lines of an indented paragraph."""
     return textwrap.TextWrapper(WIDTH, "  ", "    ", break_long_words=False, break_on_hyphens=False).wrap(
         printable(text)
     )

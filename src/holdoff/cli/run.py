@@ -89,7 +89,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _take_command_after_dashes(parser: argparse.ArgumentParser) -> None:
-    """argparse would drop a `--` of the command's own, and exit with 2, which could be the command's status."""
+    """Keep all after the first `--` as the command, and exit with 125 on bad usage.
+
+    argparse would drop a `--` of the command's own, and exit with 2, which could be the command's status.
+    """
     parse_options = parser.parse_known_args
 
     def parse(argv: Sequence[str], namespace: None = None) -> tuple[Any, list[str]]:
@@ -112,6 +115,7 @@ def _take_command_after_dashes(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def _sole_supervisor(path: str, directory: str) -> Iterator[None]:
+    """Hold the state's lock, or raise if another `holdoff run` has it."""
     import fcntl
 
     with contextlib.suppress(FileExistsError):

@@ -27,6 +27,8 @@ class _HungUp(Exception):
 
 
 class Child(ProcessLauncher):
+    """A launcher of the one command, which gets our standard input and whose exit status is kept."""
+
     _stdin = None
     status: int | None = None  # of the last attempt that was discarded, as a shell would give it
     hung_up = 0  # the last attempt that was sent SIGHUP
@@ -57,7 +59,7 @@ class Child(ProcessLauncher):
 
 
 class Supervisor:
-    """It is also the reconciler's store. The caller makes sure that nobody else uses the file."""
+    """Runs the command, and is its reconciler's store. The caller makes sure that nobody else uses the file."""
 
     def __init__(self, policy: Policy, path: str, child: Child, *, revive: bool) -> None:
         self._path, self._child = path, child
@@ -78,7 +80,7 @@ class Supervisor:
         return True
 
     async def run(self) -> None:
-        """Until the work has ended, or a signal has stopped it. No child is left."""
+        """Supervise until the work has ended, or a signal has stopped it. No child is left."""
         loop = asyncio.get_running_loop()
         handled = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]  # nohup holds
         with contextlib.ExitStack() as stack:
@@ -117,7 +119,7 @@ class Supervisor:
                     return 0.0
 
     async def _stop(self) -> None:
-        """An attempt that was told to stop neither failed nor finished: only its number is used up."""
+        """Wait for the child to end, and discard it. It neither failed nor finished: only its number is used up."""
         state, n = self.state, self.state.attempt
         self._child.status = None
         if not state.decision.final and self._child.folder.record(n).exists():
@@ -131,7 +133,7 @@ class Supervisor:
             await self._pause(_POLL)
 
     async def _pause(self, seconds: float) -> None:
-        """Signals are forwarded only here, so none can slip between a decision to launch and the launch."""
+        """Sleep, then forward signals. Only this does, so none slips between a decision to launch and the launch."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._woken.wait(), seconds)
         self._woken.clear()

@@ -30,7 +30,7 @@ _OPEN = ("python", "pod", "actor", "launch", "gave_up")
 
 
 def parse(code: str) -> tuple[str, str]:
-    """The namespace and the name. A name that its namespace does not have is a `ValueError`."""
+    """Split a code into its namespace and name. A name that its namespace does not have is a `ValueError`."""
     namespace, colon, name = code.partition(":")
     if not colon:
         if re.fullmatch(r"\s*[1-5](\d\d|xx)\s*", code, re.IGNORECASE):
@@ -45,7 +45,7 @@ def parse(code: str) -> tuple[str, str]:
 
 
 def canonical(code: str) -> str:
-    """`grpc:UNAVAILABLE` for `unavailable` or `grpc:14`. A code that cannot be parsed stays as it is."""
+    """The one spelling of a code: `grpc:UNAVAILABLE` for `grpc:14`. One that cannot be parsed stays as it is."""
     try:
         return ":".join(parse(code))
     except ValueError:
@@ -53,7 +53,7 @@ def canonical(code: str) -> str:
 
 
 def refuse_misspelt(namespace: str, name: str) -> None:
-    """Anyone may invent a namespace, but `grcp:UNAVAILABLE` is a slip that would never match."""
+    """Raise for a slip such as `grcp:UNAVAILABLE`, which would never match. Other new namespaces are allowed."""
     if namespace in _CLOSED + _OPEN:
         return
     close = values.nearest(namespace, _CLOSED, cutoff=0.75) or values.nearest(namespace, _OPEN, cutoff=0.8)

@@ -89,6 +89,7 @@ class Pattern:
 
 
 def parse(given: PatternLike) -> Pattern | Predicate:
+    """Turn text, an exception class or a status enum into a `Pattern`. A predicate stays as it is."""
     if isinstance(given, Pattern):
         return given
     if isinstance(given, enum.Enum):
@@ -126,10 +127,12 @@ def _parse_text(given: str) -> Pattern:
 
 
 def class_code(cls: type) -> str:
+    """The name that a class has in a `python:` code."""
     return cls.__name__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__name__}"
 
 
 def class_names(cls: type) -> tuple[str, ...]:
+    """The dotted names of a class and its bases, nearest first."""
     return tuple(f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__[:-1])
 
 

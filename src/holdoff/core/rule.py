@@ -73,6 +73,7 @@ class Rule:
     )
 
     def sees(self, kind: str) -> bool:
+        """Whether the rule votes on failures of this kind."""
         return kind not in self.exempt and (self.only is None or kind in self.only)
 
     def after_progress(self, memory: Any, ran_for: float) -> Memory:
@@ -80,7 +81,7 @@ class Rule:
         return memory  # type: ignore[no-any-return]
 
     def vote(self, memory: Any, turn: Turn) -> tuple[Memory, Vote]:
-        """For a failure that the rule sees: its new memory, and `Exceeded`, seconds to wait, or None."""
+        """Judge a failure that the rule sees. Returns its new memory, and `Exceeded`, seconds to wait, or None."""
         return memory, None
 
     def cutoff(self) -> float | None:
@@ -89,7 +90,7 @@ class Rule:
 
 
 def memory_key(rule: Rule) -> str:
-    """Where a rule's memory is kept. The type is part of it, so a rule that changes type does not misread its past."""
+    """The key of a rule's memory. It includes the type, so a rule that changes type does not misread its past."""
     type_name = _default_name(rule)
     return type_name if values.fold(rule.name) == type_name else f"{values.fold(rule.name)}:{type_name}"
 

@@ -40,7 +40,7 @@ class SettingError(ValueError):
 
 
 def named(setting: str, parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`parse`, with the setting's name in its errors."""
+    """Wrap `parse` so that its errors name the setting."""
 
     def parse_named(value: Any) -> Any:
         try:
@@ -93,7 +93,7 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> str:
 
 
 def number(value: float | str) -> float:
-    """A finite number, zero or more."""
+    """Parse a finite number, zero or more."""
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -125,7 +125,7 @@ def positive_count(value: int | str) -> int:
 
 
 def share(value: float | str) -> float:
-    """A number, or a percentage such as `20%`."""
+    """Parse a number, or a percentage such as `20%`."""
     if isinstance(value, str) and value.strip().endswith("%"):
         return number(value.strip()[:-1]) / 100
     return number(value)

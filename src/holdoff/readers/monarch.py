@@ -21,7 +21,7 @@ _RAISED = re.compile(r"^    .*\n  ([A-Za-z_][\w.]*)(?:: (.*))?$", re.MULTILINE)
 
 
 def read_mesh_failure(failure: Any) -> Failure | None:
-    """None for the meshes that Monarch hides in a process. Its death is reported for the user's meshes too."""
+    """Read a `MeshFailure`. None for Monarch's hidden meshes, whose deaths are reported for the user's too."""
     report, mesh = failure.report(), mesh_of(failure)
     return None if mesh in ("logger", "setup") and _HIDDEN.match(report) else _read_report(report, mesh)
 
@@ -52,7 +52,7 @@ def _read_report(report: str, mesh: str) -> Failure:
 
 
 def _read_exception(name: str, message: str) -> Failure:
-    """`sys.exit(3)` in an actor ends the actor and spares its process, but means what exiting would."""
+    """The failure for an actor's exception. `sys.exit(3)` spares the process, but is still read as `exit:3`."""
     if name == "SystemExit" and re.fullmatch(r"[0-9]{0,10}", message):
         return Failure(f"exit:{int(message or 0)}", "SystemExit")
     return Failure(f"python:{name}", message)

@@ -48,6 +48,7 @@ def read_pod(pod: Any, *, patience: values.Duration = 180, now: float | None = N
 
 
 def _start_failure(pod: Any, patience: float, now: float) -> Failure | None:
+    """The failure of a container that cannot start, or None while it may yet."""
     # Containers start in turn, so one has been waiting only since the last of the others moved.
     moves = [_time(pod, "metadata", "creationTimestamp"), _time(pod, "status", "startTime")]
     moves += [_finished_at(container) or _started_at(container) for container in _containers(pod)]
@@ -62,6 +63,7 @@ def _start_failure(pod: Any, patience: float, now: float) -> Failure | None:
 
 
 def _disruption(pod: Any, cause: Failure | None) -> Failure | None:
+    """The failure of a pod that was evicted, preempted or deleted, unless that only cleaned up after `cause`."""
     code, message, at = "pod:Deleted", "", _deleted_at(pod)
     for condition in _get(pod, "status", "conditions") or ():
         if _get(condition, "type") == "DisruptionTarget" and _get(condition, "status") == "True":
@@ -74,7 +76,7 @@ def _disruption(pod: Any, cause: Failure | None) -> Failure | None:
 
 
 def _own_failure(pod: Any) -> Failure | None:
-    """What the pod's node says of it."""
+    """The failure that the pod's node reports, if any."""
     # ContainerStatusUnknown comes with a made-up exit code of 137.
     failed = [
         container
@@ -102,7 +104,7 @@ def _exit(pod: Any, container: Any) -> Failure:
 
 
 def _ran_for(pod: Any) -> float | None:
-    """None unless all its main containers started, which is what phase Running means."""
+    """How long the pod ran. None unless all its main containers started, which is what phase Running means."""
     starts = [_started_at(container) for container in _main_containers(pod)]
     end = _ended_at(pod) or _deleted_at(pod)
     if not starts or not all(starts) or end is None:

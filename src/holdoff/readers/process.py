@@ -8,7 +8,7 @@ from holdoff.core.failure import Failure
 
 
 def read_exit(returncode: int, *, where: str = "") -> Failure | None:
-    """`exit:N`, or `signal:NAME` for a negative code as `subprocess` reports a kill. None for 0."""
+    """The failure for a return code: `exit:N`, or `signal:NAME` for `subprocess`'s negative one. None for 0."""
     if returncode >= 0:
         return Failure(f"exit:{returncode}", where=where) if returncode else None
     try:

@@ -27,7 +27,7 @@ class ApiError(FailureError):
         self.about = about  # the name of the object that the server blames
 
     def is_absence_of(self, name: str) -> bool:
-        """A 404 may also mean a resource type that is not installed, or a proxy with nothing behind it."""
+        """Whether the object does not exist. A 404 may also mean a missing resource type, or an empty proxy."""
         return self.failure.code == "http:404" and self.about == name
 
 
@@ -62,7 +62,7 @@ class Api:
         raise ApiError(failure, about)
 
     async def get(self, collection: str, name: str) -> Json | None:
-        """None only if the server says that this object does not exist. No cache is asked."""
+        """Read an object, past any cache. None only if the server says that this object does not exist."""
         try:
             return await self.request("GET", f"{collection}/{name}")
         except ApiError as error:

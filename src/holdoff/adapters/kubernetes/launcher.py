@@ -107,12 +107,12 @@ class PodLauncher:
         return found is not None and found["metadata"]["uid"] == pod["metadata"]["uid"]
 
     async def _patch(self, key: str, pod: Json, **patch: Json) -> None:
-        """A strategic patch removes our entry from a list by name, and leaves those of other controllers."""
+        """Apply a strategic patch, which removes our entry from a list and leaves those of other controllers."""
         patch["metadata"] = {**patch.get("metadata", {}), "uid": pod["metadata"]["uid"]}
         await self._change(key, pod, "PATCH", patch, STRATEGIC_PATCH)
 
     async def _change(self, key: str, pod: Json, method: str, body: Json, form: str = "application/json") -> None:
-        """`body` names the pod's UID, so the server refuses to apply it to a namesake."""
+        """Change a pod, unless it has gone. `body` names its UID, so the server will not apply it to a namesake."""
         try:
             await self._api.request(method, f"{_pods(key)}/{pod['metadata']['name']}", body, form)
         except ApiError:
@@ -153,7 +153,7 @@ def _pods(key: str) -> str:
 
 
 def _pod_name(key: str, attempt: int) -> str:
-    """Short enough to be a host name."""
+    """The name of an attempt's pod, short enough to be a host name."""
     stem = owner_of(key).name[:40].replace(".", "-").rstrip("-")
     return f"{stem}-{hashlib.sha256(key.encode()).hexdigest()[:10]}-{attempt}"
 

@@ -92,7 +92,7 @@ def _section(body: Json) -> Json:
 
 
 def _summary(data: str) -> Json:
-    """For `kubectl get`, and never read back. A merge patch keeps what it omits, so every field is always given."""
+    """The fields for `kubectl get`, never read back. All are always given, since a merge patch keeps what it omits."""
     try:
         state = State.from_json(data)
     except StateError:

@@ -88,6 +88,7 @@ class Adversary:
         return frozenset(filter(rule.sees, self.kinds))
 
     def is_known(self, kind: str) -> bool:
+        """Whether every rule that sees the kind can be analysed."""
         return not any(rule.sees(kind) for rule in self.unknown_rules)
 
     def paces(self, kind: str) -> list[Pace]:

@@ -19,7 +19,7 @@ def total_caps(adversary: Adversary, state: State = START) -> list[Cap]:
 
 
 def find_caps(adversary: Adversary, endless: Collection[str]) -> list[Cap]:
-    """Every kind that is not endless is under at least one of them."""
+    """The caps that every run obeys. Each kind that is not endless is under at least one."""
     caps = total_caps(adversary)
     for deadline in sorted({adversary.deadline(kind) for kind in adversary.kinds} - {math.inf}):
         due = frozenset(kind for kind in adversary.kinds if adversary.deadline(kind) <= deadline)
@@ -91,7 +91,7 @@ def _adds_exactly(adversary: Adversary) -> bool:
 
 
 def _crude_cap(adversary: Adversary, kind: str) -> int:
-    """For a kind that only several rules together keep from looping.
+    """A loose cap, for a kind that only several rules together keep from looping.
 
     While the clock stands still it cannot outlast every count and schedule, or it would have been found endless.
     """

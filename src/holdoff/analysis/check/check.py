@@ -34,6 +34,7 @@ def check(policy: PolicySource, *inner: PolicySource, max_attempts: int | None =
 
 
 def enforce_max_attempts(report: Report, max_attempts: int | None) -> Report:
+    """The report, with a problem added unless its bound is within `max_attempts`."""
     if max_attempts is None:
         return report
     allowed = values.named("max_attempts", values.positive_count)(max_attempts)
@@ -45,7 +46,7 @@ def enforce_max_attempts(report: Report, max_attempts: int | None) -> Report:
 
 
 def analyse(policy: Policy, declared: Collection[str]) -> Report:
-    """`declared` holds the kinds that the policy's author called endless."""
+    """The report on one policy. `declared` holds the kinds that its author called endless."""
     adversary = Adversary(policy)
     loops, undecided = _find_loops(adversary, declared)
     caps = find_caps(adversary, endless=[*loops, *undecided])
@@ -131,7 +132,7 @@ def _problems(loops: Collection[str], undecided: Collection[str], declared: Coll
 
 
 def _refusals(policy: Policy, explained: Collection[str]) -> list[Note]:
-    """The loader's test is simpler than this one, so it refuses some policies that do end."""
+    """Warnings for kinds that cannot loop, but that the loader's simpler test refuses."""
     kinds = sorted(plan.unbounded_kinds(policy.classify, policy.rules).difference(explained))
     text = "Failures of kind {} cannot loop, but the policy will not load until a total or a deadline sees them."
     return [Note("refused", kind, text.format(kind)) for kind in kinds]

@@ -41,6 +41,7 @@ class Loop:
 
 
 def find_loop(adversary: Adversary, kind: str) -> Loop | None:
+    """The fastest way to repeat the kind for ever, or None if there is none. May raise `Undecided`."""
     if adversary.seeing(kind, TotalLimit):
         return None
     if adversary.deadline(kind) == math.inf:
@@ -95,7 +96,7 @@ def _is_free(adversary: Adversary, state: State, move: Move) -> bool:
 
 
 def _repeat(adversary: Adversary, move: Move) -> Run | None:
-    """The usual way in: make the move until every schedule is at its last wait."""
+    """A run that leads into the loop by making its move until every schedule is at its last wait."""
     times = 1 + max((pace.settles for pace in adversary.paces(move.kind)), default=0)
     state = START
     for _ in range(times):
@@ -106,7 +107,7 @@ def _repeat(adversary: Adversary, move: Move) -> Run | None:
 
 
 def _search(adversary: Adversary, goal: Move) -> Run | None:
-    """Any way in, earliest first. Other moves can help, by lining up the long waits of two schedules."""
+    """Search all runs, earliest first, for a way into the loop. Other moves can line up two schedules' long waits."""
     moves, stop, order = adversary.moves(adversary.kinds), adversary.work + SEARCH_STEPS, itertools.count(1)
     heap: list[tuple[float, int, State, Run]] = [(0.0, 0, START, [])]
     room_at: dict[Hashable, list[tuple[int, ...]]] = {}

@@ -13,7 +13,7 @@ from holdoff.core.policy import Policy
 
 
 def stack(policies: Sequence[Policy], reports: Sequence[Report]) -> Report:
-    """The outermost comes first. The attempts of the answer are the calls that reach the bottom service."""
+    """The report on policies that wrap each other, outermost first. It counts the calls to the bottom service."""
     name = ",".join(policy.name for policy in policies)
     problems = tuple(f"{report.name}: {problem}" for report in reports for problem in report.problems)
     counts = [report.max_attempts for report in reports if report.max_attempts is not None]

@@ -18,7 +18,7 @@ from holdoff.rules.limits import ConsecutiveLimit, CountLimit, Deadline, WindowL
 
 
 def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries: float) -> Iterator[Note]:
-    """`retries` bounds the whole run."""
+    """Every warning for a policy. `retries` bounds the whole run."""
     yield from _unseen_parts(policy, adversary)
     for rule in policy.rules:
         if rule not in adversary.unknown_rules and (reason := _why_idle(adversary, rule, caps, retries)):

@@ -52,7 +52,7 @@ def find_longest(adversary: Adversary, caps: list[Cap]) -> Longest:
 
 
 def _strongest_kinds(adversary: Adversary) -> list[str]:
-    """Leaves out a kind if another has the same delay rules and no further limits."""
+    """The kinds worth playing. One is left out if another has the same delay rules and no further limits."""
     rules = {kind: {rule.name for rule in adversary.seeing(kind, Rule)} for kind in adversary.kinds}
     delays = {kind: adversary.seeing(kind, Delay) for kind in adversary.kinds}
     kept: list[str] = []
@@ -84,7 +84,7 @@ class _Tail:
 
 
 def _likely_run(adversary: Adversary, counts: dict[str, int], tail: _Tail) -> Run:
-    """Each kind in turn, the earliest deadline first, with resets spread evenly."""
+    """A run that plays each kind in turn, the earliest deadline first, with resets spread evenly."""
     run: Run = []
     state, stop = START, adversary.work + PLAY_STEPS
     for kind, count in counts.items():

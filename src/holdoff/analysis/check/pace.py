@@ -17,7 +17,7 @@ def voted_wait(rule: Delay, earlier: int, draw: float, last_delay: float = 0.0) 
 
 
 def _settles_at(rule: Delay, last: float) -> int:
-    """From this many earlier failures on, every wait is the last."""
+    """The number of earlier failures from which every wait is the last."""
     if isinstance(rule, Schedule):
         return max((place + 1 for place in range(len(rule.delays)) if voted_wait(rule, place, 0.0) != last), default=0)
     return bisect.bisect_left(range(FAR), last, key=lambda earlier: voted_wait(rule, earlier, 0.0))
@@ -43,7 +43,7 @@ class Pace:
         return self.waits[min(earlier, len(self.waits) - 1)]
 
     def least_time(self, retries: int) -> float:
-        """No `retries` waits in a row take less, with the running that any resets between them need."""
+        """The least time for `retries` waits in a row, with the running that any resets between them need."""
         return self._time(retries, self.stretches(retries))
 
     def stretches(self, retries: int) -> int:

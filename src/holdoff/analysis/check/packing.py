@@ -24,7 +24,7 @@ class Packing:
 
 
 def pack(kinds: Sequence[str], caps: Iterable[Cap]) -> Packing:
-    """Every kind must be under some cap. Among equal answers, the earlier kinds get the most."""
+    """The most failures that fit under the caps, which must cover every kind. In a tie, earlier kinds get more."""
     tightest: dict[frozenset[str], int] = {}
     for capped, limit in caps:
         if capped := capped.intersection(kinds):

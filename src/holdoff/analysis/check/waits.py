@@ -12,7 +12,7 @@ from holdoff.rules.schedule import Schedule
 
 
 def longest_wait(adversary: Adversary, caps: list[Cap], retries: float) -> float:
-    """With no hints. `retries` bounds the whole run, and may be infinite, as may the answer."""
+    """The most that a run waits if no server sends a hint. `retries` bounds the run. Either may be infinite."""
     rules = _delay_rules(adversary)
     # Two bounds: every retry waits for the slowest rule, or every rule's waits are served in full.
     together = _sum_of_waits(rules, retries, 0.0)
@@ -24,7 +24,7 @@ def longest_wait(adversary: Adversary, caps: list[Cap], retries: float) -> float
 
 
 def longest_wait_with_hints(adversary: Adversary, retries: float, max_hint: float | None) -> float:
-    """When a server asks for `max_hint` every time."""
+    """The most that a run waits if a server asks for `max_hint` every time."""
     spread = max((plan_of(adversary.policy).by_kind[kind].hint_spread for kind in adversary.kinds), default=0.0)
     each = max([math.inf if max_hint is None else max_hint * (1 + spread), *map(_ceiling, _delay_rules(adversary))])
     return min(retries * each if retries and each else 0.0, _last_deadline(adversary))

@@ -17,7 +17,7 @@ from holdoff.core.values import spell
 
 @attrs.frozen
 class Explanation:
-    """Its text is the whole policy, or only the answer if there was a question about an error or a state."""
+    """What `explain` found. Its text is the whole policy, or only the answer about an error or a state."""
 
     _policy: str
     _source: str | None

@@ -18,7 +18,7 @@ _EARLIEST_UTC = 1e9  # the year 2001. Smaller times are those of a trace, or of 
 
 @attrs.frozen
 class Usage:
-    """In retries, or in seconds for a deadline. The figures are None for another package's rule."""
+    """How much of one limit is used: in retries, or seconds for a deadline. None for another package's rule."""
 
     rule: str
     used: float | None

@@ -47,7 +47,7 @@ class WaitTable:
 
 
 def wait_tables(policy: Policy) -> tuple[WaitTable, ...]:
-    """Kinds that fare the same share a table."""
+    """The tables of waits for the kinds that can occur. Kinds that fare the same share one."""
     kinds_by_table: dict[WaitTable, list[str]] = {}
     reachable = matcher_of(policy.classify).reachable()
     for kind in filter(reachable.__contains__, dict.fromkeys([*RETRIED, *sorted(reachable)])):
@@ -70,7 +70,7 @@ def _table(policy: Policy, kind: str) -> WaitTable:
 
 
 def _calling_everything(kind: str, policy: Policy) -> Policy:
-    """The same rules, without the need to invent a failure that a pattern or a predicate would give this kind."""
+    """The same rules under a table that gives every failure this kind, so that any failure will do."""
     table = {retried: ["*"] if retried == kind else [] for retried in matcher_of(policy.classify).retried}
     built_in = {retried: table.pop(retried) for retried in RETRIED}
     return Policy(Classify(**built_in, custom=table), *policy.rules, endless=True)

@@ -33,7 +33,7 @@ PREEMPTION = Category(("pod:PreemptionByScheduler", "signal:TERM"), ("preempted"
 
 
 def optional_failure(value: str | Failure | Exception | None) -> Failure | None:
-    """From a code, with `~ message` if it has one, or from an exception."""
+    """Parse a setting's failure: a code, with `~ message` if it has one, or an exception."""
     if value is None or isinstance(value, Failure):
         return value
     if isinstance(value, Exception):

@@ -25,7 +25,7 @@ class Behaviour(NamedTuple):
 
 
 class Model:
-    """Clients are known by their place in `arrivals`, which is the same for every policy."""
+    """The base of the models. A client is known by its place in `arrivals`, which is the same for every policy."""
 
     failures: dict[str, Failure]  # by the setting that gives it; only those that can occur
 
@@ -37,13 +37,13 @@ class Model:
         raise NotImplementedError
 
     def progressed(self, client: int, now: float) -> None:
-        """The attempt is doing real work."""
+        """Note that the attempt is doing real work."""
 
     def failed(self, client: int, now: float) -> None:
-        """The attempt has failed, by itself or by a time-out."""
+        """Note that the attempt has failed, by itself or by a time-out."""
 
     def ended(self, client: int, now: float, *, succeeded: bool) -> None:
-        """The work has succeeded, or been given up on."""
+        """Note that the work has succeeded, or been given up on."""
 
     def recovery(self) -> float | None:
         """The time to recover, once the run is over. None if there was nothing to recover from, or it never did."""
@@ -88,7 +88,7 @@ class Service(Model):
             self._settled_at = max(self._settled_at, now)
 
     def recovery(self) -> float | None:
-        """From the end of the outage until every client that it affected has succeeded or given up."""
+        """The time from the outage's end until every client that it affected has succeeded or given up."""
         if self._affected or not (self._outage.down_for and self._seen_back):
             return None
         return self._settled_at - self._up_at

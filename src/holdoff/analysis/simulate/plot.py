@@ -36,7 +36,7 @@ class Plottable(Protocol):
 
 
 def format_of(path: str | os.PathLike[str]) -> str:
-    """Raises at once for a file that could not be written, so that no long run is spent on it."""
+    """The format for a plot's path. Raises if it could not be written, so that no long run is spent on it."""
     file = Path(path)
     if (suffix := file.suffix[1:].lower()) not in FORMATS:
         raise ValueError(f"{file}: a plot's name must end in .png or .svg")
