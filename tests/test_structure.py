@@ -12,7 +12,6 @@ PUBLIC_PACKAGES = {"holdoff", "holdoff.cli", "holdoff.testing", "holdoff.adapter
 # Members of Flyte's controller and of a named tuple, which only share a name with something of ours.
 FOREIGN = {"holdoff.adapters.flyte uses _workers", "holdoff.adapters.kubernetes.keys uses _fields"}
 # Real uses, which still need a named interface. Never add to these.
-TOLERATED = {"holdoff.config.schema uses _UNITS", "holdoff.gates.shared.budgets uses _traffic"}
 
 
 class Source:

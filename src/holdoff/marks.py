@@ -12,7 +12,7 @@ from typing import Any
 from holdoff.core.decision import Decision
 from holdoff.core.outcome import ATTRIBUTE, GiveUp, why
 
-_STAMP, _RAISE = "_holdoff_stamp", bytes([opcode.opmap["RAISE_VARARGS"]])
+_STAMP, _RAISE = "_holdoff_stamp", opcode.opmap["RAISE_VARARGS"]
 _serials = itertools.count(1)
 latest = 0  # the serial of the latest mark
 
@@ -92,7 +92,7 @@ def _raise_site(error: BaseException) -> object:
     entry = error.__traceback__
     while entry is not None:
         code, at = entry.tb_frame.f_code, entry.tb_lasti
-        if code.co_code[at : at + 1] == _RAISE:
+        if 0 <= at < len(instructions := code.co_code) and instructions[at] == _RAISE:
             return code, at
         entry = entry.tb_next
     return None

@@ -70,8 +70,9 @@ class Origin:
 
 
 class Outline(Failure):
-    """A failure without its message, which serves for every error that a policy judges alike. It is never stored."""
+    """A failure without its message, which serves for every error that one policy judges alike. It is never stored."""
 
+    kind: str  # that the policy gives it
     fill_in: Callable[[BaseException], Failure]
 
 
@@ -105,9 +106,9 @@ def as_read(
     return failure
 
 
-def outline_of(failure: Failure, fill_in: Callable[[BaseException], Failure]) -> Outline:
+def outline_of(failure: Failure, kind: str, fill_in: Callable[[BaseException], Failure]) -> Outline:
     outline = _new(Outline)
-    _set(outline, "__dict__", {**failure.__dict__, "message": "", "fill_in": fill_in})
+    _set(outline, "__dict__", {**failure.__dict__, "message": "", "kind": kind, "fill_in": fill_in})
     return outline
 
 

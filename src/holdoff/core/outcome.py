@@ -7,7 +7,7 @@ from holdoff.core.failure import Failure
 ATTRIBUTE = "_holdoff_gave_up"
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)  # frozen classes are built faster without slots
 class GiveUp:
     """Why a policy gave up on an error. It pickles."""
 

@@ -50,7 +50,7 @@ class Admission(Request):
     ) -> None:
         self.policy, self._host = policy, host
         self.key, self.group, self.attempt = key, group, attempt
-        self.cost = 1.0
+        self.cost, self._gates = 1.0, plan_of(policy).gates or in_order(policy)
         self.gate: Gate | None = None  # that is being asked, or that holds the attempt back
         self._permits: list[tuple[Gate, Permit]] = []
         self._places: tuple[tuple[Gate, float], ...] = ()  # gates that it has yet to pass, and since when it has waited
@@ -91,7 +91,8 @@ class Admission(Request):
 
     def follow(self, policy: Policy) -> None:
         """Go on under a reloaded policy, keeping what is held of the gates that it still has."""
-        self.policy, kept = policy, set(map(id, in_order(policy)))
+        self.policy, self._gates = policy, in_order(policy)
+        kept = set(map(id, self._gates))
         self._host.lock.run(lambda keep: self._give_back(None, keep), lambda gate, permit: id(gate) in kept)
 
     def progress(self) -> None:
@@ -99,12 +100,14 @@ class Admission(Request):
             self.progressed = True
             self._host.lock.run(Admission._progress, self)
 
-    def release(self, outcome: Outcome | None) -> None:
-        """The attempt has ended so. None means that it never started after all."""
+    def release(self, outcome: Outcome | None) -> bool:
+        """The attempt has ended so, or with None never started. False if no gate needed to be told."""
         for _, permit in self._permits:
             if permit.wants_outcome or outcome is None:
-                return self._host.lock.run(self._give_back, outcome)
-        return self._permits.clear()
+                self._host.lock.run(self._give_back, outcome)
+                return True
+        self._permits.clear()
+        return False
 
     def release_after(self, kind: str, failure: Failure) -> None:
         """The attempt has failed. Progress shows a healthy service, and a fatal failure is the caller's fault."""
@@ -122,7 +125,7 @@ class Admission(Request):
 
     def _ask_ahead(self, seconds: float) -> Wait | Refusal | None:
         now = self._host.now()
-        for gate in in_order(self.policy):
+        for gate in self._gates:
             answer = self._ask([gate], ahead=True) if gate.role in _REFUSING else None
             if isinstance(answer, Refusal) and (answer.retry_after is None or answer.retry_after > seconds):
                 return self._hold_back(answer, now)
@@ -137,7 +140,7 @@ class Admission(Request):
         """Collect permits, up to the first gate that gives none."""
         now, permits, places = self._host.now(), self._permits, self._places
         if gates is None:
-            gates = plan_of(self.policy).gates or in_order(self.policy)
+            gates = self._gates
         if permits or places:
             self.woken = False
             gates = self._not_passed(gates)

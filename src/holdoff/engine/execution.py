@@ -39,22 +39,8 @@ class Execution:
     """One key's work under a policy, from its first attempt to its end. It belongs to one thread or task at a time."""
 
     __slots__ = (
-        "_answer",
-        "_has_failed",
-        "_limit",
-        "_was_held",
-        "admission",
-        "decision",
-        "group",
-        "host",
-        "is_simple",
-        "key",
-        "latest_start",
-        "number",
-        "policy",
-        "source",
-        "state",
-        "subject",
+        "_answer", "_has_failed", "_is_ungated", "_limit", "_was_held", "admission", "decision", "group", "host", "key",
+        "latest_start", "needs_time", "number", "plan", "policy", "source", "state", "subject",
     )  # fmt: skip
 
     def __init__(
@@ -69,6 +55,7 @@ class Execution:
         self.key, self.group = key, group
         self.subject = key  # what log lines call the work
         self.policy = policy = source.current
+        self.plan = plan_of(policy)
         self.state = state = state or MutableState()
         self.number = state.attempts  # of the current attempt, or else of the last
         self.latest_start = inf  # from which the next attempt would miss a deadline
@@ -78,19 +65,19 @@ class Execution:
         self._was_held = False
         self._answer: Wait | Refusal | None = None  # that the gates gave before there was an execution
         self._limit: tuple[float, float] | None = None  # when a caller's own time limit began, and its length
-        # It has no gate and no deadline, and never will, so `next` has no use for the time.
-        self.is_simple = source is policy and not (policy.gates or plan_of(policy).has_deadline)
+        self._is_ungated = source is policy and not policy.gates  # and has no time limit but the policy's own
+        self.needs_time = not self._is_ungated or self.plan.has_deadline  # or else `next` may be given any
 
     def limit_to(self, seconds: float, now: float) -> None:
         """Add a caller's own time limit for all attempts together."""
-        self._limit, self.is_simple = (now, seconds), False
+        self._limit, self._is_ungated, self.needs_time = (now, seconds), False, True
 
     def take_over(self, admission: Admission | None, answer: Wait | Refusal | None, began: float | None) -> None:
         """Go on from a driver's short cut, which asked the gates and, if they had no `answer`, started an attempt."""
         self.admission, self.state.since = admission, began
         if answer is None:
             self.number = 1
-            self.latest_start = inf if began is None else plan_of(self.policy).cutoff(None, began)
+            self.latest_start = inf if began is None else self.plan.cutoff(None, began)
         else:
             self._answer = answer
 
@@ -98,21 +85,23 @@ class Execution:
         if self.decision is not None:
             return FINISHED
         if self._has_failed:
-            if not self.is_simple and (self.policy.gates or self._limit) and (step := self._foresee(now)) is not None:
+            if not self._is_ungated and (self.policy.gates or self._limit) and (step := self._foresee(now)) is not None:
                 return step
             self._has_failed = False
             self.host.report.retried(self.policy.name, self.state, self.subject)
             return BACK_OFF
-        if self.is_simple:
+        state = self.state
+        if self._is_ungated and now < state.cutoff and (self.number or not self.needs_time):
+            self.latest_start = state.cutoff
             self.number += 1
             return START
 
-        state = self.state
         if (policy := self.policy) is not self.source:
             policy = self.policy = self.source.current
+            self.plan = plan_of(policy)
         if state.since is None and self.host.has_caller:
             state.since = now
-        self.latest_start = plan_of(policy).cutoff(state.kind, state.since)
+        self.latest_start = self.plan.cutoff(state.kind, state.since)
         if self._limit is not None:
             self.latest_start = min(self.latest_start, sum(self._limit))
         if now >= self.latest_start and (self.number or self._was_held):
@@ -125,7 +114,7 @@ class Execution:
         """Begin an attempt that has passed the gates."""
         if self.state.since is None:
             self.state.since = now
-            self.latest_start = plan_of(self.policy).cutoff(None, now)
+            self.latest_start = self.plan.cutoff(None, now)
         self.number += 1
         return START
 
@@ -212,7 +201,7 @@ class Execution:
         state, (began, limit) = self.state, self._limit or (0.0, inf)
         if not self.number:
             state.whole_failure = _OUT_OF_TIME
-        missed = plan_of(self.policy).missed(state.kind, state.since, now)
+        missed = self.plan.missed(state.kind, state.since, now)
         return self.give_up(*missed or ("deadline", now - began, float(limit)))
 
     def _finish(self, decision: Decision) -> None:

@@ -9,6 +9,7 @@ import attrs
 from holdoff.core import codes, pattern
 from holdoff.core.failure import Failure, FailureError, Origin, as_read, first_hint, origin_of, outline_of, with_origin
 from holdoff.core.outcome import ATTRIBUTE, why
+from holdoff.core.plan import Plan
 from holdoff.core.policy import Policy, plan_of
 from holdoff.marks import inner_give_up
 from holdoff.readers import grpc, http, monarch, process
@@ -62,9 +63,9 @@ def read_for(error: BaseException | Failure, policy: Policy | None, since: int =
     return _read_chain(error, _Reading(predicates, since, asker), set())
 
 
-def outline_for(error: BaseException, policy: Policy) -> Failure | None:
+def outline_for(error: BaseException, plan: Plan) -> Failure | None:
     """An `Outline` that the policy judges as it would the whole error, if there is one. It saves the reading."""
-    outlines = plan_of(policy).outlines
+    outlines = plan.outlines
     key: Any = type(error)
     if not _is_alone(error):
         return None
@@ -75,8 +76,8 @@ def outline_for(error: BaseException, policy: Policy) -> Failure | None:
             return None
         key = key, status
     if key not in outlines and len(outlines) < _MOST_OUTLINES:
-        whole = _read_alone(error)
-        outlines[key] = outline_of(whole, _read_alone) if plan_of(policy).matcher.decides_by_code(whole) else None
+        whole, matcher = _read_alone(error), plan.matcher
+        outlines[key] = outline_of(whole, matcher.kind(whole), _read_alone) if matcher.decides_by_code(whole) else None
     return outlines.get(key)
 
 

@@ -47,7 +47,7 @@ class TotalLimit(Rule):
 
     def vote(self, memory: None, turn: Turn) -> tuple[Memory, Vote]:
         # It keeps no count of its own, so a cap that is added later applies to history already stored.
-        count = sum(turn.tallies.values()) if self.only is None and not self.exempt else total_count(self, turn.tallies)
+        count = total_count(self, turn.tallies)
         return None, Exceeded(count, self.retries) if count > self.retries else None
 
 
@@ -108,9 +108,9 @@ def seconds_used(rule: Deadline, state: State, now: float) -> float:
 def total_count(rule: TotalLimit, tallies: Mapping[str, int]) -> int:
     """How many of the work's failures count towards the total."""
     count = 0
-    for kind, tally in tallies.items():
-        if rule.sees(kind):
-            count += tally
+    for kind in tallies:
+        if (rule.only is None and not rule.exempt) or rule.sees(kind):  # the first test saves a call
+            count += tallies[kind]
     return count
 
 

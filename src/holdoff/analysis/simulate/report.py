@@ -6,8 +6,7 @@ from typing import Any
 
 import attrs
 
-from holdoff.analysis.simulate.result import GateUse as GateUse
-from holdoff.analysis.simulate.result import Result as Result
+from holdoff.analysis.simulate.result import Result
 from holdoff.analysis.simulate.workloads import Fleet, Workload
 from holdoff.analysis.words import counted
 from holdoff.core.classify import ENDING

@@ -8,7 +8,8 @@ from random import Random
 
 from holdoff.analysis.simulate.drivers import Calls, Queue
 from holdoff.analysis.simulate.models import Cluster, Service
-from holdoff.analysis.simulate.report import GateUse, Result, Simulation
+from holdoff.analysis.simulate.report import Simulation
+from holdoff.analysis.simulate.result import GateUse, Result
 from holdoff.analysis.simulate.workloads import Fleet, Outage, Workload
 from holdoff.analysis.simulate.world import Client, World
 from holdoff.core import values

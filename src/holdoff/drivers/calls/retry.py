@@ -7,7 +7,7 @@ wait or a failure. They reach shared objects through modules, since cloudpickle 
 import functools
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from holdoff import clock, marks
 from holdoff.core.backoff import Backoff
@@ -83,13 +83,17 @@ def retry(
     return decorate
 
 
-class _Calls(NamedTuple):
+class _Calls:
     """What all calls of one decorated function share."""
 
-    source: PolicySource
-    options: Options
-    name: str | None
-    group: Function | None
+    def __init__(self, source: PolicySource, options: Options, name: str | None, group: Function | None) -> None:
+        self.source, self.options, self.name, self.group = source, options, name, group
+
+    def is_live(self) -> bool:
+        return self.source is not self.source.current
+
+    def may_have_deadline(self) -> bool:
+        return self.is_live() or plan_of(self.source.current).has_deadline
 
     def new_run(self, arguments: Arguments) -> Run:
         return Run(self.source, self.options, self.name, self.group and self.group(*arguments[0], **arguments[1]))
@@ -109,37 +113,35 @@ class _Calls(NamedTuple):
 
 
 def _wrap_async(function: Function, calls: _Calls) -> Function:
-    source, options, name, group = calls
-    live = source is not source.current
-    timed = live or plan_of(source.current).has_deadline
+    source, live, timed = calls.source, calls.is_live(), calls.may_have_deadline()
     quick: Policy | None = None  # the policy, once it is known to allow the short cut
 
     async def retrying(*args: Any, **kwargs: Any) -> Any:
         nonlocal quick
         policy: Any = source.current if live else source
         if policy is not quick:
-            if options.read_result or policy.attempt_timeout or policy.progress_timeout:
+            if calls.options.read_result or policy.attempt_timeout or policy.progress_timeout:
                 return await call_async(calls.new_run((args, kwargs)), function, (args, kwargs))
             quick = policy
-        began, last_mark = clock.current.now() if timed else None, marks.latest
-        admission = answer = None
+        began, last_mark, admission = clock.current.now() if timed else None, marks.latest, None
         try:
             if policy.gates:
-                admission = Admission(policy, hosts.CALL, name, group and group(*args, **kwargs))
-                answer = admission.ask()
-            if answer is None:
-                try:
-                    value = await function(*args, **kwargs)
-                except Exception as error:
-                    first = error
-                else:
-                    if admission is not None:
-                        admission.release(SUCCESS)
-                    return value
-            run = calls.after_short_cut((args, kwargs), admission, answer, began, last_mark)
-            if answer is None:
-                run.raised(first)
-                del first
+                admission = Admission(policy, hosts.CALL, calls.name, calls.group and calls.group(*args, **kwargs))
+                if (answer := admission.ask()) is not None:
+                    run = calls.after_short_cut((args, kwargs), admission, answer, began, last_mark)
+                    return await call_async(run, function, (args, kwargs))
+            try:
+                if admission is None:
+                    return await function(*args, **kwargs)
+                value = await function(*args, **kwargs)
+            except Exception as error:
+                first = error
+            else:
+                admission.release(SUCCESS)
+                return value
+            run = calls.after_short_cut((args, kwargs), admission, None, began, last_mark)
+            run.raised(first)
+            del first
             return await call_async(run, function, (args, kwargs))
         except BaseException:
             if admission is not None:
@@ -150,10 +152,8 @@ def _wrap_async(function: Function, calls: _Calls) -> Function:
 
 
 def _wrap_sync(function: Function, calls: _Calls) -> Function:
-    source, options, name, group = calls
+    source, live, timed = calls.source, calls.is_live(), calls.may_have_deadline()
     refuse_async_limiter(source.current)
-    live = source is not source.current
-    timed = live or plan_of(source.current).has_deadline
     quick: Policy | None = None  # the policy, once it is known to allow the short cut
     plain_type: type | None = None  # of the last result that was not awaitable
     as_async: Function | None = None  # once one was
@@ -165,13 +165,13 @@ def _wrap_sync(function: Function, calls: _Calls) -> Function:
             if as_async is not None:
                 return as_async(*args, **kwargs)
             refuse_async_limiter(policy)
-            if options.read_result:
+            if calls.options.read_result:
                 return drive(calls.new_run((args, kwargs)), (args, kwargs))
             quick = policy
         began, last_mark, admission = clock.current.now() if timed else None, marks.latest, None
         try:
             if policy.gates:
-                admission = Admission(policy, hosts.CALL, name, group and group(*args, **kwargs))
+                admission = Admission(policy, hosts.CALL, calls.name, calls.group and calls.group(*args, **kwargs))
                 if (answer := admission.ask()) is not None:
                     return drive(
                         calls.after_short_cut((args, kwargs), admission, answer, began, last_mark), (args, kwargs)

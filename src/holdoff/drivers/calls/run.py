@@ -68,7 +68,7 @@ class Run(Execution):
         """Wait until the next attempt may start. False once the work has ended."""
         if self.source is not self.policy:
             refuse_async_limiter(self.source.current)  # a reload can bring one
-        while (step := self.next(0.0 if self.is_simple else clock.current.now())) is not START:
+        while (step := self.next(clock.current.now() if self.needs_time else 0.0)) is not START:
             if step is BACK_OFF:
                 delay = self.state.delay
                 if self.options.on_retry is not None:
@@ -77,7 +77,8 @@ class Run(Execution):
                 if delay:
                     (self.stop or clock.current).sleep(delay)
             elif step is FINISHED:
-                refuse_awaitable(self.announce())
+                if self.decision is not SUCCEEDED:
+                    refuse_awaitable(self.announce())
                 return False
             else:
                 self._wait_at_gate(step, blocking=True)
@@ -86,7 +87,7 @@ class Run(Execution):
         return True
 
     async def begin_async(self) -> bool:
-        while (step := self.next(0.0 if self.is_simple else clock.current.now())) is not START:
+        while (step := self.next(clock.current.now() if self.needs_time else 0.0)) is not START:
             if step is BACK_OFF:
                 delay = self.state.delay
                 if self.options.on_retry is not None:
@@ -161,7 +162,7 @@ class Run(Execution):
         self.last, self.last_raised = error, True
         try:
             # Gates are told of the whole failure. Otherwise it is read only if a hook, a log or a rule asks.
-            if self.admission is None and ran_for is None and (failure := outline_for(error, self.policy)) is not None:
+            if self.admission is None and ran_for is None and (failure := outline_for(error, self.plan)) is not None:
                 self.state.source = error
             else:
                 failure = read_for(error, self.policy, self.last_mark)

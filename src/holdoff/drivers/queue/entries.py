@@ -90,6 +90,8 @@ def _shared(counts: tuple[Any, ...]) -> tuple[Any, ...]:
 class Entries(dict[Hashable, Entry]):
     """The entries by key, up to `max_size` of them. `changed` is set whenever the queue may have fallen quiet."""
 
+    __slots__ = ("_changed", "_closed", "max_size", "scheduler", "want_room")
+
     def __init__(self, scheduler: Scheduler[Entry], max_size: int, changed: asyncio.Event) -> None:
         self.scheduler, self.max_size, self._changed = scheduler, max_size, changed
         self.want_room: OrderedDict[asyncio.Event, None] = OrderedDict()

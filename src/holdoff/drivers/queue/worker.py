@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable
+from math import nan
 from typing import Any, NamedTuple
 
 from opentelemetry import context as tracing
@@ -56,6 +57,7 @@ class Worker:
         self.committed = self._cancelled = False
         # Of an attempt on the short cut.
         self._admission: Admission | None = None
+        self._spare: Admission | None = None  # the last, if no gate keeps track of it
         self._began: float | None = None
 
     def cancel(self) -> None:
@@ -125,7 +127,10 @@ class Worker:
             return False
         policy = self._policy
         if policy.gates:
-            admission = self._admission = Admission(policy, hosts.QUEUE, entry.key, entry.group)
+            if (admission := self._spare) is None or admission.policy is not policy:
+                admission = Admission(policy, hosts.QUEUE)
+            self._admission, self._spare = admission, None
+            admission.key, admission.group, admission.started_at = entry.key, entry.group, nan
             if (answer := admission.ask()) is not None:
                 self._execution(entry, answer)
                 return False
@@ -141,7 +146,7 @@ class Worker:
         if self._watchdog.task is not None:
             self._watchdog.release()
         if self._admission is not None:
-            self._admission.release(SUCCESS)
+            self._spare = None if self._admission.release(SUCCESS) else self._admission
             self._admission = None
         elif entry.execution is not None:
             entry.execution.succeeded()

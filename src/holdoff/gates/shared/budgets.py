@@ -11,7 +11,7 @@ from typing import ClassVar
 import attrs
 
 from holdoff.core import values
-from holdoff.gates.budget import GrpcBudget, Paid, RetryBudget, TokenCount
+from holdoff.gates.budget import GrpcBudget, Paid, RetryBudget, TokenCount, Traffic
 from holdoff.gates.protocol import LOCK, Answer, Outcome, Permit, Request
 from holdoff.gates.shared import scripts
 from holdoff.gates.shared.gate import PENDING, Question, SharedGate
@@ -61,14 +61,18 @@ def fallback_floor(value: float | str | None) -> float | None:
     return None if value is None else values.rate(value)
 
 
-class _FirstAttempt(Permit):
-    def __init__(self, budget: "SharedRetryBudget") -> None:
-        self._budget = budget
+class _FirstAttempts(Permit):
+    """Those that the server has not heard of, and the permit of each."""
+
+    wants_outcome = False
+
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic, self.unreported = traffic, 0  # below 0 if some that were reported never started
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
         if outcome is None:
-            self._budget._traffic.release(request, None, now)
-            self._budget._unreported -= 1
+            self._traffic.release(request, None, now)
+            self.unreported -= 1
 
 
 @attrs.define(eq=False, slots=False, field_transformer=values.settings)
@@ -88,15 +92,17 @@ class SharedRetryBudget(_SharedBudget, RetryBudget):
         metadata={"doc": "Each process's own floor while the server is lost. The default is the whole floor."},
     )
 
-    _unreported: int = attrs.field(init=False, repr=False, default=0)  # first attempts; below 0 if some never started
+    _firsts: _FirstAttempts = attrs.field(
+        init=False, repr=False, default=attrs.Factory(lambda self: _FirstAttempts(self._traffic), takes_self=True)
+    )
     _spares: deque[float] = attrs.field(init=False, repr=False, factory=deque)  # when each was given back
 
     def admit(self, request: Request, now: float) -> Answer:
         if request.attempt == 1:
             super().admit(request, now)
-            self._unreported += 1
+            self._firsts.unreported += 1
             self._report_soon(request)
-            return _FirstAttempt(self)
+            return self._firsts
         while self._spares and request not in self._questions:
             if now - self._spares.popleft() < _SPARE_SECONDS:
                 return Paid(self._spares.append)
@@ -111,7 +117,8 @@ class SharedRetryBudget(_SharedBudget, RetryBudget):
         return RetryBudget(self.ratio, self.floor, self.window, name=self.name)
 
     def _take_news(self, wants_retry: bool) -> tuple[float, ...]:
-        firsts, self._unreported = max(0, self._unreported), min(0, self._unreported)
+        firsts = max(0, self._firsts.unreported)
+        self._firsts.unreported -= firsts
         return int(wants_retry), firsts
 
     def _script_settings(self) -> tuple[float, ...]:
