@@ -1,3 +1,4 @@
+import asyncio
 import os
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from holdoff.testing import VirtualClock
+from tests.support import LOOP
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -21,6 +23,24 @@ def no_settings_from_outside(monkeypatch):
         if name.startswith(("HOLDOFF_", "_F_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "*")
+
+
+@pytest.fixture(autouse=True)
+def event_loops(monkeypatch):
+    """Every loop that a test makes is of the sort that TEST_LOOP names. A virtual clock's own cannot be uvloop's."""
+    if LOOP == "uvloop":
+        import uvloop
+
+        monkeypatch.setattr(asyncio.events, "new_event_loop", uvloop.new_event_loop)
+    elif LOOP == "eager":
+
+        def make_eager(loop, make=asyncio.BaseEventLoop.__init__):
+            make(loop)
+            loop.set_task_factory(asyncio.eager_task_factory)
+
+        monkeypatch.setattr(asyncio.BaseEventLoop, "__init__", make_eager)
+    elif LOOP != "plain":
+        pytest.fail(f"TEST_LOOP is {LOOP!r}; it may be plain, eager or uvloop")
 
 
 @pytest.fixture

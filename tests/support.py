@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import holdoff
 from holdoff import Backoff, Classify, Failure, FailureError, Policy, TotalLimit
 from holdoff.gates import protocol
 
+LOOP = os.environ.get("TEST_LOOP", "plain")  # or eager, or uvloop
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
 

@@ -11,7 +11,6 @@ SRC = Path(__file__).parent.parent / "src"
 PUBLIC_PACKAGES = {"holdoff", "holdoff.cli", "holdoff.testing", "holdoff.adapters.grpc", "holdoff.adapters.kubernetes"}
 # Members of Flyte's controller and of a named tuple, which only share a name with something of ours.
 FOREIGN = {"holdoff.adapters.flyte uses _workers", "holdoff.adapters.kubernetes.keys uses _fields"}
-# Real uses, which still need a named interface. Never add to these.
 
 
 class Source:
@@ -125,7 +124,7 @@ def test_the_source_is_found(holdoff):
 
 
 def test_no_module_uses_the_underscored_names_of_another(holdoff):
-    assert set(private_uses(holdoff)) - FOREIGN - TOLERATED == set()
+    assert set(private_uses(holdoff)) - FOREIGN == set()
 
 
 def test_imports_form_no_cycle(holdoff):

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 from dataclasses import dataclass
 
 import pytest
@@ -12,10 +11,7 @@ from tests.contract import differences
 from tests.contract.gates import GATES
 from tests.contract.rig import Rig, TooLate
 from tests.contract.situations import SITUATIONS, Situation
-
-LOOP = os.environ.get("CONTRACT_LOOP", "plain")
-if LOOP not in ("plain", "eager", "uvloop"):
-    raise ValueError(f"CONTRACT_LOOP is {LOOP!r}; it may be plain, eager or uvloop")
+from tests.support import LOOP
 
 VIRTUAL_SOON = 0.5  # under the second after which a spent budget lets one retry through anyway
 MOST_TURNS = 200
@@ -90,18 +86,16 @@ class Case:
     def _play_in_time(self, turns):
         if self.virtual:
             with VirtualClock() as clock:
-                run = clock.run if self.loop_is_virtual else run_in_real_time
+                run = clock.run if self.loop_is_virtual else asyncio.run
                 return run(self._play(clock, VIRTUAL_SOON, turns))
         for stretch in (1, 4, 16):
             try:
-                return run_in_real_time(self._play(None, stretch * self.driver.soon, turns))
+                return asyncio.run(self._play(None, stretch * self.driver.soon, turns))
             except TooLate:
                 pass
-        return run_in_real_time(self._play(None, 64 * self.driver.soon, turns))
+        return asyncio.run(self._play(None, 64 * self.driver.soon, turns))
 
     async def _play(self, clock, soon, turns):
-        if LOOP == "eager":
-            asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
         rig = Rig(self, clock, soon, turns)
         try:
             async with rig.stack:
@@ -112,14 +106,6 @@ class Case:
                 failure.add_note(f"cancelled after {turns} turns")
             raise
         return over
-
-
-def run_in_real_time(main):
-    if LOOP == "uvloop":
-        import uvloop
-
-        return uvloop.run(main)
-    return asyncio.run(main)
 
 
 def cases(drivers, gates=GATES):

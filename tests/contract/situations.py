@@ -192,11 +192,10 @@ async def a_waiting_item_holds_no_worker(rig):
     for item in range(10):
         rig.driver.queue.add(item)
     await rig.settle()
-    tasks = len(rig.tasks())
+    await rig.until(lambda: not rig.tasks(), "every worker has gone")
     for item in range(10):
         rig.driver.queue.cancel(item)
     assert rig.sent == 0
-    assert tasks <= 1  # one task may ask a gate for them all
 
 
 # Deadlines

@@ -6,7 +6,12 @@ from tests.contract.cases import cases
 from tests.contract.clients import CLIENTS, Grpc
 from tests.contract.drivers import IN_PROCESS
 
-pytestmark = pytest.mark.timeout(20)  # for a driver that spins or blocks its loop; the rig catches any other hang
+pytestmark = [
+    pytest.mark.timeout(20),  # for a driver that spins or blocks its loop; the rig catches any other hang
+    pytest.mark.filterwarnings(
+        "ignore:coroutine .* was never awaited"
+    ),  # of a lambda's call, cancelled before it began
+]
 
 
 @pytest.fixture(scope="module", autouse=True)

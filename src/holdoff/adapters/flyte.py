@@ -38,6 +38,7 @@ _EXPECTED = {
         "class Controller:",
         "await self._bg_process(action)",
         "async def _bg_process(self, action: Action):",
+        "async def _bg_cancel_action(self, action: Action):",
         "async def _bg_launch(self, action: Action):",
         "async with self._rate_limiter:",
         "self._enqueue_timeout = ",
@@ -66,18 +67,23 @@ def install(policy: PolicySource | None = None) -> None:
     if os.environ.get("_F_USE_RUST_CONTROLLER", "").lower() in ("1", "true", "yes"):
         telemetry.logger.warning("_F_USE_RUST_CONTROLLER is set, and Flyte's Rust controller does not use the policy")
     uninstall()
-    process, enqueuer = controller_class._bg_process, _Enqueuer(source)
+    process, cancel, enqueuer = controller_class._bg_process, controller_class._bg_cancel_action, _Enqueuer(source)
     tokens = _Share(source, lambda place: place == "limiter")
     slots = _Share(source, lambda place: place == "concurrency")
 
     async def hand_over(controller: Any, action: Any) -> None:
         await (process if action.is_started() else enqueuer.take)(controller, action)
 
+    async def withdraw_and_cancel(controller: Any, action: Any) -> None:
+        enqueuer.withdraw(controller, action)
+        await cancel(controller, action)
+
     def limiter(own: Any) -> Any:
         """Aborts share the policy's limiter with enqueues, as they share the SDK's."""
         return contextlib.nullcontext() if _has_token.get() else _passing(tokens) if tokens.current.gates else own
 
-    controller_class._bg_process = hand_over
+    controller_class._bg_process, controller_class._bg_cancel_action = hand_over, withdraw_and_cancel
+    _installed.callback(setattr, controller_class, "_bg_cancel_action", cancel)
     _installed.callback(setattr, controller_class, "_bg_process", process)
     _override(controller_class, "_rate_limiter", limiter)
     _override(controller_class, "_enqueue_timeout", lambda own: source.current.attempt_timeout or own)
@@ -165,15 +171,28 @@ class _Enqueuer:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    def withdraw(self, controller: Any, action: Any) -> None:
+        """Take a cancelled action out of its wait. As in the SDK, an enqueue that is on its way is left to finish."""
+        if (queue := self._queues.get(controller)) is not None:
+            try:
+                queue.attempt(_key(action))
+            except KeyError:
+                queue.cancel(_key(action))
+
     async def _see_through(self, controller: Any, action: Any) -> None:
-        key = f"{action.run_name}/{action.name}"
+        if action.is_started():  # cancelled since it was handed over
+            return
         try:
-            await self._queues[controller].submit((controller, action), key=key)
+            await self._queues[controller].submit((controller, action), key=_key(action))
         except Exception as error:
             if not action.is_started():  # or else an attempt landed after all, and the watch has seen it
                 await _fail(controller, action, error)
         else:
             action.mark_started()  # so that cancelling it aborts it on the server
+
+
+def _key(action: Any) -> str:
+    return f"{action.run_name}/{action.name}"
 
 
 async def _launch(item: tuple[Any, Any]) -> None:
@@ -185,6 +204,8 @@ async def _launch(item: tuple[Any, Any]) -> None:
         return await controller._bg_launch(action)  # type: ignore[no-any-return]
     except flyte.errors.BaseRuntimeError as verdict:
         error = verdict.__cause__ or verdict  # the policy judges the RPC's error, not the SDK's opinion of it
+    if action.is_started():
+        raise asyncio.CancelledError  # meanwhile, so that no retry waits for nothing
     raise error
 
 

@@ -56,6 +56,8 @@ class Execution:
         self.subject = key  # what log lines call the work
         self.policy = policy = source.current
         self.plan = plan_of(policy)
+        if state is not None:
+            state.cutoff = self.plan.cutoff(state.kind, state.since)
         self.state = state = state or MutableState()
         self.number = state.attempts  # of the current attempt, or else of the last
         self.latest_start = inf  # from which the next attempt would miss a deadline

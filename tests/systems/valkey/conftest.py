@@ -1,10 +1,12 @@
 import asyncio
+import functools
 import logging
 
 import pytest
 
 import holdoff
-from holdoff.gates.shared.gate import _gates
+from tests.support import close_links
+from tests.systems.valkey.asking import allows_retry
 from tests.systems.valkey.server import Server
 
 PATIENT = 20  # a time-out that a loaded machine does not reach
@@ -20,8 +22,7 @@ def server():
 def no_gate_outlives_its_test():
     """Or it would go on trying a port that the next test's server may have."""
     yield
-    for gate in list(_gates):
-        gate._link.close()
+    close_links()
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +55,4 @@ def take(request):
 
 @pytest.fixture(params=["sync", "async"])
 def allow(request):
-    if request.param == "sync":
-        return lambda budget, **options: budget._allow(**options)
-    return lambda budget, **options: asyncio.run(budget._allow_async(**options))
+    return functools.partial(allows_retry, in_async=request.param == "async")

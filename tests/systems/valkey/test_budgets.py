@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from holdoff import GrpcBudget, SharedGrpcBudget, SharedRetryBudget
+from tests.systems.valkey.asking import allows_retry, first_attempt
 from tests.systems.valkey.server import wait_until
 
 KEY = "holdoff:v1:budget:api"
@@ -20,7 +21,7 @@ def test_one_processs_first_attempts_pay_for_anothers_retries(server, gate, allo
     healthy, failing = (gate(SharedRetryBudget, floor=0, window="1h") for _ in range(2))
     assert not allow(failing)
     for _ in range(50):
-        healthy._requested()
+        first_attempt(healthy)
     wait_until(lambda: counted(server) == (50, 0))
     assert [allow(failing) for _ in range(12)] == [True] * 10 + [False] * 2
     assert not allow(healthy)
@@ -29,10 +30,10 @@ def test_one_processs_first_attempts_pay_for_anothers_retries(server, gate, allo
 def test_racing_gates_spend_the_budget_exactly_once(server, gate):
     budgets = [gate(SharedRetryBudget, floor=0, window="1h") for _ in range(8)]
     for budget in budgets * 125:
-        budget._requested()
+        first_attempt(budget)
     wait_until(lambda: counted(server) == (1000, 0))
     with ThreadPoolExecutor(8) as threads:
-        assert sum(threads.map(lambda budget: budget._allow(), budgets * 60)) == 200
+        assert sum(threads.map(lambda budget: allows_retry(budget), budgets * 60)) == 200
 
 
 def test_the_floor_is_the_fleets(server, gate, allow):
@@ -60,12 +61,12 @@ def test_a_driver_that_waits_gets_a_trickle(gate, allow, clock):
 
 def test_the_success_path_never_waits_for_the_server(server, gate, said):
     budget, counter = gate(SharedRetryBudget, window="1h"), gate(SharedGrpcBudget)
-    budget._allow(), counter._allow()
+    allows_retry(budget), allows_retry(counter)
     server.freeze()
     for _ in range(2):
         for _ in range(500):
-            budget._requested()
-            counter._answered(True)
+            first_attempt(budget)
+            first_attempt(counter, True)
         wait_until(lambda: budget._link._turn.locked() and counter._link._turn.locked())  # reports are stuck
     server.thaw()
     wait_until(lambda: counted(server) == (1000, 0))
@@ -91,18 +92,18 @@ def test_grpcs_counter_is_the_same_as_in_one_process(gate, allow, monkeypatch):
         budget, failing = draw.choice(fleet), draw.random()
         for _ in range(draw.randrange(20)):
             healthy = draw.random() > failing
-            budget._answered(healthy)
-            local._answered(healthy)
+            first_attempt(budget, healthy)
+            first_attempt(local, healthy)
         verdicts.add(verdict := allow(budget))
-        assert (verdict, budget.tokens) == (local._allow(), local.tokens)
+        assert (verdict, budget.tokens) == (allows_retry(local), local.tokens)
     assert verdicts == {True, False}
 
 
 def test_one_processs_successes_refill_anothers_counter(gate):
     failing, healthy = gate(SharedGrpcBudget), gate(SharedGrpcBudget)
     for _ in range(5):
-        failing._answered(False)
-    wait_until(lambda: not healthy._allow())
-    healthy._answered(True)
-    wait_until(failing._allow)
+        first_attempt(failing, False)
+    wait_until(lambda: not allows_retry(healthy))
+    first_attempt(healthy, True)
+    wait_until(lambda: allows_retry(failing))
     assert failing.tokens == 5.1

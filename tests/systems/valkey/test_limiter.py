@@ -13,6 +13,9 @@ from pathlib import Path
 import pytest
 
 import holdoff
+from tests import support
+from tests.support import poll
+from tests.systems.valkey.asking import allows_retry
 from tests.systems.valkey.fleet import run_fleet, worst_excess
 from tests.systems.valkey.server import Server, free_port, wait_until
 
@@ -73,13 +76,13 @@ def test_a_server_clock_that_steps_back_neither_charges_nor_stalls(server, gate,
 
 def test_polling_takes_a_token_only_if_it_is_free(server, gate):
     limiter = gate(rate="1/h")
-    assert hours(asyncio.run(limiter._poll()) for _ in range(3)) == [0, 1, 1]
+    assert hours(poll(limiter) for _ in range(3)) == [0, 1, 1]
     assert balance(server) == 0
 
 
 @pytest.mark.parametrize(("rate", "burst"), [(1e-290, 1), (1e300, 1e300), (0.1, 1e15)])
 def test_extreme_settings_work(gate, said, rate, burst):
-    assert asyncio.run(gate(rate=rate, burst=burst)._poll()) == 0
+    assert poll(gate(rate=rate, burst=burst)) == 0
     assert said("WARNING") == []
 
 
@@ -101,10 +104,11 @@ def test_many_threads_and_loops_share_one_connection(server, gate):
 def test_a_pipeline_gives_each_caller_its_own_reply(gate):
     limiter = gate(rate="1/h")
 
-    async def main():
-        return await asyncio.gather(*(limiter._link.call_async(1, 1) for _ in range(600)))
-
-    assert hours(asyncio.run(main())) == list(range(600))
+    replies = {}
+    for n in range(600):
+        limiter._link.send((1, 1), lambda reply, n=n: replies.update({n: reply}))
+    wait_until(lambda: len(replies) == 600)
+    assert hours(replies[n] for n in range(600)) == list(range(600))
 
 
 def test_a_blocked_event_loop_is_not_a_lost_server(server, gate, said):
@@ -127,27 +131,30 @@ def test_callers_who_time_out_run_up_no_debt(server, gate):
     async def give_up_waiting():
         waiters = [asyncio.create_task(limiter.acquire()) for _ in range(10)]
         await asyncio.sleep(0)
-        await limiter._poll()  # behind them in the line, so they have their replies
+        await asyncio.to_thread(poll, limiter)  # behind them in the line, so they have their replies
         for waiter in waiters:
             waiter.cancel()
         await asyncio.wait(waiters)
 
     for _ in range(5):
         asyncio.run(give_up_waiting())
-    assert balance(server) == -10
+    assert -3 <= balance(server) < 0
 
 
 def test_a_reservation_that_is_too_late_goes_to_the_next_caller_unless_its_time_has_passed(server, gate, clock):
     limiter = gate(rate="1/h", burst=2)
-    assert limiter._acquire_by(0, 2)
-    assert not limiter._acquire_by(60)
-    assert not limiter._acquire_by(120, 2)  # one spare token is not enough
+    limiter.acquire_sync(2)
+    for deadline in (60, 60):
+        with pytest.raises(holdoff.FailureError, match="timeout:attempt"):
+            holdoff.retry(support.policy(limiter, holdoff.Deadline(deadline)))(print)()
     assert clock.now() == 120
     limiter.acquire_sync()
-    assert (hours([clock.now()]), balance(server)) == ([1], -3)
+    assert (hours([clock.now()]), balance(server)) == ([1], -1)
+    with pytest.raises(holdoff.FailureError, match="timeout:attempt"):
+        holdoff.retry(support.policy(limiter, holdoff.Deadline(60)))(print)()
     clock.advance("3h")
     limiter.acquire_sync()
-    assert balance(server) == -4
+    assert balance(server) == -3
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -184,10 +191,10 @@ def test_a_key_lives_until_its_bucket_is_full_again(server, gate, clock):
 
 def test_keys_expire(server, gate):
     gate(rate=100).acquire_sync()
-    gate(holdoff.SharedRetryBudget, window="1s")._allow()
+    allows_retry(gate(holdoff.SharedRetryBudget, window="1s"))
     wait_until(lambda: server.client.dbsize() == 0)
     assert server.client.info("stats")["expired_keys"] >= 2
-    gate(holdoff.SharedGrpcBudget)._allow()
+    allows_retry(gate(holdoff.SharedGrpcBudget))
     assert hours([server.client.ttl("holdoff:v1:grpc-budget:api")]) == [1]
 
 
@@ -248,8 +255,8 @@ def test_the_permissions_in_the_manual_are_enough(server, gate, said):
     server.client.execute_command("ACL SETUSER app on >pw ~holdoff:* +eval +evalsha +time +pexpire +@hash")
     url = server.url.replace("//", "//app:pw@")
     gate(rate=1, url=url).acquire_sync()
-    assert gate(holdoff.SharedRetryBudget, url=url)._allow()
-    assert gate(holdoff.SharedGrpcBudget, url=url)._allow()
+    assert allows_retry(gate(holdoff.SharedRetryBudget, url=url))
+    assert allows_retry(gate(holdoff.SharedGrpcBudget, url=url))
     assert (server.scripts_run(), said("WARNING")) == (3, [])
 
 
@@ -258,8 +265,8 @@ def test_keys_of_version_1_are_read(server, gate):
     sample = (Path(__file__).parents[2] / "samples" / "shared-keys-v1.json").read_text()
     for key, fields in json.loads(sample.replace("NOW", str(server.client.time()[0] * 10**6))).items():
         server.client.hset(key, mapping=fields)
-    assert hours([asyncio.run(gate(rate="1/h")._poll())]) == [3]
+    assert hours([poll(gate(rate="1/h"))]) == [3]
     budget = gate(holdoff.SharedRetryBudget, floor="1/h", window="1h")
-    assert [budget._allow() for _ in range(3)] == [True, True, False]
+    assert [allows_retry(budget) for _ in range(3)] == [True, True, False]
     counter = gate(holdoff.SharedGrpcBudget)
-    assert (counter._allow(), counter.tokens) == (False, 4.5)
+    assert (allows_retry(counter), counter.tokens) == (False, 4.5)

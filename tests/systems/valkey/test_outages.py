@@ -8,6 +8,7 @@ from urllib.parse import quote
 import pytest
 
 from holdoff import SharedGrpcBudget, SharedRetryBudget, SharedTokenBucket
+from tests.systems.valkey.asking import first_attempt
 from tests.systems.valkey.server import Server, wait_until
 
 KEY = "holdoff:v1:limiter:api"
@@ -132,6 +133,7 @@ def test_a_waiter_from_the_outage_obeys_the_server_once_it_is_back(server, gate,
     limiter.acquire_sync()
 
     def server_returns(event, seconds):
+        monkeypatch.undo()
         server.start()
         wait_until(lambda: said("INFO"))
         gate(rate="1/h").acquire_sync()
@@ -153,7 +155,7 @@ def test_an_interrupt_leaves_no_reply_for_the_next_call(gate, monkeypatch):
 def test_a_budget_goes_on_from_its_own_traffic(server, gate, allow, said, clock):
     budget = gate(SharedRetryBudget, floor=0, fallback=2, window="1h")
     for _ in range(50):
-        budget._requested()
+        first_attempt(budget)
     wait_until(server.scripts_run)
     assert all(allow(budget) for _ in range(4))
     server.stop()
@@ -171,7 +173,7 @@ def test_grpcs_counter_goes_on_from_the_last_count(server, gate, allow):
     assert allow(budget)
     server.stop()
     assert allow(budget)
-    budget._answered(False)
+    first_attempt(budget, False)
     assert (allow(budget), budget.tokens) == (False, 5)
     wait_until(lambda: not budget._report_due)
 
@@ -181,7 +183,8 @@ def test_a_program_exits_while_its_server_is_frozen(server):
     program = f"""
 import asyncio, holdoff
 asyncio.run(holdoff.SharedTokenBucket(10, url={server.url!r}, name="a").acquire())
-holdoff.SharedRetryBudget(url={server.url!r}, name="a")._requested()
+budget = holdoff.SharedRetryBudget(url={server.url!r}, name="a")
+holdoff.Gatekeeper(holdoff.Policy(holdoff.Classify(), holdoff.TotalLimit(1), budget)).admit("key")
 """
     done = subprocess.run([sys.executable, "-X", "dev", "-c", program], capture_output=True, text=True, check=True)
     assert [line.split()[:2] for line in done.stderr.splitlines()] == [["limiter.a", "lost"], ["budget.a", "lost"]]

@@ -16,7 +16,7 @@ from holdoff.gates.limiter import BURST_DOC, RATE_DOC, Limiter, burst_size
 from holdoff.gates.line import Line
 from holdoff.gates.protocol import Answer, Outcome, Permit, Request, Wait, retune, settings_of
 from holdoff.gates.shared import scripts
-from holdoff.gates.shared.gate import PENDING, Question, SharedGate
+from holdoff.gates.shared.gate import PENDING, Question, SharedGate, server_key
 
 _HORIZON_SECONDS = 0.1  # how far ahead a process reserves, and how late a reservation may be used
 
@@ -95,10 +95,11 @@ class SharedTokenBucket(SharedGate, Limiter):
     _reservations: _Reservations = attrs.field(init=False, repr=False, factory=_Reservations)
     _own: TokenBucket = attrs.field(init=False, repr=False)  # for when the server is lost
     _late: TokenBucket = attrs.field(init=False, repr=False)  # for reservations that a stalled loop finds overdue
+    _place: object = attrs.field(init=False, repr=False)  # the server and key on which the reservations were made
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        self._own, self._late = self._fallback_bucket(), self.simulated()
+        self._own, self._late, self._place = self._fallback_bucket(), self.simulated(), (self.url, server_key(self))
 
     def admit(self, request: Request, now: float) -> Answer:
         reservations = self._reservations
@@ -137,13 +138,18 @@ class SharedTokenBucket(SharedGate, Limiter):
             reservation.release(request, None, now)
 
     def retuned(self, now: float) -> None:
-        link, old = self._link, self._reservations
+        old, slower_by, place = self._reservations, self._late.rate / self.rate, (self.url, server_key(self))
         super().retuned(now)
         retune(self._own, settings_of(self._fallback_bucket()))
-        if self._link is not link:  # reservations were timed by the old settings
-            self._reservations, self._late = _Reservations(), self.simulated()
-            for request in (*old.held, *old.line):
-                request.wake()
+        retune(self._late, settings_of(self.simulated()))
+        if place != self._place:
+            self._reservations, self._place = _Reservations(), place
+        for reservation in (*old.held.values(), *old.spares):
+            if now < reservation.due < math.inf:  # the server pays off the debt ahead of it at the new rate
+                reservation.reply, reservation.answered_at = (reservation.due - now) * slower_by, now
+        old.in_debt_until = -math.inf
+        for request in (*old.held, *old.line):
+            request.wake()
 
     def simulated(self) -> TokenBucket:
         return TokenBucket(self.rate, self.burst, name=self.name)
@@ -151,19 +157,25 @@ class SharedTokenBucket(SharedGate, Limiter):
     def _reserve(self, request: Request, now: float) -> Wait | None:
         """Get the request a reservation, or else say when it is worth making one."""
         reservations, line = self._reservations, self._reservations.line
-        if (reservation := reservations.claim_spare(request, now)) is None:
-            if request.queues and (reservations.held or line):
-                is_new, place = request not in line, line.join(request)
-                free = self.burst if reservations.in_debt_until <= now else 0.0
-                too_soon_by = (reservations.tokens + line.ahead_of(place) - free) / self.rate - _HORIZON_SECONDS
-                if too_soon_by > 0 and (is_new or place.due > now + 1e-6):
-                    return line.come_back(place, too_soon_by, now)
-                if not is_new:
-                    line.drop_absent(now)
-            reservation = _Reservation(self._link, request, request.cost, int(request.queues))
-            reservation.tokens, reservation.spares = request.cost, reservations.spares
-        reservations.hold(request, reservation)
-        return None
+        if (spare := reservations.claim_spare(request, now)) is not None:
+            return reservations.hold(request, spare)
+        if not (request.queues and (reservations.held or line)):
+            return self._ask_server(request)
+        if request in line and line[request].due <= now + 1e-6:  # it depends on nobody ahead of it, who may be stalled
+            self._ask_server(request)
+            return line.drop_absent(now)
+        place, room = line.join(request), self.rate * _HORIZON_SECONDS
+        room += self.burst if reservations.in_debt_until <= now else 0.0
+        while (first := line.first()) is not None and reservations.tokens <= room:
+            self._ask_server(first.request)
+        if request in reservations.held:
+            return None
+        return line.come_back(place, (reservations.tokens + line.ahead_of(place) - room) / self.rate, now)
+
+    def _ask_server(self, request: Request) -> None:
+        reservation = _Reservation(self._link, request, request.cost, int(request.queues))
+        reservation.tokens, reservation.spares = request.cost, self._reservations.spares
+        self._reservations.hold(request, reservation)
 
     def _script_settings(self) -> tuple[float, ...]:
         return self.rate, self.burst
