@@ -41,19 +41,21 @@ MEMBERS = {
     "Config": "names policy live reload watching for_method",
     "Decision": "action final failure kind attempts delay retry_at rule count limit",
     "Failure": "code message cause where retry_after no_retry ran_for chain",
-    "Gate": "name role admit withdraw retuned simulated",
+    "Gate": "name role refuses admit withdraw retuned wake_all simulated",
     "Gatekeeper": "admit admit_async adopt progress release close",
-    "Outcome": "healthy kind failure hint count index",
+    "Outcome": "healthy kind failure hint",
     "Permit": "lasting wants_outcome release progress",
-    "Refusal": "retry_after reason",
-    "Wait": "seconds in_line pending",
+    "Refusal": "retry_after reason scope",
+    "Wait": "seconds in_line pending scope",
     "Policy": "name classify rules gates endless attempt_timeout progress_timeout max_hint long_hint step current",
     "Reconciler": "reconcile abort revive run",
     "RetryQueue": "add submit cancel attempt join",
     "Rule": "name only exempt type_name bounds paces sees vote after_progress cutoff",
     "State": "attempt counted started started_at since progress tallies memory decision to_json from_json",
     "Stored": "data version state is_current",
-    "TokenBucket": "name role rate burst try_acquire reserve acquire acquire_sync admit withdraw retuned simulated",
+    "TokenBucket": """
+        name role refuses rate burst try_acquire reserve acquire acquire_sync admit withdraw retuned wake_all simulated
+    """,
     "Tracker": "started progress failed succeeded forget state",
 }
 

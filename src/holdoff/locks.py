@@ -1,11 +1,11 @@
 """A lock for state that signal handlers, finalizers and forked children also touch."""
 
 import functools
+import itertools
 import logging
 import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ A = TypeVar("A")
 T = TypeVar("T")
 
 _locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
+_serials = itertools.count()
 
 
 class Lock:
@@ -25,10 +26,12 @@ class Lock:
     an interrupt can come between a lock's `__enter__` and the block that would release it.
     """
 
-    __slots__ = ("__weakref__", "deferred", "depth", "mutex")
-    depth: int  # of calls to `run` in the thread that holds it
+    __slots__ = ("__weakref__", "_deferred", "_depth", "_serial", "mutex", "successor")
+    _depth: int  # of calls to `run` in the thread that holds it
 
     def __init__(self) -> None:
+        self._serial = next(_serials)
+        self.successor: Lock | None = None  # that it has been merged into, and that now does its work
         self._start_afresh()
         _locks.add(self)
 
@@ -37,32 +40,54 @@ class Lock:
         mutex = self.mutex
         try:
             mutex.acquire()
-            depth = self.depth
-            try:
-                self.depth = depth + 1
-                return function(argument)
-            finally:
-                self.depth = depth
+            if self.successor is None:
+                depth = self._depth
+                try:
+                    self._depth = depth + 1
+                    return function(argument)
+                finally:
+                    self._depth = depth
         finally:
             try:  # noqa: SIM105
                 mutex.release()
             except RuntimeError:  # interrupted while it waited for the lock
                 pass
-            if self.deferred:
+            if self._deferred:
                 self._run_deferred()
+        return self.successor.run(function, argument)
 
     def run_soon(self, function: Callable[..., object], *args: Any) -> None:
         """As `run`, but if this thread was interrupted while it held the lock, only once it has let go."""
-        self.run(lambda _: function(*args) if self.depth == 1 else self.defer(self.run_soon, function, *args), None)
+
+        def now_or_later(_: None) -> None:
+            if self.current()._depth == 1:
+                function(*args)
+            else:
+                self.defer(self.run_soon, function, *args)
+
+        self.run(now_or_later, None)
 
     def defer(self, function: Callable[..., object], *args: Any) -> None:
         """Call a function once the lock, which the caller holds, is free again."""
-        self.deferred.append(functools.partial(function, *args))
+        self.current()._deferred.append(functools.partial(function, *args))
+
+    def current(self) -> "Lock":
+        return self if self.successor is None else self.successor.current()
+
+    def merge(self, other: "Lock") -> "Lock":
+        """Make two locks one from now on, and return it. The newer gives way, so that there is never a cycle."""
+        while (one := self.current()) is not (another := other.current()):
+            older, newer = (one, another) if one._serial < another._serial else (another, one)
+            newer.run(newer._give_way, older)
+        return one
+
+    def _give_way(self, older: "Lock") -> None:
+        self.successor = self.successor or older
 
     def _run_deferred(self) -> None:
-        while not self.depth:  # or else whoever holds the lock does the rest
+        while not self._depth:  # or else whoever holds the lock does the rest
             try:
-                function = self.deferred.popleft()
+                function = self._deferred.pop(0)
             except IndexError:
                 return
             try:
@@ -71,8 +96,8 @@ class Lock:
                 logging.getLogger("holdoff").exception("a deferred call failed")
 
     def _start_afresh(self) -> None:
-        self.mutex, self.depth = threading.RLock(), 0
-        self.deferred: deque[Callable[[], object]] = deque()
+        self.mutex, self._depth = threading.RLock(), 0
+        self._deferred: list[Callable[[], object]] = []
 
 
 def after_fork(function: Callable[[], object]) -> None:

@@ -1,12 +1,15 @@
-"""Putting a give-up on an exception, and telling an inner policy's give-up from somebody else's.
+"""Putting a give-up on an exception, and telling an inner policy's give-up from a sibling's.
 
 One exception object can reach many callers, as that of a batch, a mock or a shared request does. When one of them
-gives up, the others must not take its mark for the work of a policy inside their own attempts.
+gives up, the others must not take its mark for the work of a policy inside their own attempts. In doubt a mark counts
+as inner, since that sends less.
 """
 
 import itertools
 import opcode
 import sys
+from threading import get_ident
+from types import FrameType
 from typing import Any
 
 from holdoff.core.decision import Decision
@@ -36,24 +39,26 @@ class _Turn:
 class _Stamp:
     """When a mark was made, by whom, and how its maker came by the error."""
 
-    __slots__ = ("by", "is_nested", "serial", "site", "task", "turn")
+    __slots__ = ("by", "callers", "is_nested", "route", "serial", "strand", "turn")
 
     def __init__(self, error: BaseException, serial: int, by: int, is_nested: bool) -> None:
         self.serial, self.by = serial, by
-        self.is_nested, self.site = is_nested, _raise_site(error)
-        loop, self.task = _running()
-        self.turn = loop and _Turn.current(loop)
+        self.is_nested, self.route = is_nested, _route(error)
+        loop, task = _running()
+        self.strand, self.turn = id(task) if task else get_ident(), loop and _Turn.current(loop)
+        self.callers = _frames_above() if loop and loop.get_task_factory() else ()  # an eager task runs in its maker
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return tuple, ()  # it means nothing in another process
 
     def is_a_siblings(self, error: BaseException) -> bool:
-        """Whether its maker had the error from the same source as the asker, rather than passing it on."""
-        if self.is_nested:
-            return False
+        """Whether another thread or task had the error in the same turn as the asker, or by the same route."""
         loop, task = _running()
-        woken_together = loop and self.turn and self.turn.loop is loop and task != self.task
-        return bool(woken_together) or self.site == _raise_site(error)  # an inner policy would have raised it again
+        if self.is_nested or self.strand == (id(task) if task else get_ident()):
+            return False
+        if task and id(getattr(task.get_coro(), "cr_frame", None)) in self.callers:
+            return False
+        return bool(loop and self.turn and self.turn.loop is loop) or self.route == _route(error)
 
 
 def mark(error: BaseException, policy: str, decision: Decision, by: object = None) -> None:
@@ -80,19 +85,29 @@ def inner_give_up(error: BaseException, since: int, asker: object) -> GiveUp | N
     return why(error)
 
 
-def _running() -> tuple[Any, int]:
-    """The running event loop, if there is one, and the id of its task."""
+def _running() -> tuple[Any, Any]:
+    """The running event loop and its task, if there are any."""
     asyncio = sys.modules.get("asyncio")
     loop = asyncio and asyncio._get_running_loop()
-    return loop, id(asyncio.current_task(loop)) if asyncio and loop else 0
+    return loop, asyncio.current_task(loop) if asyncio and loop else None
 
 
-def _raise_site(error: BaseException) -> object:
-    """The last `raise` statement that the error came through, or None if only built-in code raised it."""
+def _route(error: BaseException) -> list[object]:
+    """Each place that the error came through on its way to the driver, back to the last `raise` statement."""
+    route: list[object] = []
     entry = error.__traceback__
-    while entry is not None:
+    while entry is not None and (entry := entry.tb_next) is not None:
         code, at = entry.tb_frame.f_code, entry.tb_lasti
+        route += code, at
         if 0 <= at < len(instructions := code.co_code) and instructions[at] == _RAISE:
-            return code, at
-        entry = entry.tb_next
-    return None
+            break
+    return route
+
+
+def _frames_above() -> set[int]:
+    found: set[int] = set()
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        found.add(id(frame))
+        frame = frame.f_back
+    return found

@@ -15,7 +15,8 @@ from holdoff.config.entries import ConfigError, Entry
 from holdoff.core import values
 from holdoff.core.failure import printable
 from holdoff.core.policy import Policy, with_gates
-from holdoff.gates.protocol import LOCK, WATCHERS, Gate, retune, settings_of
+from holdoff.engine.admission import in_order
+from holdoff.gates.protocol import Gate, retune, settings_of
 from holdoff.gates.shared.gate import only_settings
 
 Path = str | os.PathLike[str]
@@ -142,8 +143,9 @@ class Config:
             return False
         self._seen, self._catalog, self._policies, self._by_method = content, catalog, {}, {}
         for name, live in self._live.items():
-            live.current = self._policy(name)
-        LOCK.run_soon(WATCHERS.wake)  # the gate that someone waits at may be gone
+            before, live.current = live.current, self._policy(name)
+            for gate in in_order(before):
+                gate.wake_all()  # it may be gone, or their deadline nearer
         telemetry.logger.info("reloaded %s", printable(self._path))
         return True
 

@@ -10,7 +10,7 @@ ROLES = ("limiter", "budget", "breaker", "concurrency")
 class GateBase:
     """All that the core sees of a `holdoff.Gate`."""
 
-    __slots__ = ()
+    __slots__ = ("_clock", "_lock", "_watchers")  # here, where attrs does not take them for settings or counts
 
     role: ClassVar[str]
     name: str

@@ -15,7 +15,7 @@ class MutableState(Turn):
     failure, since building the frozen objects would cost more than the rest of a retry.
     """
 
-    __slots__ = ("attempts", "cutoff", "delay", "memory", "progress", "since", "source", "whole_failure")
+    __slots__ = ("attempts", "cutoff", "delay", "memory", "progress", "since", "unread", "whole_failure")
 
     def __init__(self, since: float | None = None) -> None:
         self.since = since
@@ -26,7 +26,7 @@ class MutableState(Turn):
         self.memory: dict[str, Memory] = {}
         self.tallies = {}
         self.whole_failure: Failure | None = None  # as it was read
-        self.source: BaseException | None = None  # set while that is only an `Outline` of this error
+        self.unread: BaseException | None = None  # set while that is only an `Outline` of this error
 
     @classmethod
     def thaw(cls, state: State) -> "MutableState":
@@ -43,8 +43,8 @@ class MutableState(Turn):
     @property
     def failure(self) -> Failure | None:  # type: ignore[override]
         """The last failure, cut to the size that is stored. Reading and cutting wait until someone asks."""
-        if self.source is not None and isinstance(outline := self.whole_failure, Outline):
-            self.whole_failure, self.source = outline.fill_in(self.source), None
+        if self.unread is not None and isinstance(outline := self.whole_failure, Outline):
+            self.whole_failure, self.unread = outline.fill_in(self.unread), None
         return self.whole_failure and for_storage(self.whole_failure)
 
     def retry(self) -> Decision:

@@ -11,9 +11,9 @@ import attrs
 Duration = float | str | timedelta
 
 LARGEST = 1e300  # leaves room for jitter and for adding a clock's time
-_NUMBER = r"(?:\d+\.\d*|\.\d+|\d+)(?:e[+-]?\d+)?"
-_DURATION_PART = re.compile(rf"({_NUMBER})\s*([a-zµ]+)\s*")
-_UNITS = {
+NUMBER = r"(?:\d+\.\d*|\.\d+|\d+)(?:e[+-]?\d+)?"
+_DURATION_PART = re.compile(rf"({NUMBER})\s*([a-zµ]+)\s*")
+UNITS = {
     name: seconds
     for seconds, names in {
         1e-6: "us µs",
@@ -141,11 +141,11 @@ def duration(value: Duration) -> float:
     if text.startswith("-"):
         raise ValueError(f"{shown(value)} is negative")
     if len(text) <= 100:
-        if re.fullmatch(rf"\+?{_NUMBER}", text):
+        if re.fullmatch(rf"\+?{NUMBER}", text):
             return number(text)
         parts = _DURATION_PART.findall(text)
-        if parts and not _DURATION_PART.sub("", text) and all(unit in _UNITS for _, unit in parts):
-            return number(sum(_seconds(float(amount), _UNITS[unit]) for amount, unit in parts))
+        if parts and not _DURATION_PART.sub("", text) and all(unit in UNITS for _, unit in parts):
+            return number(sum(_seconds(float(amount), UNITS[unit]) for amount, unit in parts))
     raise ValueError(f"{shown(value)} is not a duration; write seconds, or text like 250ms, 1.5s, 1m30s, 2h or 1d")
 
 
@@ -174,7 +174,7 @@ def rate(value: float | str) -> float:
         return number(value)
     amount, _, per = value.partition("/")
     try:
-        return number(number(amount) / (_UNITS.get(per.strip().lower()) or positive_duration(per)))
+        return number(number(amount) / (UNITS.get(per.strip().lower()) or positive_duration(per)))
     except ValueError as error:
         raise ValueError(f"{shown(value)} is not a rate like 100/s, 600/min or 5/10s: {error}") from None
 

@@ -18,8 +18,8 @@ class Gatekeeper:
     """Takes each key's attempts through a policy's gates. It never waits at one, but says when to ask again.
 
     `poll` is that time when a gate cannot tell, as for a slot. `on_wake(key)` is called, from any thread, when a
-    gate has changed and a waiting key should ask sooner. Safe across threads, for different keys. Closing it, or
-    dropping it, gives back all that it holds.
+    gate's settings have changed and a waiting key should ask sooner. Safe across threads, for different keys.
+    Closing it, or dropping it, gives back all that it holds.
     """
 
     def __init__(
@@ -106,14 +106,14 @@ class Gatekeeper:
         return Admission(policy, hosts.POLLER, key, group, attempt)
 
     def _keep(self, admission: Admission, answer: Wait | Refusal | None) -> float:
-        key, on_wake = admission.key, self._on_wake
+        key, lock, on_wake = admission.key, admission.lock, self._on_wake
         self.release(key)
         if admission.policy.gates:
             self._admissions[key] = admission
         if answer is None:
             return 0.0
         if on_wake is not None:
-            admission.waker = lambda: hosts.POLLER.lock.run_soon(hosts.POLLER.lock.defer, on_wake, key)
+            admission.waker = lambda: lock.run_soon(lock.defer, on_wake, key)
         seconds = answer.seconds if isinstance(answer, Wait) else answer.retry_after or inf
         return max(seconds, 1e-3) if seconds < inf else self._poll  # a rounding error is no wait
 

@@ -5,11 +5,8 @@ import random
 
 from holdoff import clock, telemetry
 from holdoff.engine.host import Host
-from holdoff.gates.protocol import LOCK, WATCHERS
 
-_real = functools.partial(
-    Host, now=clock.now, utc=clock.utc, draw=random.random, report=telemetry, lock=LOCK, watchers=WATCHERS
-)
+_real = functools.partial(Host, now=clock.now, utc=clock.utc, draw=random.random, report=telemetry)
 
 CALL = _real(has_caller=True)
 QUEUE = _real(has_caller=False)

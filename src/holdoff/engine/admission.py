@@ -5,6 +5,7 @@ they are asked again after the wait. So an attempt starts only at an instant whe
 lasting permit, such as a slot, is kept, and only while the attempt has a place in a gate's line.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from math import inf, isnan
 
@@ -12,23 +13,26 @@ from holdoff.core.failure import Failure, first_hint
 from holdoff.core.gate import label
 from holdoff.core.policy import Policy, plan_of
 from holdoff.engine.host import Host
-from holdoff.gates.protocol import Gate, Outcome, Permit, Refusal, Request, Wait
+from holdoff.gates.protocol import Gate, Outcome, Permit, Refusal, Request, Wait, lock_of, watchers_of
+from holdoff.locks import Lock
 
 # Gates with other roles come before these. The limiter is last, so that a token is spent as the attempt starts.
 ORDER = ("concurrency", "breaker", "budget", "limiter")
-_REFUSING = ("breaker", "budget")  # asked before a backoff too, so that a caller does not wait to be refused
 _COUNTING_STARTS = ("breaker", "budget", "limiter")
 
 SUCCESS, _CANCELLED = Outcome(True, "success"), Outcome(None)
 
 
 def in_order(policy: Policy) -> tuple[Gate, ...]:
-    plan = plan_of(policy)
-    if plan.gates is None:
-        gates = [gate if isinstance(gate, Gate) else _adapted(gate) for gate in policy.gates.values()]
-        gates.sort(key=lambda gate: (ORDER.index(gate.role) if gate.role in ORDER else -1, label(gate)))
-        plan.gates = tuple(gates)
-    return plan.gates  # type: ignore[no-any-return]
+    return (plan_of(policy).gates or _arrange(policy))[0]
+
+
+def _arrange(policy: Policy) -> tuple[tuple[Gate, ...], Lock]:
+    """A policy's gates in order, and their lock. They are given one, so that an attempt passes them in one instant."""
+    gates = [gate if isinstance(gate, Gate) else _adapted(gate) for gate in policy.gates.values()]
+    gates.sort(key=lambda gate: (ORDER.index(gate.role) if gate.role in ORDER else -1, label(gate)))
+    arranged = plan_of(policy).gates = tuple(gates), functools.reduce(Lock.merge, map(lock_of, gates), Lock())
+    return arranged
 
 
 def counts_running(policy: Policy) -> list[Gate]:
@@ -43,14 +47,17 @@ class Admission(Request):
     forgotten only after its release: whatever was under way, a `cancel` finishes it.
     """
 
+    _gates: tuple[Gate, ...]
     progressed = False
+    _pays_late = False
 
     def __init__(
         self, policy: Policy, host: Host, key: Hashable = None, group: Hashable = None, attempt: int = 1
     ) -> None:
         self.policy, self._host = policy, host
         self.key, self.group, self.attempt = key, group, attempt
-        self.cost, self._gates = 1.0, plan_of(policy).gates or in_order(policy)
+        self._gates, self.lock = plan_of(policy).gates or _arrange(policy)
+        self.cost = 1.0
         self.gate: Gate | None = None  # that is being asked, or that holds the attempt back
         self._permits: list[tuple[Gate, Permit]] = []
         self._places: tuple[tuple[Gate, float], ...] = ()  # gates that it has yet to pass, and since when it has waited
@@ -70,44 +77,45 @@ class Admission(Request):
     def utc(self) -> float:
         return self._host.utc()
 
-    def defer(self, function: Callable[[], object]) -> None:
-        self._host.lock.defer(function)
-
     def report(self, gate: Gate, state: str) -> None:
-        self._host.lock.defer(self._host.report.gate_changed, gate, state)
+        self.lock.defer(self._host.report.gate_changed, gate, state)
 
     def ask(self) -> Wait | Refusal | None:
         """None if the attempt may start now. Otherwise the answer of `gate`."""
-        return self._host.lock.run(Admission._ask, self)
+        return self.lock.run(Admission._ask, self)
 
     def ask_ahead(self, seconds: float) -> Wait | Refusal | None:
         """A refusal that would still stand after this long, or a wait for a server to say. Otherwise None."""
-        return self._host.lock.run(self._ask_ahead, seconds)
+        return self.lock.run(self._ask_ahead, seconds)
 
     def adopt(self) -> None:
         """Count an attempt that is already running, which another process may have started."""
         self.running = True
-        self._host.lock.run(self._ask, counts_running(self.policy))
+        self.lock.run(self._ask, counts_running(self.policy))
+
+    def ask_late(self) -> Wait | Refusal | None:
+        """As `ask`, for an attempt that has gone ahead. It waits only where it can still take its turn."""
+        self.running = self._pays_late = True
+        return self.ask()
 
     def follow(self, policy: Policy) -> None:
-        """Go on under a reloaded policy, keeping what is held of the gates that it still has."""
-        self.policy, self._gates = policy, in_order(policy)
-        kept = set(map(id, self._gates))
-        self._host.lock.run(lambda keep: self._give_back(None, keep), lambda gate, permit: id(gate) in kept)
+        """Go on under a reloaded policy. If its gates are not the same ones, the attempt starts again among them."""
+        if list(map(id, in_order(policy))) != list(map(id, self._gates)):
+            self.cancel()
+            self._gates, self.lock = plan_of(policy).gates
+        self.policy = policy
 
     def progress(self) -> None:
         if not self.progressed:
             self.progressed = True
-            self._host.lock.run(Admission._progress, self)
+            self.lock.run(Admission._progress, self)
 
-    def release(self, outcome: Outcome | None) -> bool:
-        """The attempt has ended so, or with None never started. False if no gate needed to be told."""
+    def release(self, outcome: Outcome | None) -> None:
+        """The attempt has ended so. None means that it never started after all."""
         for _, permit in self._permits:
             if permit.wants_outcome or outcome is None:
-                self._host.lock.run(self._give_back, outcome)
-                return True
-        self._permits.clear()
-        return False
+                return self.lock.run(self._give_back, outcome)
+        return self._permits.clear()
 
     def release_after(self, kind: str, failure: Failure) -> None:
         """The attempt has failed. Progress shows a healthy service, and a fatal failure is the caller's fault."""
@@ -121,12 +129,12 @@ class Admission(Request):
     def cancel(self) -> None:
         """The attempt was abandoned. Safe in a finalizer or a signal handler."""
         if self._permits or self._places or self.gate is not None:
-            self._host.lock.run_soon(self._give_back, _CANCELLED if self.started else None)
+            self.lock.run_soon(self._give_back, _CANCELLED if self.started else None)
 
     def _ask_ahead(self, seconds: float) -> Wait | Refusal | None:
         now = self._host.now()
         for gate in self._gates:
-            answer = self._ask([gate], ahead=True) if gate.role in _REFUSING else None
+            answer = self._ask([gate], ahead=True) if gate.refuses else None
             if isinstance(answer, Refusal) and (answer.retry_after is None or answer.retry_after > seconds):
                 return self._hold_back(answer, now)
             if isinstance(answer, Wait) and answer.pending:
@@ -158,7 +166,7 @@ class Admission(Request):
                 getattr(answer, "close", lambda: None)()  # a coroutine would warn that it was never awaited
                 problem = f"answered {type(answer).__name__}, not Permit, Wait or Refusal"
                 raise TypeError(f"gate {label(gate)} of policy {self.policy.name} {problem}")
-            elif self.running and not (isinstance(answer, Wait) and _can_be_paid_late(answer)):
+            elif self.running and not (isinstance(answer, Wait) and self._pays_late and _can_be_paid_late(answer)):
                 self._withdraw(gate, now)
             else:
                 return answer if ahead else self._hold_back(answer, now)
@@ -176,10 +184,10 @@ class Admission(Request):
         in_line = isinstance(answer, Wait) and answer.in_line
         since = next((since for other, since in self._places if other is gate), inf)
         if since == inf and not (isinstance(answer, Wait) and answer.pending):
-            host.lock.defer(host.report.held_back, self.policy.name, gate, self)
+            self.lock.defer(host.report.held_back, self.policy.name, gate, self)
             since = now
         self._places = (*(place for place in self._places if place[0] is not gate), (gate, since))
-        host.watchers.add(gate, self)
+        watchers_of(gate)[self] = None
         self._give_back(None, lambda other, permit: other is gate or (in_line and (permit is None or permit.lasting)))
         return answer
 
@@ -226,13 +234,13 @@ class Admission(Request):
         host = self._host
         for other, since in self._places:
             if other is gate and passed_at is not None and since < inf:
-                host.lock.defer(host.report.waited, self.policy.name, gate, passed_at - since)
-        host.watchers.discard(gate, self)
+                self.lock.defer(host.report.waited, self.policy.name, gate, passed_at - since)
+        watchers_of(gate).pop(self, None)
         self._places = tuple(place for place in self._places if place[0] is not gate)
 
     def _blame(self, gate: Gate, error: Exception) -> None:
         """Report a fault, and go on: the other gates need their permits back, and the caller its result."""
-        self._host.lock.defer(self._host.report.gate_failed, gate, error)
+        self.lock.defer(self._host.report.gate_failed, gate, error)
 
 
 def _can_be_paid_late(wait: Wait) -> bool:

@@ -5,8 +5,7 @@ from typing import Protocol
 
 from holdoff.core.decision import Decision
 from holdoff.core.mutable_state import MutableState
-from holdoff.gates.protocol import Gate, Request, Watchers
-from holdoff.locks import Lock
+from holdoff.gates.protocol import Gate, Request
 
 
 class Reporter(Protocol):
@@ -26,7 +25,7 @@ class Reporter(Protocol):
 
 
 class Host:
-    """`now` is read under `lock` for the gates, so that the time never goes back when threads race for one."""
+    """`now` is read under the gates' lock, so that the time never goes back when threads race for one."""
 
     def __init__(
         self,
@@ -35,13 +34,11 @@ class Host:
         utc: Callable[[], float],
         draw: Callable[[], float],
         report: Reporter,
-        lock: Lock,
-        watchers: Watchers,
         has_caller: bool,
         queues: bool = True,
     ) -> None:
         self.now, self.utc, self.draw = now, utc, draw
-        self.report, self.lock, self.watchers = report, lock, watchers
+        self.report = report
         # Someone waits for the result, as for a call. A refusal then gives up, and does so before the backoff if it
         # can, and the deadline runs from the call. Otherwise a refusal is a wait, and it runs from the first attempt.
         self.has_caller = has_caller

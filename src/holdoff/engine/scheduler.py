@@ -13,10 +13,10 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from holdoff.engine.execution import Execution
 from holdoff.engine.host import Host
-from holdoff.gates.protocol import Gate, Refusal, Request, Wait
+from holdoff.gates.protocol import Gate, Refusal, Request, Wait, lock_of, watchers_of
 
 _ASK_AGAIN_SECONDS = 0.1  # after a refusal that names no time, and the longest that one item pauses its lane
-_REMOVED = -1  # as an item's `wait`: it matches no place, and `take` passes the item over
+_REMOVED = -1  # as an item's `wait_id`: it matches no place, and `take` passes the item over
 
 
 class Timer(Protocol):
@@ -26,10 +26,10 @@ class Timer(Protocol):
 class Item:
     """What the scheduler keeps on each item. Both start as None."""
 
-    __slots__ = ("lane", "wait")
+    __slots__ = ("lane", "wait_id")
 
     # Which wait it is in. A place in a heap is not removed when the wait ends early: it just no longer matches.
-    wait: int | None
+    wait_id: int | None
     lane: "_Lane | None"  # that it has been let out of, and counts against
 
 
@@ -39,12 +39,12 @@ I = TypeVar("I", bound=Item)  # noqa: E741
 class _Lane(Request):
     """Those whom one gate holds back. It is a request only so that a change to the gate can wake it."""
 
-    def __init__(self, key: Hashable, gate: Gate, room: float) -> None:
-        self.key, self.gate = key, gate
+    def __init__(self, key: Hashable, gate: Gate, in_line: bool, room: float) -> None:
+        self.key, self.gate, self.in_line = key, gate, in_line
         self.room, self.out = room, 0  # how many may be asking the gate or standing in its line, and how many are
         self.held: list[tuple[float, int, Any]] = []  # a heap, by when each may ask again
         self.paused_until = 0.0
-        self.wait: int | None = None  # as an item's, for its own timer
+        self.wait_id: int | None = None  # as an item's, for its own timer
         self.timer_at = inf
 
 
@@ -70,6 +70,7 @@ class Scheduler(Generic[I]):
         self._lanes: dict[Hashable, _Lane] = {}
         self._waits = itertools.count()
         self._delays: list[tuple[float, int, Any, bool]] = []  # a heap of items and lanes, and whether each is urgent
+        self._places = 0  # put in the lanes' heaps since they were last pruned
         self._timer: Timer | None = None
         self._timer_at = inf
 
@@ -78,14 +79,14 @@ class Scheduler(Generic[I]):
 
     def take(self) -> I | None:
         while ready := self._urgent or self._ready:
-            if (item := ready.popleft()).wait is None:
+            if (item := ready.popleft()).wait_id is None:
                 return item
         return None
 
     def put(self, item: I) -> None:
         """Make an item ready, whatever time it was waiting for."""
-        if item.wait is not None:
-            item.wait, self.waiting = None, self.waiting - 1
+        if item.wait_id is not None:
+            item.wait_id, self.waiting = None, self.waiting - 1
         self._ready.append(item)
         self._on_ready()
 
@@ -100,19 +101,23 @@ class Scheduler(Generic[I]):
         assert admission.gate is not None
         in_line = isinstance(answer, Wait) and answer.in_line
         seconds = answer.seconds if isinstance(answer, Wait) else answer.retry_after or _ASK_AGAIN_SECONDS
-        lane, wait = self._lane(admission.gate, admission.group, in_line), self._begin_wait(item)
+        scope = admission.group if answer.scope is ... else answer.scope
+        lane, wait_id = self._lane(admission.gate, scope, in_line), self._begin_wait(item)
         is_back = item.lane is lane
-        if in_line and (is_back or (lane.out < lane.room and not lane.held)):
+        # One that has stood in a line stays in the next, or a whole backlog could go to and fro between two.
+        if in_line and ((item.lane and item.lane.in_line) or (lane.out < lane.room and not lane.held)):
             if not is_back:
                 self.passed(item)
                 item.lane, lane.out = lane, lane.out + 1
-            admission.waker = lambda: self._call_soon(lambda: self._wake(item, wait, urgent=True))
-            self._delay(item, wait, now if admission.woken else min(now + seconds, execution.latest_start), True)
+            admission.waker = lambda: self._call_soon(lambda: self._wake(item, wait_id, urgent=True))
+            self._delay(item, wait_id, now if admission.woken else min(now + seconds, execution.latest_start), True)
             return True
         due = 0.0 if in_line or admission.woken else now + max(seconds, 1e-3)  # a rounding error is no wait
         execution.cancel()
-        heapq.heappush(lane.held, (due, wait, item))
-        self._delay(item, wait, execution.latest_start, urgent=False)
+        heapq.heappush(lane.held, (due, wait_id, item))
+        self._places += 1
+        self._prune()
+        self._delay(item, wait_id, execution.latest_start, urgent=False)
         if is_back:
             lane.paused_until = min(due, now + _ASK_AGAIN_SECONDS)
         self.passed(item)
@@ -127,7 +132,7 @@ class Scheduler(Generic[I]):
 
     def remove(self, item: I) -> None:
         """Forget an item, wherever it is."""
-        was_waiting, item.wait = item.wait is not None, _REMOVED
+        was_waiting, item.wait_id = item.wait_id is not None, _REMOVED
         self.waiting -= was_waiting
         self.passed(item)
         self._prune()
@@ -142,62 +147,66 @@ class Scheduler(Generic[I]):
         self._set_timer()
 
     def _begin_wait(self, item: I) -> int:
-        self.waiting += item.wait is None
-        item.wait = wait = next(self._waits)
-        return wait
+        self.waiting += item.wait_id is None
+        item.wait_id = wait_id = next(self._waits)
+        return wait_id
 
-    def _wake(self, item: I, wait: int, urgent: bool) -> None:
-        if item.wait == wait:
-            item.wait, self.waiting = None, self.waiting - 1
+    def _wake(self, item: I, wait_id: int, urgent: bool) -> None:
+        if item.wait_id == wait_id:
+            item.wait_id, self.waiting = None, self.waiting - 1
             (self._urgent if urgent else self._ready).append(item)
             self._on_ready()
 
-    def _lane(self, gate: Gate, group: Hashable, in_line: bool) -> _Lane:
-        key = id(gate), group if getattr(gate, "per_group", False) else None, in_line
+    def _lane(self, gate: Gate, scope: Hashable, in_line: bool) -> _Lane:
+        key = id(gate), scope, in_line
         if (lane := self._lanes.get(key)) is None:
-            lane = self._lanes[key] = _Lane(key, gate, self._line_room if in_line else 1)
+            lane = self._lanes[key] = _Lane(key, gate, in_line, self._line_room if in_line else 1)
             lane.waker = lambda: self._call_soon(lambda: self._reopen(lane))
-            self._host.lock.run_soon(self._host.watchers.add, gate, lane)
+            lock_of(gate).run_soon(watchers_of(gate).setdefault, lane)
         return lane
 
     def _let_out(self, lane: _Lane, now: float) -> None:
         while lane.held and lane.out < lane.room:
-            due, wait, item = lane.held[0]
-            if item.wait == wait and (due := max(due, lane.paused_until)) > now:
+            due, wait_id, item = lane.held[0]
+            if item.wait_id == wait and (due := max(due, lane.paused_until)) > now:
                 if due < lane.timer_at:
-                    lane.wait, lane.timer_at = next(self._waits), due
-                    self._delay(lane, lane.wait, due, urgent=True)
+                    lane.wait_id, lane.timer_at = next(self._waits), due
+                    self._delay(lane, lane.wait_id, due, urgent=True)
                 return
             heapq.heappop(lane.held)
-            if item.wait == wait:
+            if item.wait_id == wait_id:
                 item.lane, lane.out = lane, lane.out + 1
-                self._wake(item, wait, urgent=True)
+                self._wake(item, wait_id, urgent=True)
         if not (lane.held or lane.out):
             self._close(lane)
 
     def _reopen(self, lane: _Lane) -> None:
         """Its gate has changed, so the times that it gave no longer hold."""
-        lane.held, lane.paused_until = sorted((0.0, wait, item) for _, wait, item in lane.held), 0.0
+        lane.held, lane.paused_until = sorted((0.0, wait_id, item) for _, wait_id, item in lane.held), 0.0
         self._let_out(lane, self._host.now())
 
     def _close(self, lane: _Lane) -> None:
         if self._lanes.get(lane.key) is lane:
             del self._lanes[lane.key]
-            lane.wait = lane.waker = None
-            self._host.lock.run_soon(self._host.watchers.discard, lane.gate, lane)
+            lane.wait_id = lane.waker = None
+            lock_of(lane.gate).run_soon(watchers_of(lane.gate).pop, lane, None)
 
-    def _delay(self, waiter: I | _Lane, wait: int, due: float, urgent: bool) -> None:
+    def _delay(self, waiter: I | _Lane, wait_id: int, due: float, urgent: bool) -> None:
         if due < inf:
             self._prune()
-            heapq.heappush(self._delays, (due, wait, waiter, urgent))
+            heapq.heappush(self._delays, (due, wait_id, waiter, urgent))
             if due < self._timer_at:
                 self._set_timer()
 
     def _prune(self) -> None:
         """Drop the places that no longer match, once they outnumber the others."""
         if len(self._delays) > 2 * (self.waiting + len(self._lanes)) + 64:
-            self._delays[:] = [place for place in self._delays if place[1] == place[2].wait]
+            self._delays[:] = [place for place in self._delays if place[1] == place[2].wait_id]
             heapq.heapify(self._delays)
+        if self._places > 2 * self.waiting + 64:
+            for lane in self._lanes.values():
+                lane.held[:] = sorted(place for place in lane.held if place[1] == place[2].wait_id)
+            self._places = self.waiting
 
     def _set_timer(self) -> None:
         if self._timer is not None:
@@ -210,10 +219,10 @@ class Scheduler(Generic[I]):
     def _ring(self) -> None:
         now, delays = max(self._host.now(), self._timer_at), self._delays  # a timer may fire a hair early
         while delays and delays[0][0] <= now:
-            _, wait, waiter, urgent = heapq.heappop(delays)
+            _, wait_id, waiter, urgent = heapq.heappop(delays)
             if not isinstance(waiter, _Lane):
-                self._wake(waiter, wait, urgent)
-            elif waiter.wait == wait:
+                self._wake(waiter, wait_id, urgent)
+            elif waiter.wait_id == wait_id:
                 waiter.timer_at = inf
                 self._let_out(waiter, now)
         self._set_timer()

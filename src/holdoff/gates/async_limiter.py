@@ -43,7 +43,7 @@ class AsyncLimiterGate(Gate):
                 return _TOKEN
             self._acquiring[request] = acquiring, turn
             turn.add_done_callback(lambda _: request.wake())
-        return Wait()
+        return Wait(scope=None)
 
     def withdraw(self, request: Request, now: float) -> None:
         self._pollers.leave(request)

@@ -55,7 +55,7 @@ class _Open(Permit):
         # A probe that never reports back gives up its place after `open_for`, so none can wedge the breaker.
         out = sum(now - since < breaker.open_for for since in self.probes.values())
         if left or out >= max(1, breaker.probes - self.passed):
-            return Refusal(left, "open")
+            return Refusal(left, "open", scope=None)
         self.probes[request] = now
         return self
 
@@ -82,6 +82,7 @@ class CircuitBreaker(Gate):
     """
 
     role: ClassVar[str] = "breaker"
+    refuses: ClassVar[bool] = True
 
     failure_rate: float = attrs.field(
         default=0.5, converter=failure_share, metadata={"doc": "The share of failed attempts that opens it."}

@@ -14,7 +14,7 @@ from holdoff import clock
 from holdoff.core import values
 from holdoff.gates.limiter import BURST_DOC, RATE_DOC, READY, Limiter, burst_size, check_tokens
 from holdoff.gates.line import Line
-from holdoff.gates.protocol import LOCK, Answer, Outcome, Permit, Request
+from holdoff.gates.protocol import Answer, Outcome, Permit, Request
 
 _ROUNDING = 1e-9  # of a token: ten tenths make a whole one
 # Timers fire late. While anyone waits, the bucket holds this much more, or a fast rate could not be reached.
@@ -161,11 +161,16 @@ class TokenBucket(Limiter):
         return self._take(n, now, on_credit=True)
 
     def __aenter__(self) -> Awaitable[None]:
-        # Cheaper than `LOCK.run`, and as safe: `take_free` calls nothing, so nothing interrupts it half way.
-        mutex = LOCK.mutex
+        # Cheaper than `Lock.run`, and as safe: `take_free` calls nothing, so nothing interrupts it half way.
+        lock = self._lock
+        while lock.successor is not None:
+            lock = lock.successor
+        mutex = lock.mutex
         try:
             mutex.acquire()
-            return READY if self._tokens.take_free(1.0, clock.current.now()) else _Later(self)
+            return (
+                READY if lock.successor is None and self._tokens.take_free(1.0, clock.current.now()) else _Later(self)
+            )
         finally:
             try:  # noqa: SIM105
                 mutex.release()
@@ -176,4 +181,4 @@ class TokenBucket(Limiter):
         if now is not None and not math.isfinite(now):
             raise ValueError(f"now: {now} is not a time")
         take = self._tokens.take_at_once
-        return LOCK.run(lambda now: take(n, clock.current.now() if now is None else now, on_credit), now)
+        return self._lock.run(lambda now: take(n, clock.current.now() if now is None else now, on_credit), now)

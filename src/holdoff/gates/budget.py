@@ -11,7 +11,7 @@ from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Refusal, Reque
 from holdoff.gates.recent import Recent
 
 _TRICKLE_SECONDS = 1.0
-_SPENT = Refusal(reason="spent")
+_SPENT = Refusal(reason="spent", scope=None)
 
 
 class Paid(Permit):
@@ -86,6 +86,7 @@ class RetryBudget(Gate):
     """Allows retries up to `ratio` of the first attempts in the last `window`, plus `floor` a second."""
 
     role: ClassVar[str] = "budget"
+    refuses: ClassVar[bool] = True
 
     ratio: float = attrs.field(
         default=0.2, converter=retry_share, metadata={"doc": "Retries allowed for each first attempt: 0.2 or 20%."}
@@ -144,6 +145,7 @@ class GrpcBudget(Gate):
     """gRPC's token counter. A failure costs a token, a success earns `token_ratio`, and retries need over half."""
 
     role: ClassVar[str] = "budget"
+    refuses: ClassVar[bool] = True
 
     max_tokens: float = attrs.field(
         default=10.0, converter=thousandths, metadata={"doc": "Where gRPC's counter starts, and its ceiling."}

@@ -45,7 +45,7 @@ class _Slots(Permit):
             group.waiters[request] = None
         else:
             del self.group_of[request]
-        return Wait()
+        return Wait(scope=group.key)
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
         self.leave(request)

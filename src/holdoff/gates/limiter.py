@@ -9,7 +9,7 @@ import attrs
 from holdoff import clock
 from holdoff.core import values
 from holdoff.gates import waiting
-from holdoff.gates.protocol import LOCK, Answer, Gate, Request, Wait
+from holdoff.gates.protocol import Answer, Gate, Request, Wait
 
 RATE_DOC = "Tokens a second, or text such as 100/s or 600/min."
 BURST_DOC = "Tokens that can be saved up, and spent at once."
@@ -45,20 +45,20 @@ class Limiter(Gate):
         """Wait for `n` tokens."""
         request = self._request(n)
         try:
-            while isinstance(answer := LOCK.run(self._ask, request), Wait):
+            while isinstance(answer := self._lock.run(self._ask, request), Wait):
                 await waiting.suspend(request, answer)
         except BaseException:
-            LOCK.run_soon(self._leave, request)
+            self._lock.run_soon(self._leave, request)
             raise
 
     def acquire_sync(self, n: float = 1) -> None:
         """Block the thread until it has `n` tokens."""
         request = self._request(n)
         try:
-            while isinstance(answer := LOCK.run(self._ask, request), Wait):
+            while isinstance(answer := self._lock.run(self._ask, request), Wait):
                 waiting.block(request, answer)
         except BaseException:
-            LOCK.run_soon(self._leave, request)
+            self._lock.run_soon(self._leave, request)
             raise
 
     def __enter__(self) -> None:
@@ -77,7 +77,7 @@ class Limiter(Gate):
     def _request(self, n: float) -> Request:
         check_tokens(n, getattr(self, "burst", math.inf))
         request = Request()
-        request.cost = n
+        request.cost, request.lock = n, self._lock
         return request
 
     def _ask(self, request: Request) -> Answer:

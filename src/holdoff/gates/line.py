@@ -50,7 +50,7 @@ class Line(OrderedDict[Request, Place]):
     def come_back(self, place: Place, seconds: float, now: float) -> Wait:
         seconds = max(seconds, 1e-6)  # so that even virtual time moves
         place.due = now + seconds
-        return Wait(seconds, in_line=True)
+        return Wait(seconds, in_line=True, scope=None)
 
     def drop_absent(self, now: float) -> None:
         """Forget those at the front who are long overdue. If they do come back, they join again."""

@@ -6,8 +6,7 @@ A gate is asked about each attempt before it starts, and gives one of three answ
     Wait       Not yet. Every driver waits, and asks again.
     Refusal    No. A call gives up. A queue or a reconciler asks again later.
 
-All gates share one lock, which is held around every call to a gate or a permit. So a gate needs no lock of its
-own, an attempt passes all of its gates in one instant, and no gate may ever block.
+A lock is held around every call to a gate or its permits. So a gate needs no lock of its own, and must never block.
 """
 
 import contextlib
@@ -15,7 +14,8 @@ import math
 import re
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
 
@@ -24,11 +24,9 @@ from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.gate import GateBase
 
-LOCK = locks.Lock()
-
 
 class Request:
-    """One attempt that wants to pass the gates. It is the same object each time that the attempt asks again."""
+    """One attempt that wants to pass the gates. While it has a place in a line, it asks again as the same object."""
 
     key: Hashable = None  # the queue's or reconciler's key, or the name of the function or method
     group: Hashable = None  # what the driver's `group=` gave
@@ -42,9 +40,11 @@ class Request:
     # For drivers. `woken` covers a wake that comes before there is a `waker`.
     woken: bool = False
     waker: Callable[[], object] | None = None
+    noted_until = -math.inf  # the end of the last wait that the clock was told of
+    lock: locks.Lock
 
     def wake(self) -> bool:
-        """Have it ask again now. Safe from any thread. False if it never will, because its event loop has closed."""
+        """Have a request that is `in_line` ask again now. Safe from any thread. False if its event loop has closed."""
         self.woken = True
         try:
             if (waker := self.waker) is not None:
@@ -58,14 +58,15 @@ class Request:
         return clock.current.utc()
 
     def defer(self, function: Callable[[], object]) -> None:
-        """Call a function once the gates' lock is free. For logging, and anything else that may block."""
-        LOCK.defer(function)
+        """Call a function once the gate's lock is free. For logging, and anything else that may block."""
+        self.lock.defer(function)
 
     def report(self, gate: "Gate", state: str) -> None:
         """Log and count that a gate has changed its state, as a breaker does to `open` and `closed`."""
 
 
-class Outcome(NamedTuple):
+@attrs.frozen(slots=False)
+class Outcome:
     """How an attempt ended."""
 
     healthy: bool | None  # what it showed about the service. None if it was cancelled, or failed by its own fault.
@@ -89,7 +90,7 @@ class Permit:
     wants_outcome: ClassVar[bool] = True
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
-        """Called once for each time that the permit was given. `outcome` is None if the attempt never started."""
+        """Called once for each attempt that got the permit. `outcome` is None if the attempt never started."""
 
     def progress(self, request: Request, now: float) -> None:
         """Called if the attempt does real work, which may be hours before it ends."""
@@ -100,13 +101,23 @@ class Wait:
 
     `in_line` says that the gate keeps a place for it until `withdraw`, as it must if there is no time. `pending`
     says that the gate has only asked a server, and will wake it with the reply.
+
+    `scope` says who else would get this answer: by default the request's group, or else a key, or None for everyone.
+    A queue lets only a few items of one scope ask at a time.
     """
 
-    __slots__ = ("in_line", "pending", "seconds")
+    __slots__ = ("in_line", "pending", "scope", "seconds")
 
-    def __init__(self, seconds: values.Duration = math.inf, *, in_line: bool = False, pending: bool = False) -> None:
-        self.seconds: float = seconds if type(seconds) is float and seconds >= 0 else _seconds(seconds)
-        self.in_line, self.pending = in_line or pending or seconds == math.inf, pending
+    def __init__(
+        self,
+        seconds: values.Duration = math.inf,
+        *,
+        in_line: bool = False,
+        pending: bool = False,
+        scope: Hashable = ...,
+    ) -> None:
+        self.seconds: float = seconds if type(seconds) is float and seconds >= 0 else _span("seconds", seconds)
+        self.in_line, self.pending, self.scope = in_line or pending or seconds == math.inf, pending, scope
 
     def __repr__(self) -> str:
         return f"Wait({self.seconds}, in_line={self.in_line}, pending={self.pending})"
@@ -116,14 +127,17 @@ class Refusal:
     """A gate's answer that an attempt may not start.
 
     `retry_after` is how long the gate will surely go on refusing, if it knows. `reason` is one word, which completes
-    the code and the message of a refused first attempt: `breaker:open`, "breaker is open".
+    the code and the message of a refused first attempt: `breaker:open`, "breaker is open". `scope` is as in `Wait`.
     """
 
-    __slots__ = ("reason", "retry_after")
+    __slots__ = ("reason", "retry_after", "scope")
 
-    def __init__(self, retry_after: values.Duration | None = None, reason: str = "closed") -> None:
-        self.retry_after: float | None = None if retry_after is None else _retry_after(retry_after)
+    def __init__(
+        self, retry_after: values.Duration | None = None, reason: str = "closed", *, scope: Hashable = ...
+    ) -> None:
+        self.retry_after: float | None = None if retry_after is None else _span("retry_after", retry_after)
         self.reason: str = _reason(reason)
+        self.scope = scope
 
     def __repr__(self) -> str:
         return f"Refusal({self.retry_after}, {self.reason!r})"
@@ -131,7 +145,6 @@ class Refusal:
 
 Answer = Permit | Wait | Refusal
 
-_seconds, _retry_after = values.named("seconds", values.duration), values.named("retry_after", values.duration)
 _reason = values.named("reason", values.name)
 _gates: "weakref.WeakValueDictionary[int, Gate]" = weakref.WeakValueDictionary()
 
@@ -153,6 +166,13 @@ class Gate(GateBase):
     """
 
     role: ClassVar[str] = _NameOfClass()  # type: ignore[assignment]
+    # It may answer with a `Refusal`. A call then asks it before a backoff too, and does not wait only to be refused.
+    refuses: ClassVar[bool] = False
+
+    if TYPE_CHECKING:
+        _lock: ClassVar[locks.Lock]
+        _clock: ClassVar[Any]  # a function that gives the time
+        _watchers: ClassVar[dict[Request, None]]  # those whom it holds back
 
     name: str = attrs.field(default="", kw_only=True)
 
@@ -165,6 +185,10 @@ class Gate(GateBase):
 
     def retuned(self, now: float) -> None:
         """Called once an assignment or a reload has changed the settings. Those who wait then ask again."""
+
+    def wake_all(self) -> None:
+        """Have all whom the gate holds back ask again now, in a line or not. Safe from any thread."""
+        self._lock.run_soon(lambda: [request.wake() for request in list(self._watchers)])
 
     def simulated(self) -> "Gate | None":
         """For a gate that counts on a server: a new in-process gate that allows what the whole fleet is allowed."""
@@ -179,7 +203,11 @@ class Gate(GateBase):
         owner = next(base for base in cls.__mro__ if "__setattr__" in vars(base))
         if owner is not Gate and "__attrs_own_setattr__" in vars(owner):  # attrs wrote it, and it would hide ours
             cls.__setattr__ = Gate.__setattr__  # type: ignore[method-assign]
+        if cls.__hash__ is None:  # attrs has made it equal to any with the same settings, but it has counts of its own
+            cls.__eq__, cls.__hash__ = object.__eq__, object.__hash__  # type: ignore[method-assign]
         gate = super().__new__(cls)
+        for name, value in (("_lock", locks.Lock()), ("_clock", clock.now), ("_watchers", {})):
+            object.__setattr__(gate, name, value)
         _gates[id(gate)] = gate
         return gate
 
@@ -196,26 +224,11 @@ class Gate(GateBase):
         return _rebuild, (type(self), settings_of(self))
 
 
-class Watchers(dict[int, dict[Request, None]]):
-    """By the id of each gate, the requests that it has held back, which a change must reach. Needs the gates' lock."""
-
-    def add(self, gate: Gate, request: Request) -> None:
-        self.setdefault(id(gate), {})[request] = None
-
-    def discard(self, gate: Gate, request: Request) -> None:
-        if (requests := self.get(id(gate))) is not None:
-            requests.pop(request, None)
-            if not requests:
-                del self[id(gate)]
-
-    def wake(self, gate: Gate | None = None) -> None:
-        """Have those ask again who wait at a gate, or at any."""
-        for requests in self.values() if gate is None else [self.get(id(gate), {})]:
-            for request in requests:
-                request.wake()
-
-
-WATCHERS = Watchers()
+def _span(name: str, value: values.Duration) -> float:
+    """Seconds. A time that has just passed, as `end - now` may have by rounding, is none."""
+    if isinstance(value, int | float | timedelta) and value < value * 0:  # type: ignore[operator]
+        return 0.0
+    return values.named(name, values.duration)(value)  # type: ignore[no-any-return]
 
 
 def settings_of(gate: Gate) -> dict[str, Any]:
@@ -225,13 +238,30 @@ def settings_of(gate: Gate) -> dict[str, Any]:
 def retune(gate: Gate, settings: Mapping[str, Any]) -> None:
     """Give a gate settings that have been checked. It keeps its counts."""
 
-    def change() -> None:
+    def assign(settings: Mapping[str, Any]) -> bool:
+        differs = any(getattr(gate, name) != value for name, value in settings.items())
         for name, value in settings.items():
             object.__setattr__(gate, name, value)
-        gate.retuned(clock.current.now())
-        WATCHERS.wake(gate)
+        return differs
 
-    LOCK.run_soon(change)
+    if gate._lock.run(assign, settings):
+        # Not in the middle of an `admit`, whether that assigned them or a signal handler interrupted it.
+        gate._lock.run_soon(lambda: gate.retuned(gate._clock()))
+        gate.wake_all()
+
+
+def lock_of(gate: Gate) -> locks.Lock:
+    return gate._lock
+
+
+def watchers_of(gate: Gate) -> dict[Request, None]:
+    """The requests that `wake_all` reaches. Needs the gate's lock."""
+    return gate._watchers
+
+
+def keep_time(gate: Gate, now: Callable[[], float]) -> None:
+    """Give a simulation's copy of a gate that simulation's time."""
+    object.__setattr__(gate, "_clock", now)
 
 
 def _rebuild(cls: type[Gate], settings: Mapping[str, Any]) -> Gate:
@@ -252,8 +282,8 @@ def _start_afresh(gate: Gate) -> None:
 
 
 def _after_fork() -> None:
-    WATCHERS.clear()
     for gate in list(_gates.values()):
+        gate._watchers.clear()
         with contextlib.suppress(Exception):  # one whose constructor failed, or another thread was still in it
             _start_afresh(gate)
 

@@ -61,7 +61,7 @@ def block(request: Request, wait: Wait, at_most: float = math.inf, stop: Stop | 
     request.waker = signal.set
     if request.woken:
         return
-    how = clock.current.wait if _note(wait) else clock.current.wait_for
+    how = clock.current.wait if note(request, wait) else clock.current.wait_for
     if stop is None:
         how(signal, seconds)
     else:
@@ -82,7 +82,7 @@ async def suspend(request: Request, wait: Wait, at_most: float = math.inf) -> No
     request.waker = lambda: loop.call_soon_threadsafe(end)
     if request.woken:
         return
-    set_timer = clock.current.call_later if _note(wait) else clock.current.time_out
+    set_timer = clock.current.call_later if note(request, wait) else clock.current.time_out
     timer = set_timer(seconds, end) if seconds < math.inf else None
     try:
         await over
@@ -91,8 +91,11 @@ async def suspend(request: Request, wait: Wait, at_most: float = math.inf) -> No
             timer.cancel()
 
 
-def _note(wait: Wait) -> bool:
+def note(request: Request, wait: Wait) -> bool:
     """Tell the clock of a wait that time alone will end. False for one that depends on real work elsewhere."""
-    if is_timed := wait.seconds < math.inf and not wait.pending:
+    if wait.seconds == math.inf or wait.pending:
+        return False
+    if (now := clock.current.now()) >= request.noted_until - 1e-6:  # or else it is the same wait, with a new end
         clock.current.note_wait(wait.seconds)
-    return is_timed
+    request.noted_until = now + wait.seconds
+    return True

@@ -44,7 +44,7 @@ class Calls:
         return self._world.model.ended(client.index, now, succeeded=succeeded)
 
     def _passed(self, client: Client, running: bool) -> None:
-        client.wait = None
+        client.wait_id = None
 
     def _back_off(self, client: Client, until: float) -> None:
         self._events.at(until, self._advance, client)
@@ -53,10 +53,10 @@ class Calls:
         execution, events = client.execution, self._events
         assert isinstance(answer, Wait)
         assert execution.admission is not None
-        client.wait = wait = next(_waits)
+        client.wait_id = wait_id = next(_waits)
 
         def ask_again() -> None:
-            if client.wait == wait:
+            if client.wait_id == wait_id:
                 self._advance(client)
 
         execution.admission.waker = lambda: events.call_soon(ask_again)

@@ -7,7 +7,6 @@ from typing import Any
 
 import attrs
 
-from holdoff import locks
 from holdoff.analysis.simulate.events import Events
 from holdoff.analysis.simulate.models import Model
 from holdoff.core.decision import Decision
@@ -18,7 +17,7 @@ from holdoff.engine.execution import Execution
 from holdoff.engine.host import Host
 from holdoff.engine.scheduler import Item
 from holdoff.gates.bucket import TokenBucket
-from holdoff.gates.protocol import Gate, Request, Watchers
+from holdoff.gates.protocol import Gate, Request, keep_time
 
 _START_UTC = 1_798_761_600.0  # 2027-01-01T00:00Z, for a gate that reads the wall time
 
@@ -31,7 +30,7 @@ class Client(Item):
     failure: Failure | None  # with which it will end
 
     def __init__(self, index: int, group: int) -> None:
-        self.index, self.group, self.wait, self.lane = index, group, None, None
+        self.index, self.group, self.wait_id, self.lane = index, group, None, None
         self.held_by: tuple[str, ...] = ()  # the gates that have held back its next attempt
 
 
@@ -74,7 +73,7 @@ class Tally:
 
 
 class World:
-    """What all processes share. It has its own time and its own lock, so real drivers can run beside it."""
+    """What all processes share. It has its own time and its own gates, so real drivers can run beside it."""
 
     def __init__(self, policy: Policy, model: Model, draw: Callable[[], float], has_caller: bool) -> None:
         self.policy, self.model, self.events, self.tally = policy, model, Events(), Tally()
@@ -83,8 +82,6 @@ class World:
             utc=lambda: _START_UTC + self.events.now,
             draw=draw,
             report=self.tally,
-            lock=locks.Lock(),
-            watchers=Watchers(),
             has_caller=has_caller,
         )
         # By place in the policy: for a gate that lives on a server, the one stand-in that all processes see.
@@ -92,6 +89,8 @@ class World:
 
     def policy_for_process(self) -> Policy:
         gates = [self.shared[place] or _fresh_copy(gate) for place, gate in self.policy.gates.items()]
+        for gate in gates:
+            keep_time(gate, self.host.now)
         return with_gates(self.policy, gates) if gates else self.policy
 
 

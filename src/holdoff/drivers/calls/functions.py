@@ -14,6 +14,8 @@ from holdoff.gates.protocol import Refusal, Wait
 if TYPE_CHECKING:
     import asyncio
 
+_BRIEF_SECONDS = 1.0
+
 Function = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -118,14 +120,19 @@ def call_without_blocking_a_loop(run: Run, function: Function, arguments: Argume
 
 
 def _must_look_first(run: Run) -> bool:
-    """Whether the first attempt has to wait in a gate's line. A gate that is shut to it ends the run instead."""
+    """Whether the first attempt has to wait in a gate's line, where it could take its turn afterwards.
+
+    No such amends can be made for going through a gate that is shut. So that ends the run, unless the wait is brief.
+    """
     step = run.next(clock.current.now())
     if not isinstance(step, Wait):
         if run.decision is None:
             run.postpone()
         return False
     assert run.admission is not None
-    answer = run.admission.ask_ahead(0.0) if step.in_line else Refusal(reason="closed")
+    if not step.in_line and step.seconds <= _BRIEF_SECONDS:
+        return False
+    answer = run.admission.ask_ahead(0.0) if step.in_line else Refusal()
     if isinstance(answer, Refusal):
         run.refuse(answer.reason)
     return run.decision is None

@@ -82,7 +82,7 @@ class Run(Execution):
                 return False
             else:
                 self._wait_at_gate(step, blocking=True)
-        self.last = self.state.source = None  # lets the failed attempt's frames go
+        self.last = self.state.unread = None  # lets the failed attempt's frames go
         self.last_mark = marks.latest
         return True
 
@@ -101,7 +101,7 @@ class Run(Execution):
                 return False
             else:
                 await self._wait_at_gate(step, blocking=False)
-        self.last = self.state.source = None
+        self.last = self.state.unread = None
         self.last_mark = marks.latest
         if self.policy.attempt_timeout or self.policy.progress_timeout or self.watchdog:
             self.start_watchdog()
@@ -123,8 +123,7 @@ class Run(Execution):
     def catch_up(self) -> None:
         """Take an attempt that has gone ahead of its gates through them, late."""
         assert self.admission is not None
-        self.admission.running = True
-        while (wait := self.admission.ask()) is not None and clock.current.now() < self.latest_start:
+        while (wait := self.admission.ask_late()) is not None and clock.current.now() < self.latest_start:
             self._wait_at_gate(wait, blocking=True)
         self.start(clock.current.now())
 
@@ -163,7 +162,7 @@ class Run(Execution):
         try:
             # Gates are told of the whole failure. Otherwise it is read only if a hook, a log or a rule asks.
             if self.admission is None and ran_for is None and (failure := outline_for(error, self.plan)) is not None:
-                self.state.source = error
+                self.state.unread = error
             else:
                 failure = read_for(error, self.policy, self.last_mark)
                 failure = failure if ran_for is None else attrs.evolve(failure, ran_for=ran_for)
@@ -182,7 +181,8 @@ class Run(Execution):
         if decision is None or decision.action is not GIVE_UP or self._announced:
             return None
         self._announced = True
-        if not self.number:  # nothing was sent, so there is no error of the caller's own
+        # There is no error of the caller's own if nothing was sent, or if it was let go for a postponed attempt.
+        if not self.number or (self.last_raised and self.last is None):
             assert decision.failure is not None
             self.last, self.last_raised = FailureError(decision.failure), True
         if self.last_raised:

@@ -33,7 +33,7 @@ class Entry(Item):
         self.key, self.item, self.group = key, item, group
         self.context = context
         self.due = due  # of the first attempt, until a worker takes it; 0 is at once
-        self.wait = self.lane = None
+        self.wait_id = self.lane = None
         self.submitters: list[asyncio.Future[Any]] | None = None
         self.hooks: tuple[GiveUpHook, ...] | None = None  # None unless `add` wants it, submitters or not
         self.worker: Holder | None = None
@@ -104,7 +104,7 @@ class Entries(dict[Hashable, Entry]):
         if known.worker is None or not known.worker.committed:
             known.absorb(entry)
             # An `after` can be brought forward. A backoff, or a wait for a gate, cannot.
-            if entry.due < known.due and known.wait is not None:
+            if entry.due < known.due and known.wait_id is not None:
                 known.due = entry.due
                 self._schedule(known)
         elif known.again is None:

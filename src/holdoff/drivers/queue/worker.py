@@ -1,11 +1,9 @@
 """A queue's worker: it takes ready entries one at a time, and runs one attempt of each."""
 
 import asyncio
-import contextlib
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable
-from math import nan
 from typing import Any, NamedTuple
 
 from opentelemetry import context as tracing
@@ -17,7 +15,7 @@ from holdoff.drivers import hosts
 from holdoff.drivers.arguments import settle
 from holdoff.drivers.calls.attempts import Attempt
 from holdoff.drivers.queue.entries import Entries, Entry, GiveUpHook
-from holdoff.drivers.raising import drop_frames, raise_as_it_was
+from holdoff.drivers.raising import drop_frames
 from holdoff.drivers.watchdog import Watchdog
 from holdoff.engine.admission import SUCCESS, Admission
 from holdoff.engine.execution import BACK_OFF, FINISHED, Execution, Step
@@ -57,7 +55,6 @@ class Worker:
         self.committed = self._cancelled = False
         # Of an attempt on the short cut.
         self._admission: Admission | None = None
-        self._spare: Admission | None = None  # the last, if no gate keeps track of it
         self._began: float | None = None
 
     def cancel(self) -> None:
@@ -127,10 +124,7 @@ class Worker:
             return False
         policy = self._policy
         if policy.gates:
-            if (admission := self._spare) is None or admission.policy is not policy:
-                admission = Admission(policy, hosts.QUEUE)
-            self._admission, self._spare = admission, None
-            admission.key, admission.group, admission.started_at = entry.key, entry.group, nan
+            admission = self._admission = Admission(policy, hosts.QUEUE, entry.key, entry.group)
             if (answer := admission.ask()) is not None:
                 self._execution(entry, answer)
                 return False
@@ -146,7 +140,7 @@ class Worker:
         if self._watchdog.task is not None:
             self._watchdog.release()
         if self._admission is not None:
-            self._spare = None if self._admission.release(SUCCESS) else self._admission
+            self._admission.release(SUCCESS)
             self._admission = None
         elif entry.execution is not None:
             entry.execution.succeeded()
@@ -172,7 +166,10 @@ class Worker:
             await waiting.suspend(execution.admission, step, execution.latest_start - clock.current.now())
         if not isinstance(step, Step):
             entry.worker = None
-            entry.execution = execution if self._entries.scheduler.hold(entry, execution, step) else None
+            if not self._entries.scheduler.hold(entry, execution, step):
+                entry.execution = None
+            elif isinstance(step, Wait) and execution.admission is not None:
+                waiting.note(execution.admission, step)
             return False
         self._entries.scheduler.passed(entry)
         if step is FINISHED:
@@ -209,8 +206,6 @@ class Worker:
             result = job.recover(error) if job.recover else None
             return self._entries.end(entry, await result if inspect.isawaitable(result) else result, None)
         marks.mark(error, execution.policy.name, execution.decision, by=self._entries)
-        with contextlib.suppress(Exception):  # by this `raise`, a policy around `submit` knows the give-up as inner
-            raise_as_it_was(error)
         return await self._give_up(entry, error)
 
     async def _retry(self, entry: Entry, execution: Execution, error: Exception) -> None:

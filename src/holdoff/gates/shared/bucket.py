@@ -116,7 +116,7 @@ class SharedTokenBucket(SharedGate, Limiter):
         early = reservation.due - now
         reservations.in_debt_until = max(reservations.in_debt_until, reservation.due)
         if early > 1e-6 and request.queues:
-            return Wait(early, in_line=True)
+            return Wait(early, in_line=True, scope=None)
         reservations.let_go(request)
         if reservation.reply is None:
             return self._own.admit(request, now)
@@ -158,19 +158,20 @@ class SharedTokenBucket(SharedGate, Limiter):
         """Get the request a reservation, or else say when it is worth making one."""
         reservations, line = self._reservations, self._reservations.line
         if (spare := reservations.claim_spare(request, now)) is not None:
-            return reservations.hold(request, spare)
-        if not (request.queues and (reservations.held or line)):
-            return self._ask_server(request)
-        if request in line and line[request].due <= now + 1e-6:  # it depends on nobody ahead of it, who may be stalled
+            reservations.hold(request, spare)
+        elif not (request.queues and (reservations.held or line)):
             self._ask_server(request)
-            return line.drop_absent(now)
-        place, room = line.join(request), self.rate * _HORIZON_SECONDS
-        room += self.burst if reservations.in_debt_until <= now else 0.0
-        while (first := line.first()) is not None and reservations.tokens <= room:
-            self._ask_server(first.request)
-        if request in reservations.held:
-            return None
-        return line.come_back(place, (reservations.tokens + line.ahead_of(place) - room) / self.rate, now)
+        elif request in line and line[request].due <= now + 1e-6:  # it depends on nobody ahead, who may be stalled
+            self._ask_server(request)
+            line.drop_absent(now)
+        else:
+            place, room = line.join(request), self.rate * _HORIZON_SECONDS
+            room += self.burst if reservations.in_debt_until <= now else 0.0
+            while (first := line.first()) is not None and reservations.tokens <= room:
+                self._ask_server(first.request)
+            if request in line:
+                return line.come_back(place, (reservations.tokens + line.ahead_of(place) - room) / self.rate, now)
+        return None
 
     def _ask_server(self, request: Request) -> None:
         reservation = _Reservation(self._link, request, request.cost, int(request.queues))

@@ -12,7 +12,7 @@ import attrs
 
 from holdoff.core import values
 from holdoff.gates.budget import GrpcBudget, Paid, RetryBudget, TokenCount, Traffic
-from holdoff.gates.protocol import LOCK, Answer, Outcome, Permit, Request
+from holdoff.gates.protocol import Answer, Outcome, Permit, Request
 from holdoff.gates.shared import scripts
 from holdoff.gates.shared.gate import PENDING, Question, SharedGate
 
@@ -45,7 +45,9 @@ class _SharedBudget(SharedGate):
 
     def _start_timer(self) -> None:
         """The timer is no daemon unless its caller is, so a short-lived program reports too."""
-        timer = threading.Timer(REPORT_SECONDS, lambda: self._link.call(*LOCK.run(_SharedBudget._take_report, self)))
+        timer = threading.Timer(
+            REPORT_SECONDS, lambda: self._link.call(*self._lock.run(_SharedBudget._take_report, self))
+        )
         timer.name = "holdoff-shared"
         try:
             timer.start()
