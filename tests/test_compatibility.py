@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from datetime import time, timedelta
 from pathlib import Path
 
 import attrs
@@ -33,6 +34,8 @@ from holdoff.config import definition, parts
 from holdoff.core.classify import ENDING, RETRIED
 from holdoff.core.policy import with_gates
 from holdoff.rules.built_in import BUILT_IN
+from tests.config.gate_types import TYPES, Pause, Quota, Watcher
+from tests.plugins import install
 
 SAMPLES = Path(__file__).parent / "samples"
 POLICY_FILE = SAMPLES / "policy-v1.toml"
@@ -171,6 +174,20 @@ def test_a_version_1_policy_file_loads_to_the_same_objects():
 def test_version_1_variables_and_aliases_change_the_same_settings(env):
     loaded = holdoff.load(env={"HOLDOFF_CONFIG": str(POLICY_FILE), **env}).policy("everything")
     assert comparable(loaded) == comparable(everything(retries=4, attempt_timeout=60, longest_wait=60))
+
+
+def test_the_first_file_with_plug_in_gates_loads_to_the_same_objects(monkeypatch, tmp_path):
+    install(monkeypatch, tmp_path, {"holdoff.gates": TYPES})
+    nightly = Pause(time(23, 30), timedelta(hours=1), name="nightly")
+    meant = {
+        "own": [Pause(time(2)), Pause(time(14), timedelta(minutes=10), name="lunch"), Watcher(), Quota(5)],
+        "shared": [nightly, Watcher(), Quota(50, name="api"), ConcurrencyLimit(4, name="launches")],
+        "child": [Pause(time(2), timedelta(minutes=5)), TokenBucket(10)],
+    }
+    config = holdoff.load(SAMPLES / "policy-gates-v1.toml", env={"PAUSE_LENGTH": "5m"})
+    assert config.names == list(meant)
+    for name, gates in meant.items():
+        assert comparable(config.policy(name)) == comparable(Policy(UNAVAILABLE, TotalLimit(1), *gates, name=name))
 
 
 def test_every_key_of_the_format_is_in_a_sample():

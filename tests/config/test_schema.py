@@ -15,6 +15,7 @@ from holdoff.config.catalog import Catalog
 from holdoff.config.definition import OPTIONS
 from holdoff.config.schema import _BY_PARSER, schema
 from holdoff.config.sources import parse_toml
+from holdoff.core import values
 from holdoff.rules.built_in import BUILT_IN
 from tests.support import ROOT
 
@@ -141,6 +142,11 @@ def test_every_setting_takes_the_same_values_in_both(cls):
             )
             # A range cannot be checked on a number that is written as text.
             assert by_loader == by_schema or (by_schema and value == "3"), lines
+
+
+def test_the_schema_knows_every_unit_of_time():
+    for unit in values._UNITS:
+        assert verdicts(POLICY + f'deadline = "1.5E1 {unit}"') == (True, True)
 
 
 def as_toml(value):

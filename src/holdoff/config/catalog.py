@@ -3,12 +3,11 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from holdoff.config import definition, parts, sources
+from holdoff.config import aliases, definition, parts, sources
 from holdoff.config.definition import Definition
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.config.parts import Part
 from holdoff.core import values
-from holdoff.core.gate import ROLES
 from holdoff.core.policy import Policy
 from holdoff.rules.built_in import BUILT_IN
 
@@ -39,13 +38,13 @@ class Catalog:
     def build_all(self) -> None:
         for name in self.names():
             self.build(name)
-        for role in ROLES:
-            for name, tables in self._tables[role].items():
-                if tables[0].is_variable and (role, name) not in self._gates:  # no policy uses it: is it a slip?
-                    others = [other[0].key for other in self._tables[role].values() if other is not tables]
+        for section in sources.GATE_SECTIONS:
+            for name, tables in self._tables[section].items():
+                if tables[0].is_variable and (section, name) not in self._gates:  # no policy uses it: is it a slip?
+                    others = [other[0].key for other in self._tables[section].values() if other is not tables]
                     if values.nearest(name, others):
-                        tables[0].refuse(values.unknown(role, name, others))
-                self.gate(role, tables[0].key, tables[0])
+                        tables[0].refuse(values.unknown(section.removesuffix("s"), name, others))
+                self._gate(section, name)
 
     def build(self, name: str) -> tuple[Policy, Definition]:
         folded = values.fold(name)
@@ -56,18 +55,27 @@ class Catalog:
             self._built[folded] = defined.build(self._named_gate, allow_endless=self._allow_endless), defined
         return self._built[folded]
 
-    def gate(self, role: str, name: str, asker: Entry) -> Part:
-        key = role, values.fold(name)
-        if key not in self._gates:
-            if (tables := self._tables[role].get(key[1])) is None:
-                asker.refuse(values.unknown(role, name, [found[0].key for found in self._tables[role].values()]))
+    def _gate(self, section: str, name: str) -> Part:
+        if (section, name) not in self._gates:
+            tables = self._tables[section][name]
             with tables[0].blamed():
                 spelling = values.name(tables[0].key)
-            self._gates[key] = parts.build_gate(role, spelling, tables)
-        return self._gates[key]
+            if section != "gates":
+                part = parts.build_gate(section, tables, name=spelling)
+            elif definition.is_word(spelling):
+                part = parts.build_gate(name if name in parts.GATES else spelling, tables)
+            else:
+                tables[0].refuse(f"a policy would take {spelling!r} for a value; give the gate a word for a name")
+            self._gates[section, name] = part
+        return self._gates[section, name]
 
-    def _named_gate(self, role: str, entry: Entry) -> Part:
-        return self.gate(role, entry.value, entry)
+    def _named_gate(self, section: str, entry: Entry) -> Part:
+        if (name := values.fold(entry.value)) not in self._tables[section]:
+            known = [tables[0].key for tables in self._tables[section].values()]
+            problem = values.unknown(section.removesuffix("s"), entry.value, known)
+            advice = " (a word here names a [gates.NAME] table; a setting that is a word needs its key)"
+            entry.refuse(problem + advice if section == "gates" else problem)
+        return self._gate(section, name)
 
     def _tables_in(self, section: Entry) -> list[Entry]:
         if values.fold(section.key) in ("classify", *BUILT_IN):
@@ -76,7 +84,7 @@ class Catalog:
         return section.children()
 
     def _define(self, name: str, descendants: tuple[str, ...]) -> Definition:
-        """Layers, weakest first: what it extends, its file, its aliases, then `HOLDOFF_` variables."""
+        """Merge a policy's layers, weakest first: what it extends, its file, its aliases, `HOLDOFF_` variables."""
         tables = self._tables["policy"].get(name, [])
         variables = [key for table in tables if table.is_variable for key in table.children()]
         in_file = next((table for table in tables if not table.is_variable), None)
@@ -113,7 +121,7 @@ class Catalog:
     def _add_file(self, defined: Definition, written: list[Entry]) -> None:
         defined.add_layer(written)
         for table in _with_key(written, "env"):
-            defined.add_layer(definition.aliases(table, self._env))
+            defined.add_layer(aliases.read(table, self._env, defined))
 
     def _shipped_table(self, name: str) -> Entry | None:
         if name not in self._shipped:
@@ -130,7 +138,7 @@ class Catalog:
 
 
 def _name_meant(table: Entry, known: Collection[str]) -> str:
-    """A variable's name has only letters, digits and `_`, so there `PKG_SERVICE_GET` is `pkg.Service/Get`."""
+    """The folded name that a table is for. In a variable's name, `PKG_SERVICE_GET` stands for `pkg.Service/Get`."""
     name = values.fold(table.key)
     if not table.is_variable or name in known:
         return name

@@ -1,23 +1,24 @@
 """One policy's layers, merged and built."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
-from holdoff.config import parts, sources
+from holdoff.config import parts
 from holdoff.config.entries import Entry
 from holdoff.config.parts import Part
 from holdoff.core import pattern, values
 from holdoff.core.classify import ENDING, RETRIED, Classify
-from holdoff.core.gate import ROLES
+from holdoff.core.gate import ROLES, place
 from holdoff.core.pattern import Pattern
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
 from holdoff.rules.built_in import BUILT_IN
 
 OPTIONS = ("attempt_timeout", "progress_timeout", "max_hint", "long_hint", "endless")
-KEYS = ("extends", "classify", "rules", "env", *BUILT_IN, *ROLES, *OPTIONS)
+KEYS = ("extends", "classify", "rules", "gates", "env", *BUILT_IN, *ROLES, *OPTIONS)
 
 
 @attrs.define
@@ -30,10 +31,11 @@ class Definition:
     patterns: dict[Pattern, tuple[str, Entry]] | None = None  # each with its kind; None without `classify`
     custom_kinds: set[str] = attrs.Factory(set)
     rule_layers: dict[str, tuple[type[Rule] | None, list[Entry]]] = attrs.Factory(dict)  # by folded name
-    gate_layers: dict[str, list[Entry]] = attrs.Factory(dict)  # by role: a name alone, or an inline table's layers
+    gate_layers: dict[str, list[Entry]] = attrs.Factory(dict)  # by folded key: a name, or an inline table's layers
     # Filled by `build`.
     rules: dict[str, Part] = attrs.Factory(dict)
     gates: dict[str, Part] = attrs.Factory(dict)
+    gate_keys: dict[str, str] = attrs.Factory(dict)  # by place in `policy.gates`
 
     def child(self, name: str, home: Entry) -> "Definition":
         return Definition(
@@ -43,11 +45,11 @@ class Definition:
             None if self.patterns is None else dict(self.patterns),
             set(self.custom_kinds),
             {rule: (cls, list(layers)) for rule, (cls, layers) in self.rule_layers.items()},
-            {role: list(layers) for role, layers in self.gate_layers.items()},
+            {key: list(layers) for key, layers in self.gate_layers.items()},
         )
 
     def add_layer(self, entries: list[Entry]) -> None:
-        """Each entry stands at one of the policy's keys."""
+        """Lay entries over those so far. Each stands at one of the policy's keys."""
         lists: list[tuple[str, Entry]] = []
         for entry in entries:
             key = entry.known_key(KEYS)
@@ -57,10 +59,13 @@ class Definition:
             elif key in BUILT_IN:
                 self._add_rule(entry)
             elif key in ROLES:
-                self._add_gate(key, entry)
+                self._add_gate(entry)
             elif key == "rules":
                 for rule in entry.children():
                     self._add_rule(rule)
+            elif key == "gates":
+                for gate in entry.children():
+                    self._add_gate(gate)
             elif key == "classify":
                 self.patterns = self.patterns or {}
                 lists += self._pattern_lists(entry)
@@ -75,10 +80,10 @@ class Definition:
             if cls is None:
                 layers[-1].refuse(f"needs a type: one of {', '.join(BUILT_IN)}")
             self.rules[name] = parts.build_rule(name if name in BUILT_IN else layers[0].key, cls, layers)
-        for role, layers in self.gate_layers.items():
-            self.gates[role] = (
-                named_gate(role, layers[0]) if _is_name(layers[0]) else parts.build_gate(role, "", layers, self.name)
-            )
+        for key in self.gate_layers:
+            part = self.gates[key] = self._build_gate(key, named_gate)
+            if part.value is not None:
+                self._take_place(key, place(part.value))
         kinds: dict[str, list[Any]] = {kind: [] for kind in (*ENDING, *RETRIED, *sorted(self.custom_kinds))}
         for found, (kind, _) in self.patterns.items():
             kinds[kind].append(found)
@@ -96,10 +101,31 @@ class Definition:
     def declared_endless(self) -> bool | frozenset[str]:
         return _option("endless", self.options["endless"]) if "endless" in self.options else False
 
-    def gate_identity(self, role: str) -> tuple[str, ...]:
+    def shared_name(self, key: str) -> Entry | None:
+        """The entry that names a shared gate at this key, if the gate there is not the policy's own."""
+        layers = self.gate_layers.get(key, [])
+        return layers[0] if len(layers) == 1 and _is_name(key, layers[0]) else None
+
+    def gate_identity(self, place: str) -> tuple[str, ...]:
         """What makes a gate the same one after an edit: its name, or else the policy that it is written in."""
-        first = self.gate_layers[role][0]
-        return (role, values.fold(first.value)) if _is_name(first) else (role, "inline", values.fold(self.name))
+        if name := self.shared_name(key := self.gate_keys[place]):
+            return _section(key), values.fold(name.value)
+        return place, "inline", values.fold(self.name)
+
+    def _build_gate(self, key: str, named_gate: Callable[[str, Entry], Part]) -> Part:
+        layers = self.gate_layers[key]
+        if name := self.shared_name(key):
+            return named_gate(_section(key), name)
+        if _is_name(key, layers[0]):
+            return Part(None, {key: layers[-1]})
+        return parts.build_gate(key if key in ROLES else layers[0].key, layers, policy=self.name)
+
+    def _take_place(self, key: str, place: str) -> None:
+        if self.gates[other := self.gate_keys.setdefault(place, key)].value is not self.gates[key].value:
+            first, second = (key, other) if key in ROLES else (other, key)
+            self.gate_layers[second][-1].refuse(
+                f"a policy takes one {place}, and this one has another at {self.gate_layers[first][-1].place}"
+            )
 
     def _entry_for(self, setting: str) -> Entry:
         for name, part in self.rules.items():
@@ -119,14 +145,17 @@ class Definition:
                 cls, layers = new, layers if cls is None else []  # another type's settings do not carry over
         self.rule_layers[name] = cls, [*layers, entry]
 
-    def _add_gate(self, role: str, entry: Entry) -> None:
-        layers = self.gate_layers.get(role, [])
-        if layers and _is_name(layers[0]):
-            if entry.is_variable and entry.is_table:
-                shared = f"HOLDOFF_{role}__{values.fold(layers[0].value)}__{entry.path[-1]}".upper()
-                entry.refuse(f"this policy shares the {role} {layers[0].value!r}; set {shared} instead")
+    def _add_gate(self, entry: Entry) -> None:
+        key = values.fold(entry.key)
+        layers = self.gate_layers.get(key, [])
+        if (name := self.shared_name(key)) and entry.is_variable and entry.is_table:
+            section = _section(key)
+            shared = f"HOLDOFF_{section}__{values.fold(name.value)}__{entry.path[-1]}".upper()
+            entry.refuse(f"this policy shares the {section.removesuffix('s')} {name.value!r}; set {shared} instead")
+        # A name is replaced by what follows it. But "unlimited" alone would need a type, which this key may not be.
+        if layers and _is_name(key, layers[0]) and (key in ROLES or not entry.is_unlimited):
             layers = []
-        self.gate_layers[role] = [entry] if _is_name(entry) else [*layers, entry]
+        self.gate_layers[key] = [entry] if _is_name(key, entry) else [*layers, entry]
 
     def _pattern_lists(self, classify: Entry) -> list[tuple[str, Entry]]:
         lists = []
@@ -148,7 +177,7 @@ class Definition:
         return lists
 
     def _add_patterns(self, lists: list[tuple[str, Entry]]) -> None:
-        """A list replaces its kind's patterns, and takes each of them from any kind that had it."""
+        """Replace each listed kind's patterns, and take each of them from any kind that had it."""
         layer: dict[Pattern, tuple[str, Entry]] = {}
         for kind, entry in lists:
             for found in entry.as_list().parse(lambda value: list(map(pattern.parse, values.listed(value)))):
@@ -160,39 +189,23 @@ class Definition:
             self.patterns = {found: had for found, had in self.patterns.items() if had[0] not in replaced} | layer
 
 
-def aliases(table: Entry, env: Mapping[str, str]) -> list[Entry]:
-    """The entries that an `env` table makes of the variables that are set."""
-    entries = []
-    for alias in table.children():
-        for path in alias.parse(values.listed):
-            if not isinstance(path, str):
-                alias.refuse('expected the path of a setting, such as "total.retries", or a list of paths')
-            inside = tuple(part.strip() for part in path.split("."))
-            _check_alias(alias, inside)
-            if str(env.get(alias.key, "")).strip():
-                policy = table.path[: table.depth - 1]
-                entries.append(sources.variable(alias.key, env[alias.key], (*policy, *inside), len(policy) + 1))
-    return entries
+def is_word(text: str) -> bool:
+    """Whether text under `gates` is a name. It is, if it starts with a letter and is not a value such as `true`."""
+    values_that_are_words = ("true", "false", "yes", "no", "on", "off", "unlimited")
+    return bool(re.fullmatch(r"[^\W\d][\w.-]*", text.strip())) and values.fold(text) not in values_that_are_words
 
 
-def _check_alias(alias: Entry, path: tuple[str, ...]) -> None:
-    """A misspelt path is refused even while its variable is unset."""
-    first = values.fold(path[0])
-    valid = [key for key in KEYS if key not in ("extends", "env")]
-    if first not in valid:
-        alias.refuse(values.unknown("key", path[0], valid))
-    if len(path) > 1 and first != "rules":
-        classes = [BUILT_IN[first]] if first in BUILT_IN else parts.GATES.get(first, ())
-        valid = [key for cls in classes for key in parts.fields_of(cls)]
-        valid += {"limiter": ["backend"], "classify": [*ENDING, *RETRIED, "custom"]}.get(first, [])
-        if values.fold(path[1]) not in valid:
-            alias.refuse(values.unknown("key", path[1], valid))
+def _section(key: str) -> str:
+    """The top-level table that holds the shared gates which this key of a policy can name."""
+    return key if key in ROLES else "gates"
 
 
-def _is_name(entry: Entry) -> bool:
+def _is_name(key: str, entry: Entry) -> bool:
     """Whether a gate's value names a shared one, as `"api"` does and `"100/s"` does not."""
     if entry.is_table or entry.is_unlimited or not isinstance(entry.value, str):
         return False
+    if key not in ROLES:
+        return is_word(entry.value)
     try:
         values.share(entry.value.partition("/")[0])
     except ValueError:

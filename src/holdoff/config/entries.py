@@ -74,7 +74,7 @@ class Entry:
             return parser(self.value)
 
     def as_list(self) -> "Entry":
-        """A variable writes a list with commas, or as JSON."""
+        """The entry with a variable's text read as a list, which is written with commas or as JSON."""
         if not (self.is_variable and isinstance(self.value, str)):
             return self
         if not self.value.startswith("["):

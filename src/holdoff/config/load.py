@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -12,11 +12,11 @@ from holdoff import locks, telemetry
 from holdoff.config import service_config, sources
 from holdoff.config.catalog import Catalog
 from holdoff.config.entries import ConfigError, Entry
+from holdoff.config.reload import Identity, carry_over
 from holdoff.core import values
 from holdoff.core.failure import printable
 from holdoff.core.policy import Policy, with_gates
-from holdoff.engine.admission import in_order
-from holdoff.gates.protocol import Gate, retune, settings_of
+from holdoff.gates.protocol import LOCK, WATCHERS
 from holdoff.gates.shared.gate import only_settings
 
 Path = str | os.PathLike[str]
@@ -45,7 +45,7 @@ def _is_json(path: str | None) -> bool:
 
 
 def open_catalog(path: Path | None, env: Mapping[str, str] | None, *, allow_endless: bool = False) -> Catalog:
-    """For tools that need to know where each setting came from."""
+    """Load and check everything, as `load` does, into a catalog that knows where each setting came from."""
     path, env = locate(path, env)
     catalog = Catalog(None if path is None else parse(sources.read_bytes(path), path), env, allow_endless=allow_endless)
     with only_settings():  # a tool never uses a gate, so it needs no client for a shared one
@@ -73,7 +73,7 @@ class Config:
         self._policies: dict[str, Policy] = {}  # those that have been asked for, by folded name
         self._by_method: dict[str, Policy | None] = {}  # read on every gRPC call, so without the lock
         self._live: dict[str, LivePolicy] = {}
-        self._gates: dict[tuple[str, ...], Any] = {}  # the ones in use, which hold the tokens
+        self._gates: dict[Identity, Any] = {}  # the ones in use, which hold the tokens
 
     @property
     def names(self) -> list[str]:
@@ -99,10 +99,12 @@ class Config:
     def reload(self) -> bool:
         """Read the file again. True if it has changed and is now in force. A bad edit is logged, and not used.
 
-        Safe in a signal handler. If that has interrupted this object, the reload follows, and the result is False.
+        Safe in a signal handler. If that has interrupted this object or a gate, the reload follows, and the result is
+        False.
         """
         changed: list[bool] = []
-        self._lock.run_soon(lambda: changed.append(self._reload()))
+        if not LOCK.run(Config._put_off_reload, self):
+            self._lock.run_soon(lambda: changed.append(self._reload()))
         return any(changed)
 
     @contextlib.contextmanager
@@ -122,6 +124,12 @@ class Config:
             stop.set()
             thread.join()
 
+    def _put_off_reload(self) -> bool:
+        """Reload later if this thread was interrupted in a gate. No gate could say now that it takes its settings."""
+        if is_interrupted := LOCK.depth > 1:
+            LOCK.defer(self.reload)
+        return is_interrupted
+
     def _reload(self) -> bool:
         if self._path is None:
             return False
@@ -134,8 +142,8 @@ class Config:
             dropped = set(map(values.fold, self.names)).difference(map(values.fold, catalog.names()))
             if in_use := sorted(dropped.intersection(self._live)):
                 raise ConfigError(f"{self._shown_path}: no longer has the policy {in_use[0]!r}, which is in use")
-            for name in self._live:
-                catalog.build(name)
+            of_methods = {values.fold(policy.name) for policy in self._by_method.values() if policy is not None}
+            self._gates |= carry_over(self._gates, _gates_of(catalog, [*self._live, *sorted(of_methods - dropped)]))
         except ConfigError as error:
             if (content or str(error)) != self._seen:
                 telemetry.logger.error("keeping the last good policies: %s", printable(str(error)))
@@ -143,9 +151,8 @@ class Config:
             return False
         self._seen, self._catalog, self._policies, self._by_method = content, catalog, {}, {}
         for name, live in self._live.items():
-            before, live.current = live.current, self._policy(name)
-            for gate in in_order(before):
-                gate.wake_all()  # it may be gone, or their deadline nearer
+            live.current = self._policies[name] = self._with_gates_in_use(name)
+        LOCK.run_soon(WATCHERS.wake)  # the gate that someone waits at may be gone
         telemetry.logger.info("reloaded %s", printable(self._path))
         return True
 
@@ -161,22 +168,23 @@ class Config:
     def _policy(self, name: str) -> Policy:
         folded = values.fold(name)
         if folded not in self._policies:
-            policy, defined = self._catalog.build(name)
-            gates = [self._carry_over(defined.gate_identity(place), gate) for place, gate in policy.gates.items()]
-            self._policies[folded] = with_gates(policy, gates)
+            for identity, gate in _gates_of(self._catalog, [name]).items():
+                try:
+                    self._gates |= carry_over(self._gates, {identity: gate})
+                except ConfigError as error:  # nothing followed it at the reload, and the edit is in force by now
+                    telemetry.logger.error("replacing a gate, which loses its counts: %s", printable(str(error)))
+                    self._gates[identity] = gate
+            self._policies[folded] = self._with_gates_in_use(name)
         return self._policies[folded]
 
-    def _carry_over(self, identity: tuple[str, ...], new: Any) -> Any:
-        """The gate that was in this place before a reload, with the new settings. So it keeps its tokens."""
-        old = self._gates.setdefault(identity, new)
-        if old is not new and type(old) is type(new):
-            if isinstance(old, Gate):
-                retune(old, settings_of(new))
-                return old
-            if (old.max_rate, old.time_period) == (new.max_rate, new.time_period):  # an AsyncLimiter is fixed
-                return old
-        self._gates[identity] = new
-        return new
+    def _with_gates_in_use(self, name: str) -> Policy:
+        policy, defined = self._catalog.build(name)
+        return with_gates(policy, [self._gates[defined.gate_identity(place)] for place in policy.gates])
+
+
+def _gates_of(catalog: Catalog, names: Iterable[str]) -> dict[Identity, Any]:
+    built = map(catalog.build, names)
+    return {defined.gate_identity(place): gate for policy, defined in built for place, gate in policy.gates.items()}
 
 
 def is_for_methods(config: Config) -> bool:

@@ -1,25 +1,28 @@
 """Rules and gates from entries. A part's attrs fields are its settings, so there is no second list of them."""
 
-import typing
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
 
-from holdoff.config.entries import Entry
+from holdoff.config import annotations, plugins
+from holdoff.config.entries import ConfigError, Entry
 from holdoff.core import values
 from holdoff.core.rule import Rule
 from holdoff.gates.breaker import CircuitBreaker
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.budget import GrpcBudget, RetryBudget
 from holdoff.gates.concurrency import ConcurrencyLimit
+from holdoff.gates.protocol import Gate
 from holdoff.gates.shared.bucket import SharedTokenBucket
 from holdoff.gates.shared.budgets import SharedGrpcBudget, SharedRetryBudget
 from holdoff.gates.shared.gate import SharedGate
 from holdoff.rules.built_in import BUILT_IN
 
 BACKENDS = ("holdoff", "aiolimiter")
-# By role. A table gives the first class that has all of its keys.
+_SWITCH = "enabled"  # stands for the first setting of a gate that has none
+# The built-in types, each named after its role. A table gives the first class that has all of its keys.
 GATES: dict[str, tuple[type[Any], ...]] = {
     "limiter": (TokenBucket, SharedTokenBucket),
     "budget": (RetryBudget, GrpcBudget, SharedRetryBudget, SharedGrpcBudget),
@@ -48,21 +51,52 @@ def parser_of(field: "attrs.Attribute[Any]") -> Any:
 
 
 def rule_type(entry: Entry) -> type[Rule]:
-    name = values.fold(entry.parse(values.name))
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    from importlib.metadata import entry_points
+    name = entry.parse(values.name)
+    return BUILT_IN.get(values.fold(name)) or plugins.RULES.load(name, entry, BUILT_IN)
 
-    plugins = {values.fold(point.name): point for point in entry_points(group="holdoff.rules")}
-    if name not in plugins:
-        entry.refuse(values.unknown("rule type", entry.value, [*BUILT_IN, *plugins]))
-    try:
-        cls = plugins[name].load()
-    except Exception as error:
-        entry.refuse(f"the rule type {name!r} failed to load from {plugins[name].value}: {error!r}")
-    if not (isinstance(cls, type) and issubclass(cls, Rule)):
-        entry.refuse(f"{plugins[name].value} is not a subclass of holdoff.Rule")
-    return cls
+
+@attrs.frozen
+class GateType:
+    """What a gate's `type` names. A built-in one may have several classes, and a plug-in has one."""
+
+    name: str
+    classes: tuple[type[Any], ...]
+
+    @property
+    def role(self) -> str:
+        return str(self.classes[0].role)
+
+    @property
+    def settings(self) -> list[str]:
+        return list(dict.fromkeys(key for cls in self.classes for key in fields_of(cls)))
+
+    @property
+    def other_keys(self) -> tuple[str, ...]:
+        return ("type", "backend") if self.name == "limiter" else ("type",)
+
+
+def gate_type(written: str, entry: Entry, advice: str = "") -> GateType:
+    if (name := values.fold(written)) in GATES:
+        return GateType(name, GATES[name])
+    cls = plugins.GATES.load(written, entry, GATES, advice)
+    if "type" in fields_of(cls):
+        entry.refuse(f"the gate type {name!r} has a setting called type, which a file could not tell from its own")
+    return GateType(name, (cls,))
+
+
+def typed_layers(key: str, layers: list[Entry]) -> tuple[GateType, list[Entry]]:
+    """The type of the gate written at `key`, and the layers that count. Another type's settings do not carry over."""
+    found, kept = None, list[Entry]()
+    for layer in layers:
+        for entry in layer.children() if layer.is_table else ():
+            if values.fold(entry.key) == "type":
+                before, found = found.name if found else values.fold(key), gate_type(entry.parse(values.name), entry)
+                if kept and found.name != before and (before in GATES or before in plugins.GATES.installed()):
+                    kept = []
+                if key in GATES and found.role != key:
+                    entry.refuse(f"the gate type {found.name!r} is not a {key}: its role is {found.role}")
+        kept.append(layer)
+    return found or gate_type(key, layers[0], " (a gate that gives no type has the type that its key names)"), kept
 
 
 def build_rule(name: str, cls: type[Rule], layers: list[Entry]) -> Part:
@@ -72,20 +106,29 @@ def build_rule(name: str, cls: type[Rule], layers: list[Entry]) -> Part:
     return _build(cls, name, given, layers[-1])
 
 
-def build_gate(role: str, name: str, layers: list[Entry], policy: str = "") -> Part:
-    """An inline table has no `name`, and belongs to `policy`."""
-    keys = list(dict.fromkeys(key for cls in GATES[role] for key in fields_of(cls)))
-    given = _settings(layers, keys, extra=("backend",) if role == "limiter" else ())
-    used = {key for key, _ in given} - {"backend"}
+def build_gate(key: str, layers: list[Entry], *, name: str = "", policy: str = "") -> Part:
+    """The gate written at `key`, which is its name too unless that is its type's. An inline one belongs to `policy`."""
+    sort, layers = typed_layers(key, layers)
+    if not name and key not in GATES and values.fold(key) != sort.name:
+        with layers[0].blamed():
+            name = values.name(key)
+    given = _settings(layers, sort.settings, extra=sort.other_keys)
+    if sort.name in GATES:
+        return _built_in_gate(sort.role, name, given, layers[-1], policy)
+    return _build(sort.classes[0], name, given, layers[-1])
+
+
+def _built_in_gate(role: str, name: str, given: list[tuple[str, Entry]], table: Entry, policy: str) -> Part:
+    used = {key for key, _ in given} - {"type", "backend"}
     cls = next((cls for cls in GATES[role] if used <= fields_of(cls).keys()), None)
     if cls is None:
-        layers[-1].refuse(f"the keys {', '.join(sorted(used))} belong to different sorts of {role}")
+        table.refuse(f"the keys {', '.join(sorted(used))} belong to different sorts of {role}")
     defaults = {}
     if issubclass(cls, SharedGate) and "url" not in used:
         cls = _in_process(role, cls, given)
-    elif issubclass(cls, SharedGate) and policy:
-        defaults["key"] = f"policy:{values.fold(policy)}"  # no gate's name has a colon
-    part = _build(cls, name, given, layers[-1], **defaults)
+    elif issubclass(cls, SharedGate) and policy:  # no gate's name has a colon
+        defaults["key"] = values.fold(f"policy:{policy}:{name}" if name else f"policy:{policy}")
+    part = _build(cls, name, given, table, **defaults)
     backends = [entry.parse(lambda value: values.choice(value, BACKENDS)) for key, entry in given if key == "backend"]
     if backends[-1:] != ["aiolimiter"] or part.value is None:
         return part
@@ -101,7 +144,7 @@ def _in_process(role: str, shared: type[Any], given: list[tuple[str, Entry]]) ->
     fields = fields_of(shared)
     for key, entry in given:
         if key in fields and fields[key].kw_only:
-            _argument(fields[key], entry)
+            _argument(shared, fields[key], entry)
     return next(cls for cls in GATES[role] if fields_of(cls).keys() <= fields.keys())
 
 
@@ -112,21 +155,25 @@ def _settings(layers: Iterable[Entry], keys: list[str], extra: tuple[str, ...]) 
         if layer.is_table:
             given += [(child.known_key([*keys, *extra]), child) for child in layer.children()]
         else:
-            given.append((keys[0], layer))
+            given.append((keys[0] if keys else _SWITCH, layer))
     return given
 
 
 def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Entry, **arguments: Any) -> Part:
     fields, entries = fields_of(cls), dict(given)
-    first = next(iter(fields))
+    first = next(iter(fields), _SWITCH)
     for key, entry in given:  # overridden ones too: a mistake must not lie hidden until a variable is unset
-        if key in fields and not (key == first and entry.is_unlimited):
-            arguments[key] = _argument(fields[key], entry)
+        if key == first and entry.is_unlimited:
+            continue
+        if key in fields:
+            arguments[key] = _argument(cls, fields[key], entry)
+        elif key == _SWITCH and str(entry.value).strip().lower() != "true":
+            entry.refuse('this gate has no settings; write true, or "unlimited" to turn it off')
     if first in entries and entries[first].is_unlimited:
         return Part(None, entries)
     if missing := [key for key, field in fields.items() if field.default is attrs.NOTHING and key not in arguments]:
         table.refuse(f"needs {' and '.join(missing)}")
-    with table.blamed():
+    with _calling(cls, table):
         try:
             return Part(cls(**arguments, name=name), entries)
         except values.SettingError as error:
@@ -135,17 +182,33 @@ def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Ent
             table.refuse(str(error))
 
 
-def _argument(field: "attrs.Attribute[Any]", entry: Entry) -> Any:
+def _argument(cls: type[Any], field: "attrs.Attribute[Any]", entry: Entry) -> Any:
     """The value to construct with. It is parsed here too, so that an error names the entry."""
-    if any(
-        typing.get_origin(option) in (tuple, frozenset, list) for option in (field.type, *typing.get_args(field.type))
-    ):
+    hint, is_gate = annotations.type_of(cls, field), issubclass(cls, Gate)
+    if annotations.takes_list(hint):
         entry = entry.as_list()
-    if parse := field.metadata.get("parse"):
-        entry.parse(parse)
-    elif field.converter is None and field.type in _PLAIN and isinstance(entry.value, str):
-        return entry.parse(_PLAIN[field.type])  # a plug-in's bare field: a variable is always text
+    if convert := parser_of(field):
+        # An `attrs.Converter` may need the instance, so its errors are blamed on the whole table.
+        if "parse" in field.metadata or (is_gate and not hasattr(convert, "takes_self")):
+            with _calling(cls, entry):
+                entry.parse(convert)
+    # A rule's value that is not text is passed on unchecked, and files rely on that.
+    elif (parse := annotations.parser_for(hint)) and (is_gate or entry.is_variable or _is_one_text(entry, hint)):
+        return entry.parse(parse)
     return entry.parse(lambda value: value)
 
 
-_PLAIN: dict[Any, Any] = {int: values.count, float: values.duration, bool: values.flag}
+def _is_one_text(entry: Entry, hint: Any) -> bool:
+    return isinstance(entry.value, str) and not annotations.takes_list(hint)
+
+
+@contextlib.contextmanager
+def _calling(cls: type[Any], entry: Entry) -> Iterator[None]:
+    """Blame an entry for whatever a class's own code raises, so that a reload survives it."""
+    try:
+        with entry.blamed():
+            yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        entry.refuse(f"{cls.__module__}.{cls.__qualname__} raised {error!r}")

@@ -5,15 +5,15 @@ whether a kind exists or a policy ends, is left to the loader.
 """
 
 import inspect
+import math
 import re
 import warnings
-from collections.abc import Iterable
-from importlib.metadata import entry_points
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import attrs
 
-from holdoff.config import parts
+from holdoff.config import annotations, parts, plugins
 from holdoff.config.definition import KEYS, OPTIONS
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.config.sources import shipped_names
@@ -28,6 +28,7 @@ from holdoff.rules import schedule
 from holdoff.rules.built_in import BUILT_IN
 
 Schema = dict[str, Any]
+T = TypeVar("T")
 
 _ENDINGS = {
     "fatal": "Failures that end the work at once.",
@@ -37,17 +38,22 @@ _ENDINGS = {
 
 
 def schema() -> Schema:
-    """Draft 7, which is the newest that most TOML editors know. Installed rule types are included."""
-    types = {**_installed_rule_types(), **BUILT_IN}
+    """The schema, with the installed rule and gate types. It is draft 7, the newest that most TOML editors know."""
+    types = {**_installed(plugins.RULES, parts.rule_type), **BUILT_IN}
+    gates = _installed(plugins.GATES, lambda entry: parts.gate_type(entry.value, entry))
+    gates |= {role: parts.GateType(role, parts.GATES[role]) for role in ROLES}
     definitions = {
         **_VALUES,
         **{f"rule.{name}": _rule(name, cls) for name, cls in types.items()},
-        **{role: _gate(role) for role in ROLES},
-        "policy": _policy(list(types)),
+        **{f"gate.{name}": _gate(sort) for name, sort in gates.items()},
+        **{role: _any_gate(sort for sort in gates.values() if sort.role == role) for role in ROLES},
+        "gate": _any_gate(gates.values()),
+        "policy": _policy(list(types), list(gates.values())),
     }
     sections = {
         "policy": _described(_by_name(_ref("policy"), names={}), "Policies, by name."),
         **{role: _described(_by_name(_ref(role)), f"Each {role} that policies share by name.") for role in ROLES},
+        "gates": _described(_by_name(_ref("gate")), "Gates of any type that policies share by name."),
     }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -60,17 +66,23 @@ def schema() -> Schema:
     }
 
 
-def _policy(rule_types: list[str]) -> Schema:
+def _policy(rule_types: list[str], gate_types: list[parts.GateType]) -> Schema:
     patterns, retried = _list_of(_ref("pattern")), "Failures that are retried, under the rules that see this kind."
     kinds = {kind: _described(patterns, _ENDINGS.get(kind, retried)) for kind in ENDING + RETRIED}
     kinds["custom"] = _described(_by_name(patterns), "Retried kinds of your own, with their patterns.")
     any_rule = _any_of(*(_ref(f"rule.{name}") for name in rule_types))
+    any_gate = _any_of(_ref("gate"), _ref("name"))
+    offered = {sort.name: _described(any_gate, _summary(sort.classes[0])) for sort in gate_types}
     keys = {
         "extends": _described(
             {"type": "string", "examples": shipped_names()}, "A shipped policy, or one of this file."
         ),
         "classify": _described(_table(kinds), "Sorts failures into kinds. What no pattern names is fatal."),
         "rules": _described(_by_name(any_rule), "Further rules, each named by its key and given a type."),
+        "gates": _described(
+            _by_name(any_gate) | {"properties": offered},
+            "Gates of any type, which is by default their key. Each is a table, or the name of a [gates.NAME].",
+        ),
         "env": _described(
             _by_name(_list_of({"type": "string"}), names={}), 'Variables, each with the paths it sets: "total.retries".'
         ),
@@ -88,22 +100,32 @@ def _option(name: str) -> Schema:
     field = attrs.fields_dict(policy.Policy)[name]
     if name == "endless":
         return _described(_any_of(_ref("flag"), _ref("kinds")), field.metadata["doc"])
-    return _setting(field, may_be_unlimited=name != "long_hint")
+    return _setting(policy.Policy, field, may_be_unlimited=name != "long_hint")
 
 
 def _rule(name: str, cls: type[rule.Rule]) -> Schema:
     settings = _settings(cls, may_be_unlimited=not cls.paces)
-    table = _table({"type": _described({"enum": sorted({name, name.replace("_", "-")})}, _summary(cls)), **settings})
-    return _any_of(table, _shorthand(settings))
+    return _any_of(_table({"type": _type(name, cls), **settings}), _shorthand(settings))
 
 
-def _gate(role: str) -> Schema:
-    classes = parts.GATES[role]
-    sorts = [_settings(cls, may_be_unlimited=True) for cls in classes]
-    if role == "limiter":
-        sorts[0]["backend"] = _described({"enum": list(parts.BACKENDS)}, "Whose limiter counts the tokens.")
-    tables = [_described(_table(settings), _summary(cls)) for cls, settings in zip(classes, sorts, strict=True)]
-    return _any_of(*tables, _shorthand(sorts[0]))
+def _gate(sort: parts.GateType) -> Schema:
+    by_class = {cls: _settings(cls, may_be_unlimited=True) for cls in sort.classes}
+    first = by_class[sort.classes[0]]
+    if "backend" in sort.other_keys:
+        first["backend"] = _described({"enum": list(parts.BACKENDS)}, "Whose limiter counts the tokens.")
+    tables = [
+        _described(_table({"type": _type(sort.name, cls), **settings}), _summary(cls))
+        for cls, settings in by_class.items()
+    ]
+    return _any_of(*tables, _shorthand(first) if first else {"enum": [True, "true", "unlimited"]})
+
+
+def _any_gate(sorts: Iterable[parts.GateType]) -> Schema:
+    return _any_of(*(_ref(f"gate.{sort.name}") for sort in sorts))
+
+
+def _type(name: str, cls: type) -> Schema:
+    return _described({"enum": sorted({name, name.replace("_", "-")})}, _summary(cls))
 
 
 def _shorthand(settings: dict[str, Schema]) -> Schema:
@@ -111,24 +133,38 @@ def _shorthand(settings: dict[str, Schema]) -> Schema:
 
 
 def _settings(cls: type[Any], *, may_be_unlimited: bool) -> dict[str, Schema]:
-    """The first is the shorthand, and the only one that can be turned off."""
-    fields = enumerate(parts.fields_of(cls).items())
-    return {name: _setting(field, may_be_unlimited=may_be_unlimited and not place) for place, (name, field) in fields}
+    """A class's settings. The first is the shorthand, and the only one that can be turned off."""
+    return {
+        name: _setting(cls, field, may_be_unlimited=may_be_unlimited and not place)
+        for place, (name, field) in enumerate(parts.fields_of(cls).items())
+    }
 
 
-def _setting(field: "attrs.Attribute[Any]", *, may_be_unlimited: bool) -> Schema:
-    value = _BY_PARSER.get(parts.parser_of(field), {})  # a parser that we do not know may take anything
+def _setting(cls: type[Any], field: "attrs.Attribute[Any]", *, may_be_unlimited: bool) -> Schema:
+    value = _value(cls, field)
     result = _described(
         _any_of(value, {"const": "unlimited"}) if may_be_unlimited else value, field.metadata.get("doc")
     )
-    return result | ({"default": field.default} if isinstance(field.default, int | float | str) else {})
+    default = field.default
+    is_plain = type(default) in (bool, int, str) or (type(default) is float and math.isfinite(default))
+    return result | ({"default": default} if is_plain and field.repr else {})
 
 
-def _installed_rule_types() -> dict[str, type[rule.Rule]]:
+def _value(cls: type[Any], field: "attrs.Attribute[Any]") -> Schema:
+    """What a setting takes. A parser that we do not know may take anything."""
+    if parser := parts.parser_of(field):
+        return _BY_PARSER.get(parser, {})
+    hint = annotations.type_of(cls, field)
+    if choices := annotations.choices(hint):
+        return {"enum": [*choices, *(option for option in choices.values() if type(option) in (bool, int))]}
+    return _BY_PARSER.get(annotations.parser_for(hint), {})
+
+
+def _installed(group: plugins.Group[Any], load: Callable[[Entry], T]) -> dict[str, T]:
     types = {}
-    for point in entry_points(group="holdoff.rules"):
+    for name in group.installed():
         try:
-            types[values.fold(point.name)] = parts.rule_type(Entry((), point.name, "left out of the schema"))
+            types[name] = load(Entry((), name, "left out of the schema"))
         except ConfigError as error:
             warnings.warn(str(error), stacklevel=2)
     return types
@@ -152,7 +188,7 @@ def _any_of(*options: Schema) -> Schema:
 
 
 def _table(keys: dict[str, Schema]) -> Schema:
-    """Editors offer the keys with `_`, and accept them with `-` too."""
+    """A table of just these keys. Editors offer them with `_`, and accept them with `-` too."""
     hyphenated = {f"^{key.replace('_', '-')}$": value for key, value in keys.items() if "_" in key}
     return {"type": "object", "properties": keys, "patternProperties": hyphenated, "additionalProperties": False}
 
@@ -170,19 +206,19 @@ def _text(pattern: str, *examples: str) -> Schema:
 
 
 def _any_case(words: Iterable[str]) -> str:
-    """JSON Schema's regular expressions have no flags."""
+    """A pattern for any of the words, in any letter case. JSON Schema's regular expressions have no flags."""
     either = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", "|".join(words).lower())
     return f"(?:{either})"
 
 
 def _number(text: str = "", *examples: str, whole: bool = False, **bounds: float) -> Schema:
-    """Any number may also be written as text."""
+    """A number within bounds, which may also be written as text, or as what the pattern `text` matches."""
     plain = _text(rf"\+?{_NUMBER}" + (f"|{text}" if text else ""), *examples)
     return _any_of({"type": "integer" if whole else "number", "minimum": 0, **bounds}, plain)
 
 
-_NUMBER = values._NUMBER.replace("e", "[eE]")
-_UNIT = _any_case(values._UNITS)
+_NUMBER = r"(?:\d+\.\d*|\.\d+|\d+)(?:[eE][+-]?\d+)?"
+_UNIT = _any_case(["us|µs|ms|msec|milliseconds?|s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?"])
 _DURATION = rf"(?:{_NUMBER}\s*{_UNIT}\s*)+"
 _RATE = rf"{_NUMBER}\s*/\s*(?:{_UNIT}|{_NUMBER}|{_DURATION})"
 _GRPC = _any_case(name.replace("_", "[-_ ]?") for name in (*codes.GRPC, "CANCELED"))
@@ -224,5 +260,9 @@ _BY_PARSER: dict[Any, Schema] = {
     breaker.failure_share: _number(rf"{_NUMBER}\s*%", "50%", exclusiveMinimum=0, maximum=1),
     budget.thousandths: _number(minimum=0.001, maximum=1000),
     address.address: _text(r"(?:rediss?|unix)://.+", "redis://127.0.0.1:6379"),
+    annotations.integer: _any_of({"type": "integer"}, _text(rf"[+-]?{_NUMBER}")),
+    annotations.real: _any_of({"type": "number"}, _text(rf"[+-]?{_NUMBER}|{_DURATION}")),
+    annotations.text: {"type": "string"},
+    annotations.interval: _ref("duration"),
     gate.key_name: _text(r"\S{1,200}"),
 }

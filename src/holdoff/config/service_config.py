@@ -216,7 +216,7 @@ def _sort_of(value: object) -> str:
 
 
 def _plain(key: str) -> str:
-    """Go reads keys in any letter case, and protobuf's JSON allows `max_attempts`."""
+    """A key without its case or `_`. Go reads any letter case, and protobuf's JSON allows `max_attempts`."""
     return values.fold(key).replace("_", "")
 
 

@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from holdoff.config.entries import ConfigError, Entry
+from holdoff.core import values
 from holdoff.core.gate import ROLES
 
-SECTIONS = ("policy", *ROLES)
+GATE_SECTIONS = (*ROLES, "gates")
+SECTIONS = ("policy", *GATE_SECTIONS)
 MAX_FILE_SIZE = 2**20
 
 _PACKAGE = Path(__file__).parents[1]
@@ -72,7 +74,7 @@ def parse_toml(content: bytes, origin: str) -> Entry:
 
 
 def read_variables(env: Mapping[str, str]) -> list[Entry]:
-    """Shorter paths come first, so `..._TOTAL__RETRIES` wins over `..._TOTAL`."""
+    """The `HOLDOFF_` variables, with shorter paths first, so that `..._TOTAL__RETRIES` wins over `..._TOTAL`."""
     entries = []
     for name, value in sorted(env.items()):
         if not name.upper().startswith("HOLDOFF_") or not str(value).strip():
@@ -86,7 +88,12 @@ def read_variables(env: Mapping[str, str]) -> list[Entry]:
             warnings.warn(
                 f"{name} is ignored: the parts of a path are joined by two underscores, as in {example}", stacklevel=2
             )
-    return sorted(entries, key=lambda entry: len(entry.path))
+    return types_first(sorted(entries, key=lambda entry: len(entry.path)))
+
+
+def types_first(variables: list[Entry]) -> list[Entry]:
+    """Put those that set a `type` first. A new type drops earlier settings, and these others are meant for it."""
+    return sorted(variables, key=lambda entry: values.fold(entry.path[-1]) != "type")
 
 
 def variable(name: str, value: str, path: tuple[str, ...], depth: int = 0) -> Entry:

@@ -1,6 +1,10 @@
 """A policy's kinds, rules, options and gates, each setting with its source."""
 
+import contextlib
+import datetime
+import enum
 import math
+import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +12,7 @@ import attrs
 
 from holdoff.analysis import words
 from holdoff.analysis.explain import sentences
-from holdoff.config import parts
+from holdoff.config import annotations, parts
 from holdoff.config.definition import OPTIONS, Definition
 from holdoff.config.entries import Entry
 from holdoff.core import values
@@ -114,18 +118,24 @@ def options(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
 
 
 def gates(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
-    items = []
-    for role in filter(policy.gates.__contains__, ROLES):
-        gate, entries = policy.gates[role], defined.gates[role].entries if defined else None
-        summary, label = sentences.describe(gate), gate_label(gate)
-        settings = _settings(gate, entries) if isinstance(gate, Gate) else _aiolimiter_settings(gate, entries)
-        if defined and (identity := defined.gate_identity(role))[1:-1] != ("inline",):
-            label = label if isinstance(gate, Gate) else f"{role}.{identity[-1]}"
-            summary += f" Policies that name it share it; this one does in {defined.gate_layers[role][0].origin}."
-        if idle := sorted(set(entries or ()) - {setting.name for setting in settings} - {"backend"}):
-            summary += f" It has no url, so it stays in this process, and ignores {words.listing(idle)}."
-        items.append(Item(label, role, summary, settings))
+    places = [*filter(policy.gates.__contains__, ROLES), *sorted(policy.gates.keys() - ROLES)]
+    items = [_gate(policy.gates[place], defined, defined.gate_keys[place] if defined else "") for place in places]
     return (*items, *_turned_off(defined.gates if defined else {}))
+
+
+def _gate(gate: Gate | AsyncLimiter, defined: Definition | None, key: str) -> Item:
+    entries = defined.gates[key].entries if defined else None
+    summary, label = sentences.describe(gate), gate_label(gate)
+    settings = _settings(gate, entries) if isinstance(gate, Gate) else _aiolimiter_settings(gate, entries)
+    if entries and (sort := entries.get("type")):
+        settings = (Setting("type", values.fold(sort.value), values.fold(sort.value), sort.origin), *settings)
+    if defined and (name := defined.shared_name(key)):
+        label = label if isinstance(gate, Gate) else f"limiter.{values.fold(name.value)}"
+        summary += f" Policies that name it share it; this one does in {name.origin}."
+    idle = sorted(set(entries or ()) - {setting.name for setting in settings} - {"backend"})
+    if idle and (sentences.is_built_in(gate) or not isinstance(gate, Gate)):
+        summary += f" It has no url, so it stays in this process, and ignores {words.listing(idle)}."
+    return Item(label, gate.role if isinstance(gate, Gate) else "limiter", summary, settings)
 
 
 def _turned_off(configured: Mapping[str, parts.Part]) -> list[Item]:
@@ -150,12 +160,20 @@ def _aiolimiter_settings(limiter: AsyncLimiter, entries: Mapping[str, Entry] | N
 def _settings(part: Any, entries: Mapping[str, Entry] | None) -> tuple[Setting, ...]:
     settings = []
     for key, field in parts.fields_of(type(part)).items():
-        value, default = getattr(part, field.name), field.default
-        if isinstance(default, attrs.Factory):  # type: ignore[arg-type]
-            default = default.factory(part) if default.takes_self else default.factory()  # type: ignore[union-attr]
-        source = _source(key, entries, is_default=value == default)
+        value = getattr(part, field.name)
+        source = _source(key, entries, is_default=_is_default(part, field))
         settings.append(_setting(field, value if field.repr else "(hidden)", source))
     return tuple(settings)
+
+
+def _is_default(part: Any, field: "attrs.Attribute[Any]") -> bool:
+    default: Any = field.default
+    with contextlib.suppress(Exception):  # another package's converter may need more than the value
+        if isinstance(default, attrs.Factory):  # type: ignore[arg-type]
+            default = default.factory(part) if default.takes_self else default.factory()
+        if default is not attrs.NOTHING and (parse := parts.parser_of(field)):
+            default = parse(default)
+    return bool(getattr(part, field.name) == default)
 
 
 def _source(key: str, entries: Mapping[str, Entry] | None, *, is_default: bool = False) -> str:
@@ -166,8 +184,10 @@ def _source(key: str, entries: Mapping[str, Entry] | None, *, is_default: bool =
 
 def _setting(field: "attrs.Attribute[Any]", value: Any, source: str, unset: str = "not set") -> Setting:
     name, parser = field.alias or field.name, parts.parser_of(field)
-    value = str(value) if parser is address else _as_json(value)
     spell = _SPELLERS.get(parser, _spell) if field.repr else _spell
+    if isinstance(value, datetime.timedelta) and value >= datetime.timedelta(0):
+        spell = words.duration
+    value = str(value) if parser is address else _as_json(value)
     if isinstance(value, list):
         return Setting(name, value, f"[{', '.join(map(spell, value))}]", source)
     return Setting(name, value, unset if value is None else spell(value), source)
@@ -180,7 +200,13 @@ def _spell(value: Any) -> str:
 
 
 def _as_json(value: Any) -> Any:
-    """Another package's rule may hold anything."""
+    """A setting as JSON can hold it. Another package's rule or gate may hold anything."""
+    if isinstance(value, enum.Enum):
+        return annotations.spell_member(value)
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, datetime.date | datetime.time | pathlib.PurePath):
+        return str(value)
     if isinstance(value, frozenset | set | tuple | list):
         return [_as_json(item) for item in (value if isinstance(value, tuple | list) else sorted(value, key=str))]
     is_plain = value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value))
