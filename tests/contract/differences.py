@@ -26,3 +26,5 @@ ERRORS = {
     "flyte": {"fail": "UNAVAILABLE", "fatal": "NOT_FOUND"},  # as the cause of the SDK's error
     "stored": {"fail": "grpc:UNAVAILABLE", "fatal": "grpc:NOT_FOUND"},  # a failure's code: nothing of ours is raised
 }
+# A plug-in's refusal looks like a breaker's.
+ERRORS["plain"]["fuse"], ERRORS["grpc"]["fuse"], ERRORS["httpx"]["fuse"] = "fuse:blown", "UNAVAILABLE", "ConnectError"

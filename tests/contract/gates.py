@@ -3,11 +3,16 @@
 import asyncio
 import contextlib
 import functools
+import tempfile
+from pathlib import Path
 
 import aiolimiter
+import attrs
+import pytest
 
 import holdoff
 from holdoff.testing import VirtualClock
+from tests.plugins import install
 from tests.support import Flaky
 
 NEVER = 86400.0  # seconds: longer than any case lasts
@@ -17,7 +22,7 @@ OTHERS_RULES = holdoff.Classify(transient=ConnectionError), holdoff.TotalLimit(9
 class Gate:
     """One gate for the length of one case. `self.it` is the real one."""
 
-    role = None  # its key in `policy.gates` and in TOML, and the rule under which it gives up
+    role = None  # its key in `policy.gates` and in a policy's `gates` table, and the rule under which it gives up
     refuses = False  # when shut; otherwise it makes an attempt wait
     stops_first_attempts = True
     opens_by_itself = False  # `shut_for` seconds after it was shut; otherwise at `open`
@@ -289,7 +294,107 @@ class GroupSlots(Slots):
         await self.rig.until(lambda: others.inside == self.admits, "another group is full")
 
 
+@attrs.define
+class Turnstile(holdoff.Gate):
+    """A plug-in that makes attempts wait, in line, while `limit` others are inside."""
+
+    limit: int
+
+    _inside: set = attrs.field(init=False, factory=set)
+    _line: dict = attrs.field(init=False, factory=dict)
+
+    def admit(self, request, now):
+        if request in self._inside or len(self._inside) < self.limit or request.running:
+            self._inside.add(request)
+            return _Turn(self)
+        if request.queues:
+            self._line[request] = None
+        return holdoff.Wait()
+
+    def withdraw(self, request, now):
+        self._line.pop(request, None)
+        self._inside.discard(request)
+        self.retuned(now)
+
+    def retuned(self, now):
+        while self._line and len(self._inside) < self.limit:
+            del self._line[waiter := next(iter(self._line))]
+            if waiter.wake():
+                self._inside.add(waiter)
+
+
+@attrs.define
+class _Turn(holdoff.Permit):
+    gate: Turnstile
+    lasting = True
+
+    def release(self, request, outcome, now):
+        self.gate.withdraw(request, now)
+
+
+@attrs.define
+class Fuse(holdoff.Gate):
+    """A plug-in that refuses for `rest` seconds after four failures in a row."""
+
+    rest: float
+
+    failures: int = attrs.field(init=False, default=0)
+    blown_until: float = attrs.field(init=False, default=-NEVER)
+
+    def admit(self, request, now):
+        return holdoff.Refusal(self.blown_until - now, "blown") if now < self.blown_until else _Current(self)
+
+
+@attrs.define
+class _Current(holdoff.Permit):
+    fuse: Fuse
+
+    def release(self, request, outcome, now):
+        if outcome is not None and outcome.healthy is not None:
+            self.fuse.failures = 0 if outcome.healthy else self.fuse.failures + 1
+            if self.fuse.failures == 4:
+                self.fuse.failures, self.fuse.blown_until = 0, now + self.fuse.rest
+
+
+class PlugIn(Gate):
+    """It has an entry point from when a file first names it, to the end of the case."""
+
+    _is_installed = False
+
+    def toml(self):
+        if not self._is_installed:
+            folder = Path(self.rig.stack.enter_context(tempfile.TemporaryDirectory()))
+            monkeypatch = self.rig.stack.enter_context(pytest.MonkeyPatch.context())
+            install(monkeypatch, folder, {"holdoff.gates": {self.role: type(self.make())}}, name=self.role)
+            self._is_installed = True
+        return self.settings()
+
+
+class WaitingPlugIn(PlugIn, Slots):
+    role, settings = "turnstile", Slots.toml
+
+    def make(self):
+        return Turnstile(self.admits)
+
+
+class RefusingPlugIn(PlugIn):
+    role, refuses, opens_by_itself = "fuse", True, True
+
+    def make(self):
+        return Fuse(self.shut_for)
+
+    def settings(self):
+        return f"{{ rest = {self.shut_for} }}"
+
+    async def shut(self):
+        self.send(ConnectionError)
+
+    async def assert_free(self):
+        assert self.shut_at is not None or self.send(KeyError), "the work blew the fuse"
+
+
 ALONE = [Bucket, Aiolimiter, Budget, GrpcBudget, Breaker, HalfOpenBreaker, Slots, GroupSlots]
+ALONE += [WaitingPlugIn, RefusingPlugIn]
 
 # By name. Gates that are together are listed in the order in which an attempt passes them.
 GATES = {

@@ -80,7 +80,7 @@ class Rig:
             f"consecutive = {self.retries}",
             "total = 9",
             f'backoff = {{ initial = {self._backoff}, max = {self._backoff}, jitter = "none" }}',
-            *(f"{gate.role} = {gate.toml()}" for gate in self.gates),
+            *(f"gates.{gate.role} = {gate.toml()}" for gate in self.gates),
         ]
         self._file.write_text("\n".join(lines))
 
