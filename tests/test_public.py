@@ -27,7 +27,7 @@ NAMES = {
         Reconciler Reconciled Store Stored Launcher Observation
         load Config ConfigError check explain simulate Outage Fleet
     """,
-    "holdoff.testing": "VirtualClock MemoryStore MemoryLauncher check_store check_launcher",
+    "holdoff.testing": "VirtualClock MemoryStore MemoryLauncher check_store check_launcher check_gate",
     "holdoff.adapters.flyte": "install uninstall",
     "holdoff.adapters.grpc": "retrying_channel",
     "holdoff.adapters.httpx": "RetryTransport AsyncRetryTransport",
