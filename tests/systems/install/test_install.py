@@ -136,3 +136,23 @@ def test_an_adapter_imports_or_gives_the_install_command(installed, adapter):
 def test_a_shared_gate_gives_the_install_command(installed):
     code = "import holdoff; holdoff.SharedTokenBucket(1, url='redis://valkey.invalid', name='api')"
     assert 'pip install ".[redis]"' in installed("python", "-c", code, status=1)
+
+
+def test_a_gate_from_another_package_works_once_it_is_installed(source, built, tmp_path):
+    """In an environment of its own, since the others must hold nothing but holdoff."""
+    example, programs = source / "examples" / "maintenance_gate", tmp_path / "env/bin"
+    explain = programs / "holdoff", "explain", "launch", "--config", example / "retry.toml", "--json"
+    install = sys.executable, "-m", "pip", "--python", programs / "python", "install"
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
+    run(*install, built[1], cwd=tmp_path)
+    assert "unknown gate type 'maintenance_window'" in run(*explain, cwd=tmp_path, status=2)
+
+    run(*install, example, cwd=tmp_path)
+    assert [gate["name"] for gate in json.loads(run(*explain, cwd=tmp_path))["gates"]] == ["maintenance_window.cluster"]
+    assert "gate.maintenance_window" in json.loads(run(programs / "holdoff", "schema", cwd=tmp_path))["definitions"]
+    code = """if True:
+        import holdoff.testing, sys
+        with holdoff.testing.VirtualClock(utc=2 * 3600) as clock:
+            holdoff.retry(holdoff.load(sys.argv[1]).policy("enqueue"))(lambda: print(clock.waits))()
+    """
+    assert run(programs / "python", "-c", code, example / "retry.toml", cwd=tmp_path) == "[1800.0]\n"
