@@ -4,6 +4,7 @@
 - `toml` blocks must load. `python` blocks share a namespace, run under a virtual clock, and may `await`.
 - In `console` blocks each `$ command` runs, and must print what follows it. `...` matches anything.
 - After `<!-- from: PATH -->`, a block is not run: it must be an excerpt of that file, which has its own tests.
+- A page that names the gate of `examples/maintenance_gate` has it installed.
 """
 
 import ast
@@ -19,6 +20,7 @@ from pathlib import Path
 import pytest
 
 from holdoff.config.load import open_catalog
+from tests.plugins import install_example
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,7 +32,9 @@ def page(request):
     return request.param
 
 
-def test_examples_run(page, tmp_path, monkeypatch, clock):
+def test_examples_run(page, tmp_path, tmp_path_factory, monkeypatch, clock):
+    if "maintenance_window" in page.read_text():
+        install_example(monkeypatch, tmp_path_factory.mktemp("site"))
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
     for marker, path, language, text in BLOCK.findall(page.read_text()):
