@@ -10,7 +10,11 @@ import pytest
 SRC = Path(__file__).parent.parent / "src"
 PUBLIC_PACKAGES = {"holdoff", "holdoff.cli", "holdoff.testing", "holdoff.adapters.grpc", "holdoff.adapters.kubernetes"}
 # Members of Flyte's controller and of a named tuple, which only share a name with something of ours.
-FOREIGN = {"holdoff.adapters.flyte uses _workers", "holdoff.adapters.kubernetes.keys uses _fields"}
+FOREIGN = {
+    "holdoff.adapters.flyte uses _running",
+    "holdoff.adapters.flyte uses _workers",
+    "holdoff.adapters.kubernetes.keys uses _fields",
+}
 
 
 class Source:

@@ -26,7 +26,7 @@ class Lock:
     an interrupt can come between a lock's `__enter__` and the block that would release it.
     """
 
-    __slots__ = ("__weakref__", "_deferred", "_depth", "_serial", "mutex", "successor")
+    __slots__ = ("__weakref__", "_depth", "_serial", "deferred", "mutex", "successor")
     _depth: int  # of calls to `run` in the thread that holds it
 
     def __init__(self) -> None:
@@ -52,8 +52,8 @@ class Lock:
                 mutex.release()
             except RuntimeError:  # interrupted while it waited for the lock
                 pass
-            if self._deferred:
-                self._run_deferred()
+            if self.deferred:
+                self.run_deferred()
         return self.successor.run(function, argument)
 
     def run_soon(self, function: Callable[..., object], *args: Any) -> None:
@@ -69,7 +69,11 @@ class Lock:
 
     def defer(self, function: Callable[..., object], *args: Any) -> None:
         """Call a function once the lock, which the caller holds, is free again."""
-        self.current()._deferred.append(functools.partial(function, *args))
+        self.current().deferred.append(functools.partial(function, *args))
+
+    def is_mine(self) -> bool:
+        """Whether this thread holds the lock, as it does in a signal handler that has interrupted `run`."""
+        return self.current().mutex._is_owned()  # type: ignore[attr-defined, no-any-return]
 
     def current(self) -> "Lock":
         return self if self.successor is None else self.successor.current()
@@ -84,10 +88,10 @@ class Lock:
     def _give_way(self, older: "Lock") -> None:
         self.successor = self.successor or older
 
-    def _run_deferred(self) -> None:
+    def run_deferred(self) -> None:
         while not self._depth:  # or else whoever holds the lock does the rest
             try:
-                function = self._deferred.pop(0)
+                function = self.deferred.pop(0)
             except IndexError:
                 return
             try:
@@ -97,7 +101,7 @@ class Lock:
 
     def _start_afresh(self) -> None:
         self.mutex, self._depth = threading.RLock(), 0
-        self._deferred: list[Callable[[], object]] = []
+        self.deferred: list[Callable[[], object]] = []
 
 
 def after_fork(function: Callable[[], object]) -> None:

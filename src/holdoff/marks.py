@@ -39,11 +39,11 @@ class _Turn:
 class _Stamp:
     """When a mark was made, by whom, and how its maker came by the error."""
 
-    __slots__ = ("by", "callers", "is_nested", "route", "serial", "strand", "turn")
+    __slots__ = ("by", "callers", "is_nested", "serial", "source", "strand", "turn")
 
     def __init__(self, error: BaseException, serial: int, by: int, is_nested: bool) -> None:
         self.serial, self.by = serial, by
-        self.is_nested, self.route = is_nested, _route(error)
+        self.is_nested, self.source = is_nested, _source(error)
         loop, task = _running()
         self.strand, self.turn = id(task) if task else get_ident(), loop and _Turn.current(loop)
         self.callers = _frames_above() if loop and loop.get_task_factory() else ()  # an eager task runs in its maker
@@ -52,13 +52,15 @@ class _Stamp:
         return tuple, ()  # it means nothing in another process
 
     def is_a_siblings(self, error: BaseException) -> bool:
-        """Whether another thread or task had the error in the same turn as the asker, or by the same route."""
+        """Whether another thread or task had the error in the same turn as the asker, or from the same source."""
         loop, task = _running()
         if self.is_nested or self.strand == (id(task) if task else get_ident()):
             return False
         if task and id(getattr(task.get_coro(), "cr_frame", None)) in self.callers:
             return False
-        return bool(loop and self.turn and self.turn.loop is loop) or self.route == _route(error)
+        return bool(loop and self.turn and self.turn.loop is loop) or (
+            self.source is not None and self.source == _source(error)
+        )
 
 
 def mark(error: BaseException, policy: str, decision: Decision, by: object = None) -> None:
@@ -92,16 +94,20 @@ def _running() -> tuple[Any, Any]:
     return loop, asyncio.current_task(loop) if asyncio and loop else None
 
 
-def _route(error: BaseException) -> list[object]:
-    """Each place that the error came through on its way to the driver, back to the last `raise` statement."""
-    route: list[object] = []
-    entry = error.__traceback__
-    while entry is not None and (entry := entry.tb_next) is not None:
-        code, at = entry.tb_frame.f_code, entry.tb_lasti
-        route += code, at
-        if 0 <= at < len(instructions := code.co_code) and instructions[at] == _RAISE:
-            break
-    return route
+def _source(error: BaseException) -> object:
+    """The last `raise` that the error came through, or the line that asked a thread's future for it.
+
+    None for a driver's own `raise`: whoever has the error from there is outside that driver.
+    """
+    source, entry = None, error.__traceback__
+    while entry is not None:
+        frame, at = entry.tb_frame, entry.tb_lasti
+        if (module := frame.f_globals.get("__name__")) != "concurrent.futures._base":
+            source = frame.f_code, at
+        if 0 <= at < len(instructions := frame.f_code.co_code) and instructions[at] == _RAISE:
+            return None if module == "holdoff.drivers.raising" else source
+        entry = entry.tb_next
+    return source
 
 
 def _frames_above() -> set[int]:

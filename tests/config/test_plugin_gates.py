@@ -249,7 +249,7 @@ def test_a_reload_that_interrupts_a_gate_follows_it_and_can_still_be_refused(tmp
     file, results = File(tmp_path / "retry.toml", TOUCHY.format(1, "nowhere")), []
     live = file.config.live("p")
     for edit in (TOUCHY.format(2, "nowhere"), TOUCHY.format(3, "retuned")):  # noqa: B007
-        holdoff.retry(policy(Interrupted()))(lambda: None)()
+        holdoff.retry(policy(Interrupted(), live.current.gates["limiter"]))(lambda: None)()
         assert (results.pop(), live.current.gates["limiter"].calls) == (False, 2)
 
 

@@ -145,7 +145,7 @@ def test_every_setting_takes_the_same_values_in_both(cls):
 
 
 def test_the_schema_knows_every_unit_of_time():
-    for unit in values._UNITS:
+    for unit in values.UNITS:
         assert verdicts(POLICY + f'deadline = "1.5E1 {unit}"') == (True, True)
 
 

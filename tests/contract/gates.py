@@ -336,6 +336,8 @@ class _Turn(holdoff.Permit):
 class Fuse(holdoff.Gate):
     """A plug-in that refuses for `rest` seconds after four failures in a row."""
 
+    refuses = True
+
     rest: float
 
     failures: int = attrs.field(init=False, default=0)

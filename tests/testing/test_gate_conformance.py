@@ -319,7 +319,7 @@ class Leaks(Bulkhead):
     when: tuple = ()
 
     def give_back(self, request, outcome):
-        if outcome is None or outcome[:2] != self.when:
+        if outcome is None or (outcome.healthy, outcome.kind) != self.when:
             super().give_back(request, outcome)
 
 

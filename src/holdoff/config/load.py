@@ -16,7 +16,8 @@ from holdoff.config.reload import Identity, carry_over
 from holdoff.core import values
 from holdoff.core.failure import printable
 from holdoff.core.policy import Policy, with_gates
-from holdoff.gates.protocol import LOCK, WATCHERS
+from holdoff.engine.admission import in_order
+from holdoff.gates.protocol import Gate, lock_of
 from holdoff.gates.shared.gate import only_settings
 
 Path = str | os.PathLike[str]
@@ -102,9 +103,12 @@ class Config:
         Safe in a signal handler. If that has interrupted this object or a gate, the reload follows, and the result is
         False.
         """
+        for gate in list(self._gates.values()):
+            if isinstance(gate, Gate) and lock_of(gate).is_mine():  # a thread that is reloading may be waiting for it
+                lock_of(gate).defer(self.reload)
+                return False
         changed: list[bool] = []
-        if not LOCK.run(Config._put_off_reload, self):
-            self._lock.run_soon(lambda: changed.append(self._reload()))
+        self._lock.run_soon(lambda: changed.append(self._reload()))
         return any(changed)
 
     @contextlib.contextmanager
@@ -123,12 +127,6 @@ class Config:
         finally:
             stop.set()
             thread.join()
-
-    def _put_off_reload(self) -> bool:
-        """Reload later if this thread was interrupted in a gate. No gate could say now that it takes its settings."""
-        if is_interrupted := LOCK.depth > 1:
-            LOCK.defer(self.reload)
-        return is_interrupted
 
     def _reload(self) -> bool:
         if self._path is None:
@@ -151,8 +149,10 @@ class Config:
             return False
         self._seen, self._catalog, self._policies, self._by_method = content, catalog, {}, {}
         for name, live in self._live.items():
+            before = live.current
             live.current = self._policies[name] = self._with_gates_in_use(name)
-        LOCK.run_soon(WATCHERS.wake)  # the gate that someone waits at may be gone
+            for gate in in_order(before):
+                gate.wake_all()  # it may be gone, or their deadline nearer
         telemetry.logger.info("reloaded %s", printable(self._path))
         return True
 

@@ -34,11 +34,11 @@ def _retune_all(changes: Iterable[tuple[Gate, Gate]]) -> None:
     undo: list[tuple[Gate, dict[str, Any]]] = []
     for gate, new in changes:
         try:
-            if (before := settings_of(gate)) != (after := settings_of(new)):
-                undo.append((gate, before))
-                retune(gate, after)
+            before = settings_of(gate)
+            retune(gate, settings_of(new))
+            undo.append((gate, before))
         except Exception as error:
             for changed, settings in reversed(undo):
-                with contextlib.suppress(Exception):  # it has its settings back before it can raise
+                with contextlib.suppress(Exception):
                     retune(changed, settings)
             raise ConfigError(f"the gate {label(gate)} raised {error!r} at its new settings") from error

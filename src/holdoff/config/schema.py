@@ -217,8 +217,8 @@ def _number(text: str = "", *examples: str, whole: bool = False, **bounds: float
     return _any_of({"type": "integer" if whole else "number", "minimum": 0, **bounds}, plain)
 
 
-_NUMBER = r"(?:\d+\.\d*|\.\d+|\d+)(?:[eE][+-]?\d+)?"
-_UNIT = _any_case(["us|µs|ms|msec|milliseconds?|s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?"])
+_NUMBER = values.NUMBER.replace("e", "[eE]")
+_UNIT = _any_case(values.UNITS)
 _DURATION = rf"(?:{_NUMBER}\s*{_UNIT}\s*)+"
 _RATE = rf"{_NUMBER}\s*/\s*(?:{_UNIT}|{_NUMBER}|{_DURATION})"
 _GRPC = _any_case(name.replace("_", "[-_ ]?") for name in (*codes.GRPC, "CANCELED"))

@@ -158,13 +158,13 @@ class Execution:
         self._finish(self.state.give_up(rule, count, limit))
         return FINISHED
 
-    def refuse(self, reason: str) -> Step:
+    def refuse(self, reason: str, advice: str = "") -> Step:
         """End the work in the name of the gate that holds it back."""
         assert self.admission is not None
         gate = self.admission.gate
         assert gate is not None
         if not self.number:
-            message = f"{label(gate)} is {reason}, so nothing was sent"
+            message = f"{label(gate)} is {reason}, so nothing was sent{advice}"
             self.state.whole_failure = Failure(f"{gate.role}:{reason}", message)
         return self.give_up(label(gate))
 

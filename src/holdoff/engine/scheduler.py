@@ -168,7 +168,7 @@ class Scheduler(Generic[I]):
     def _let_out(self, lane: _Lane, now: float) -> None:
         while lane.held and lane.out < lane.room:
             due, wait_id, item = lane.held[0]
-            if item.wait_id == wait and (due := max(due, lane.paused_until)) > now:
+            if item.wait_id == wait_id and (due := max(due, lane.paused_until)) > now:
                 if due < lane.timer_at:
                     lane.wait_id, lane.timer_at = next(self._waits), due
                     self._delay(lane, lane.wait_id, due, urgent=True)

@@ -176,6 +176,8 @@ class TokenBucket(Limiter):
                 mutex.release()
             except RuntimeError:  # interrupted while it waited for the lock
                 pass
+            if lock.deferred:
+                lock.run_deferred()
 
     def _take(self, n: float, now: float | None, on_credit: bool) -> float:
         if now is not None and not math.isfinite(now):

@@ -203,8 +203,6 @@ class Gate(GateBase):
         owner = next(base for base in cls.__mro__ if "__setattr__" in vars(base))
         if owner is not Gate and "__attrs_own_setattr__" in vars(owner):  # attrs wrote it, and it would hide ours
             cls.__setattr__ = Gate.__setattr__  # type: ignore[method-assign]
-        if cls.__hash__ is None:  # attrs has made it equal to any with the same settings, but it has counts of its own
-            cls.__eq__, cls.__hash__ = object.__eq__, object.__hash__  # type: ignore[method-assign]
         gate = super().__new__(cls)
         for name, value in (("_lock", locks.Lock()), ("_clock", clock.now), ("_watchers", {})):
             object.__setattr__(gate, name, value)
@@ -236,18 +234,27 @@ def settings_of(gate: Gate) -> dict[str, Any]:
 
 
 def retune(gate: Gate, settings: Mapping[str, Any]) -> None:
-    """Give a gate settings that have been checked. It keeps its counts."""
+    """Give a gate settings that have been checked. It keeps its counts, and if it raises, its old settings too."""
 
-    def assign(settings: Mapping[str, Any]) -> bool:
-        differs = any(getattr(gate, name) != value for name, value in settings.items())
+    def assign(settings: Mapping[str, Any]) -> dict[str, Any]:
+        before = {name: getattr(gate, name) for name in settings}
         for name, value in settings.items():
             object.__setattr__(gate, name, value)
-        return differs
+        return before
 
-    if gate._lock.run(assign, settings):
-        # Not in the middle of an `admit`, whether that assigned them or a signal handler interrupted it.
-        gate._lock.run_soon(lambda: gate.retuned(gate._clock()))
+    def take_effect(before: Mapping[str, Any]) -> None:
+        try:
+            gate.retuned(gate._clock())
+        except Exception:
+            assign(before)
+            with contextlib.suppress(Exception):
+                gate.retuned(gate._clock())
+            raise
         gate.wake_all()
+
+    if (before := gate._lock.run(assign, settings)) != settings:
+        # Not in the middle of an `admit`, whether that assigned them or a signal handler interrupted it.
+        gate._lock.run_soon(take_effect, before)
 
 
 def lock_of(gate: Gate) -> locks.Lock:

@@ -16,7 +16,7 @@ import attrs
 from holdoff import clock
 from holdoff.core import values
 from holdoff.core.failure import Failure
-from holdoff.gates.protocol import LOCK, WATCHERS, Answer, Gate, Outcome, Permit, Refusal, Request, Wait
+from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Refusal, Request, Wait, watchers_of
 
 MOST = 1000  # attempts, after which a gate counts as open to any number
 WEEK = 7 * 86400.0  # after which a gate that follows the calendar stands as it did
@@ -29,7 +29,7 @@ OUTCOMES = {
     "a failure": FAILED,
     "a failure with a hint": THROTTLED,
     "a fatal failure": Outcome(None, "fatal", Failure("grpc:NOT_FOUND")),
-    "a failure after progress": FAILED._replace(healthy=True),
+    "a failure after progress": attrs.evolve(FAILED, healthy=True),
     "a cancel": Outcome(None),
 }
 
@@ -41,7 +41,7 @@ _BLOCKING = {
     *("time.sleep", "select.select", "poll.poll", "epoll.poll", "posix.waitpid", "_socket.getaddrinfo"),
     *("socket.connect", "socket.recv", "socket.recv_into", "_SSLSocket.read"),
 }
-NEVER_BLOCKS = "a gate never blocks, since all gates share one lock"
+NEVER_BLOCKS = "a gate never blocks, since it is called under a lock"
 _PATIENT_ASKS, _MOST_ASKS = 20, 45  # from the first, each wait is doubled, which reaches about a year
 
 
@@ -196,13 +196,11 @@ class Bench:
         """End every attempt, and do whatever the author says that the gate needs."""
         self.end_all(outcome)
         if self.subject.reopen is not None:
-            LOCK.run_soon(WATCHERS.add, self.gate, watcher := Request())  # an assignment has all waiters ask again
+            watchers_of(self.gate).update(dict.fromkeys(waiters))  # for `wake_all`, and for an assignment
             try:
                 self.subject.reopen(self.gate)
             finally:
-                LOCK.run_soon(WATCHERS.discard, self.gate, watcher)
-            for waiter in waiters if watcher.woken else ():
-                waiter.wake()
+                watchers_of(self.gate).clear()
 
     def serve(self, waiters: list[Asker]) -> float:
         """Have each ask again when a driver would, until all have started and succeeded. Returns the time taken."""

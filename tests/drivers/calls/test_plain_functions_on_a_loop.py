@@ -5,8 +5,10 @@ import contextlib
 
 import pytest
 
+import holdoff
 from holdoff import CircuitBreaker, ConcurrencyLimit, FailureError, RetryBudget, TokenBucket, retry
 from tests.drivers.calls.ways import hold_a_slot
+from tests.engine.gates import Scripted, shut_until
 from tests.isolation import needs_eager_tasks
 from tests.support import Flaky, Handler, policy, virtual
 
@@ -126,3 +128,24 @@ async def test_a_plain_functions_successes_count_for_the_breaker_too(clock):
 async def test_a_plain_functions_first_attempt_earns_budget(clock):
     under = policy(RetryBudget(ratio=1, floor=0), empty_bucket())
     assert retry(under)(Flaky(ConnectionError, "sent"))() == "sent"
+
+
+@pytest.mark.parametrize(("seconds", "sent"), [(0.5, True), (3600, False)])
+@virtual
+async def test_a_gate_that_is_shut_is_waited_for_briefly_and_never_gone_through(clock, seconds, sent):
+    work = Flaky("sent")
+    try:
+        await retry(policy(Scripted(shut_until(seconds))))(lambda: work.later())()
+    except holdoff.FailureError as refusal:
+        assert refusal.failure.code == "scripted:closed"  # noqa: PT017
+    assert (work.calls, clock.now()) == (sent, seconds if sent else 0)
+
+
+@virtual
+async def test_a_coroutine_of_a_retry_that_is_awaited_after_the_deadline_gives_up(clock):
+    first = Flaky(ConnectionError, None)
+    pending = retry(policy(holdoff.Deadline(5)))(lambda: first() or asyncio.sleep(0))()
+    await asyncio.sleep(9)
+    with pytest.raises(holdoff.FailureError, match="ConnectionError") as caught:
+        await pending
+    assert holdoff.why(caught.value).rule == "deadline"

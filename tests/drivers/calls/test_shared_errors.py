@@ -4,10 +4,12 @@ import asyncio
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import httpx
 import pytest
 
 import holdoff
 from holdoff import Classify, RetryQueue, retry
+from holdoff.adapters.httpx import AsyncRetryTransport
 from tests.isolation import PATIENCE
 from tests.support import Flaky, policy, virtual
 
@@ -245,3 +247,47 @@ async def test_a_function_that_recurses_through_tasks_does_not_multiply_its_own_
         return await asyncio.create_task(descend(depth - 1)) if depth else work()
 
     assert (await ending(descend(3)), work.calls) == (("fatal", 1), 4)
+
+
+def raised_again(function):
+    def wrapper():
+        try:
+            return function()
+        except Exception as error:
+            raise error
+
+    return wrapper
+
+
+def test_policies_do_not_multiply_through_one_decorator_at_both_layers(clock):
+    work = Flaky(ConnectionError)
+    with pytest.raises(ConnectionError):
+        retry(layer())(raised_again(retry(layer(name="inner"))(raised_again(work))))()
+    assert work.calls == 4
+
+
+def test_policies_do_not_multiply_through_a_thread_pool_at_both_layers(clock):
+    work = Flaky(ConnectionError)
+    with ThreadPoolExecutor(2) as pool, pytest.raises(ConnectionError):  # noqa: PT012
+        inner = retry(layer(name="inner"))(lambda: pool.submit(work).result())
+        retry(layer())(lambda: pool.submit(inner).result())()
+    assert work.calls == 4
+
+
+@virtual
+async def test_policies_do_not_multiply_through_a_task_that_never_suspends(clock):
+    work = Flaky(ConnectionError)
+    inner = retry(policy(wait=0, name="inner"))(work.later)
+    assert (await ending(by_retry(layer(), lambda: asyncio.create_task(inner()))), work.calls) == (("fatal", 1), 4)
+
+
+@pytest.mark.parametrize("nest", [directly, in_a_task])
+@virtual
+async def test_a_post_that_the_transport_will_not_resend_is_not_resent_from_outside(clock, nest):
+    send = Flaky(httpx.ReadError("cut"))
+    inner = policy(holdoff.Classify(transient=httpx.ReadError), name="inner")
+    outer = policy(holdoff.Classify(transient=httpx.ReadError, fatal="gave_up:*"))
+    client = httpx.AsyncClient(transport=AsyncRetryTransport(inner, httpx.MockTransport(send.later)))
+    with pytest.raises(httpx.ReadError):
+        await retry(outer)(nest)(lambda: client.post("http://127.0.0.1/"))
+    assert send.calls == 1

@@ -134,6 +134,7 @@ def test_a_waiter_from_the_outage_obeys_the_server_once_it_is_back(server, gate,
 
     def server_returns(event, seconds):
         monkeypatch.undo()
+        clock.advance(seconds)
         server.start()
         wait_until(lambda: said("INFO"))
         gate(rate="1/h").acquire_sync()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from holdoff.analysis.words import counted, duration, listing, number, percent, rate
-from holdoff.core.backoff import Backoff, Delay, wait_range
+from holdoff.core.backoff import Backoff, Delay, reset_time, wait_range
 from holdoff.core.classify import matcher_of
 from holdoff.core.gate import AsyncLimiter
 from holdoff.core.policy import Policy
@@ -102,7 +102,7 @@ def _schedule(rule: Schedule) -> str:
 
 
 def _jitter_and_reset(rule: Delay) -> str:
-    reset_after = wait_range(rule)[1] if rule.reset_after is None else rule.reset_after
+    reset_after = reset_time(rule)
     return f"{_JITTERS[rule.jitter]} {_progress(reset_after)} starts the waits again."
 
 

@@ -130,10 +130,11 @@ def _must_look_first(run: Run) -> bool:
             run.postpone()
         return False
     assert run.admission is not None
-    if not step.in_line and step.seconds <= _BRIEF_SECONDS:
+    if not step.in_line:
+        if step.seconds > _BRIEF_SECONDS:
+            run.refuse("closed", "; to wait for it on an event loop, make the function `async def`")
         return False
-    answer = run.admission.ask_ahead(0.0) if step.in_line else Refusal()
-    if isinstance(answer, Refusal):
+    if isinstance(answer := run.admission.ask_ahead(0.0), Refusal):
         run.refuse(answer.reason)
     return run.decision is None
 
