@@ -7,13 +7,16 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from holdoff.testing import VirtualClock
-from tests.support import LOOP
+from tests.support import FREE_THREADED, LOOP
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("deep", settings.get_profile("quick"), derandomize=False, max_examples=5000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+if FREE_THREADED:
+    collect_ignore = ["adapters/grpc", "config/test_service_config.py", "readers/test_connect.py", "test_demo.py"]
 
 
 @pytest.fixture(autouse=True)

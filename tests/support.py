@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import sysconfig
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from holdoff import Backoff, Classify, Failure, FailureError, Policy, TotalLimit
 from holdoff.gates import protocol
 
 LOOP = os.environ.get("TEST_LOOP", "plain")  # or eager, or uvloop
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))  # for which grpcio has no build
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
 

@@ -21,9 +21,12 @@ import pytest
 
 from holdoff.config.load import open_catalog
 from tests.plugins import install_example
+from tests.support import FREE_THREADED
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+if FREE_THREADED:
+    PAGES.remove(ROOT / "docs" / "grpc.md")
 BLOCK = re.compile(r"(?:<!-- (file|from): (\S+) -->\n+)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 

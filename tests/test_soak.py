@@ -31,6 +31,7 @@ def no_log_records():
 def blocks():
     """How many pieces of memory Python holds. Unlike tracemalloc, counting them slows nothing down."""
     gc.collect()
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # which keep names of attributes
     return sys.getallocatedblocks()
 
 
@@ -115,13 +116,16 @@ async def test_a_running_queue_returns_to_its_starting_memory(clock, gated):
         clock.waits.clear()
         return peak
 
+    def queue_tables():
+        return table_bytes(queue._pool) + table_bytes(queue._pool.entries.scheduler)
+
     soaked = policy(*gates if gated else (), retries=1, attempt_timeout=60)
     async with RetryQueue(soaked, handle, group=lambda key: key // 8, on_give_up=gave_up) as queue:
         await soak(range(WARM_UP))
-        tables, start = table_bytes(queue), blocks()
+        tables, start = queue_tables(), blocks()
         peak = await soak(range(WARM_UP, WARM_UP + SIZE))
         assert_came_back(f"RetryQueue with gated={gated}", start, peak, blocks())
-        assert table_bytes(queue) < tables + 20_000  # a deque keeps a few spare blocks
+        assert queue_tables() < tables + 20_000  # a deque keeps a few spare blocks
 
 
 REPLAY = """

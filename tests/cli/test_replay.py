@@ -161,7 +161,7 @@ def test_memory_does_not_grow_with_the_trace(tmp_path):
             tracemalloc.stop()
 
     peak(1)  # imports
-    assert peak(5000) - 50_000 < peak(200)
+    assert peak(7000) - 50_000 < peak(2500)  # each fills the buffer of its file
 
 
 def test_a_field_that_looks_misspelt_is_warned_of(replay):

@@ -3,8 +3,8 @@ import logging
 import pytest
 
 from tests.contract.cases import cases
-from tests.contract.clients import CLIENTS, Grpc
 from tests.contract.drivers import IN_PROCESS
+from tests.contract.httpx_transports import HTTPX
 
 pytestmark = [
     pytest.mark.timeout(20),  # for a driver that spins or blocks its loop; the rig catches any other hang
@@ -15,12 +15,6 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module", autouse=True)
-def grpc_server():
-    with Grpc.serving():
-        yield
-
-
-@pytest.fixture(scope="module", autouse=True)
 def quiet():
     """Capturing each retry's log line would take longer than the retry."""
     logging.disable(logging.WARNING)
@@ -28,6 +22,6 @@ def quiet():
     logging.disable(logging.NOTSET)
 
 
-@pytest.mark.parametrize("case", cases(IN_PROCESS + CLIENTS))
+@pytest.mark.parametrize("case", cases(IN_PROCESS + HTTPX))
 def test_contract(case):
     case.play()

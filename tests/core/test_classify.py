@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 
-import grpc
 import pytest
 import requests
 
@@ -43,7 +42,6 @@ def kind(thing, **table):
         ("grpc:14", "unavailable", "exit:14"),
         ("DeadlineExceeded", "grpc:DEADLINE_EXCEEDED", "grpc:OK"),
         ("canceled", "grpc:CANCELLED", "grpc:OK"),
-        (grpc.StatusCode.ABORTED, "grpc:ABORTED", "grpc:OK"),
         (http.HTTPStatus.BAD_GATEWAY, "http:502", "http:503"),
         (signal.SIGTERM, "signal:TERM", "signal:KILL"),
         ("HTTP:5XX", "http:599", "http:429"),

@@ -60,7 +60,8 @@ class Admission(Request):
         self.cost = 1.0
         self.gate: Gate | None = None  # that is being asked, or that holds the attempt back
         self._permits: list[tuple[Gate, Permit]] = []
-        self._places: tuple[tuple[Gate, float], ...] = ()  # gates that it has yet to pass, and since when it has waited
+        # By id, the gates that have held it back and not yet let it pass, and since when it has waited.
+        self._places: dict[int, tuple[Gate, float]] = {}
 
     @property
     def patient(self) -> bool:  # type: ignore[override]
@@ -141,7 +142,7 @@ class Admission(Request):
                 return self._hold_back(answer, now)
             if answer is not None:
                 self._withdraw(gate, now)
-        self._give_back(None, lambda gate, permit: permit is None or permit.lasting)
+        self._give_back(None, _is_lasting)
         return None
 
     def _ask(self, gates: Iterable[Gate] | None = None, ahead: bool = False) -> Wait | Refusal | None:
@@ -175,20 +176,21 @@ class Admission(Request):
             self.started_at = now
         return None
 
-    def _not_passed(self, gates: Iterable[Gate]) -> list[Gate]:
-        return [gate for gate in gates if not any(gate is passed for passed, _ in self._permits)]
+    def _not_passed(self, gates: Iterable[Gate]) -> Iterable[Gate]:
+        passed = [id(gate) for gate, _ in self._permits]
+        return [gate for gate in gates if id(gate) not in passed] if passed else gates
 
     def _hold_back(self, answer: Wait | Refusal, now: float) -> Wait | Refusal:
-        gate, host = self.gate, self._host
+        gate = self.gate
         assert gate is not None
-        in_line = isinstance(answer, Wait) and answer.in_line
-        since = next((since for other, since in self._places if other is gate), inf)
-        if since == inf and not (isinstance(answer, Wait) and answer.pending):
-            self.lock.defer(host.report.held_back, self.policy.name, gate, self)
+        in_line, pending = (answer.in_line, answer.pending) if isinstance(answer, Wait) else (False, False)
+        _, since = self._places.get(id(gate), (gate, inf))
+        if since == inf and not pending:
+            self.lock.defer(self._host.report.held_back, self.policy.name, gate, self)
             since = now
-        self._places = (*(place for place in self._places if place[0] is not gate), (gate, since))
-        watchers_of(gate)[self] = None
-        self._give_back(None, lambda other, permit: other is gate or (in_line and (permit is None or permit.lasting)))
+        self._places[id(gate)], watchers_of(gate)[self] = (gate, since), None
+        if self._permits or len(self._places) > 1:
+            self._give_back(None, _is_lasting if in_line else lambda other, permit: other is gate)
         return answer
 
     def _give_back(self, outcome: Outcome | None, keep: Callable[[Gate, Permit | None], bool] | None = None) -> None:
@@ -205,12 +207,10 @@ class Admission(Request):
                 except Exception as error:
                     self._blame(gate, error)
                 del permits[index]
-        if self.gate is not None or self._places:
-            self._leave_lines(now, keep)
-
-    def _leave_lines(self, now: float, keep: Callable[[Gate, None], bool] | None) -> None:
-        for gate in (*(gate for gate, _ in self._places if gate is not self.gate), self.gate):
-            if gate is not None and (keep is None or not keep(gate, None)):
+        if self.gate is not None:  # whose `admit` may have been interrupted
+            self._places.setdefault(id(self.gate), (self.gate, inf))
+        for gate, _ in list(self._places.values()) if self._places else ():
+            if keep is None or not keep(gate, None):
                 self._withdraw(gate, now)
 
     def _progress(self) -> None:
@@ -231,16 +231,18 @@ class Admission(Request):
             self.gate = None
 
     def _forget_place(self, gate: Gate, passed_at: float | None) -> None:
-        host = self._host
-        for other, since in self._places:
-            if other is gate and passed_at is not None and since < inf:
-                self.lock.defer(host.report.waited, self.policy.name, gate, passed_at - since)
         watchers_of(gate).pop(self, None)
-        self._places = tuple(place for place in self._places if place[0] is not gate)
+        _, since = self._places.pop(id(gate), (gate, inf))
+        if passed_at is not None and since < inf:
+            self.lock.defer(self._host.report.waited, self.policy.name, gate, passed_at - since)
 
     def _blame(self, gate: Gate, error: Exception) -> None:
         """Report a fault, and go on: the other gates need their permits back, and the caller its result."""
         self.lock.defer(self._host.report.gate_failed, gate, error)
+
+
+def _is_lasting(gate: Gate, permit: Permit | None) -> bool:
+    return permit is None or permit.lasting
 
 
 def _can_be_paid_late(wait: Wait) -> bool:

@@ -73,3 +73,8 @@ def test_stream_resumes_an_aio_stream_that_is_cut_midway(server, relay, opening)
     server.answer(*SCRIPT)
     asyncio.run(main())
     assert (received, [seen.request for seen in server.calls]) == ([b"1", b"2", b"3"], [b"", b"2", b"2"])
+
+
+def test_a_status_code_is_a_pattern():
+    table = holdoff.Classify(transient=grpc.StatusCode.ABORTED)
+    assert [table.kind(holdoff.Failure(code)) for code in ("grpc:ABORTED", "grpc:OK")] == ["transient", "fatal"]

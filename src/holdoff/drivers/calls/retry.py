@@ -89,11 +89,8 @@ class _Calls:
     def __init__(self, source: PolicySource, options: Options, name: str | None, group: Function | None) -> None:
         self.source, self.options, self.name, self.group = source, options, name, group
 
-    def is_live(self) -> bool:
-        return self.source is not self.source.current
-
     def may_have_deadline(self) -> bool:
-        return self.is_live() or plan_of(self.source.current).has_deadline
+        return self.source is not self.source.current or plan_of(self.source.current).has_deadline
 
     def new_run(self, arguments: Arguments) -> Run:
         return Run(self.source, self.options, self.name, self.group and self.group(*arguments[0], **arguments[1]))
@@ -113,23 +110,25 @@ class _Calls:
 
 
 def _wrap_async(function: Function, calls: _Calls) -> Function:
-    source, live, timed = calls.source, calls.is_live(), calls.may_have_deadline()
+    source, timed = calls.source, calls.may_have_deadline()
     quick: Policy | None = None  # the policy, once it is known to allow the short cut
+    bare = False  # and once it is known never to change, and to have no gates
 
     async def retrying(*args: Any, **kwargs: Any) -> Any:
-        nonlocal quick
-        policy: Any = source.current if live else source
-        if policy is not quick:
-            if calls.options.read_result or policy.attempt_timeout or policy.progress_timeout:
-                return await call_async(calls.new_run((args, kwargs)), function, (args, kwargs))
-            quick = policy
+        nonlocal quick, bare
         began, last_mark, admission = clock.current.now() if timed else None, marks.latest, None
         try:
-            if policy.gates:
-                admission = Admission(policy, hosts.CALL, calls.name, calls.group and calls.group(*args, **kwargs))
-                if (answer := admission.ask()) is not None:
-                    run = calls.after_short_cut((args, kwargs), admission, answer, began, last_mark)
-                    return await call_async(run, function, (args, kwargs))
+            if not bare:
+                policy: Any = source if source is quick else source.current
+                if policy is not quick:
+                    if calls.options.read_result or policy.attempt_timeout or policy.progress_timeout:
+                        return await call_async(calls.new_run((args, kwargs)), function, (args, kwargs))
+                    quick, bare = policy, not policy.gates and policy is source
+                if policy.gates:
+                    admission = Admission(policy, hosts.CALL, calls.name, calls.group and calls.group(*args, **kwargs))
+                    if (answer := admission.ask()) is not None:
+                        run = calls.after_short_cut((args, kwargs), admission, answer, began, last_mark)
+                        return await call_async(run, function, (args, kwargs))
             try:
                 if admission is None:
                     return await function(*args, **kwargs)
@@ -152,7 +151,7 @@ def _wrap_async(function: Function, calls: _Calls) -> Function:
 
 
 def _wrap_sync(function: Function, calls: _Calls) -> Function:
-    source, live, timed = calls.source, calls.is_live(), calls.may_have_deadline()
+    source, timed = calls.source, calls.may_have_deadline()
     refuse_async_limiter(source.current)
     quick: Policy | None = None  # the policy, once it is known to allow the short cut
     plain_type: type | None = None  # of the last result that was not awaitable
@@ -160,7 +159,7 @@ def _wrap_sync(function: Function, calls: _Calls) -> Function:
 
     def retrying(*args: Any, **kwargs: Any) -> Any:
         nonlocal quick, plain_type
-        policy: Any = source.current if live else source
+        policy: Any = source if source is quick else source.current
         if policy is not quick:
             if as_async is not None:
                 return as_async(*args, **kwargs)

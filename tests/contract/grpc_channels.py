@@ -1,15 +1,13 @@
-"""The gRPC channels, against a server on loopback, and the httpx transports."""
+"""The gRPC channels, against a server on loopback."""
 
 import asyncio
 import contextlib
 import itertools
 
 import grpc
-import httpx
 
 from holdoff import why
 from holdoff.adapters.grpc import retrying_channel
-from holdoff.adapters.httpx import AsyncRetryTransport, RetryTransport
 from tests.contract.differences import ERRORS
 from tests.contract.drivers import Blocking, Driver
 from tests.contract.service import FATAL, OK, status_of
@@ -116,42 +114,4 @@ class GrpcFuture(GrpcBlocking):
         self.future.cancel()
 
 
-@contextlib.contextmanager
-def as_read_error():
-    try:
-        yield
-    except ConnectionError:
-        raise httpx.ReadError("cut") from None
-
-
-class Httpx(Driver):
-    name, errors, group = "httpx_async", ERRORS["httpx"], "service.test"
-
-    async def open(self, stack):
-        transport = AsyncRetryTransport(self.policy, httpx.MockTransport(self._handle), **self.hooks)
-        self.client = await stack.enter_async_context(httpx.AsyncClient(transport=transport))
-
-    async def call(self):
-        return (await self.client.get(f"http://{self.group}/")).text
-
-    async def _handle(self, request):
-        with as_read_error():
-            return httpx.Response(200, text=await self.attempt())
-
-
-class HttpxSync(Blocking):
-    name, errors, group = "httpx_sync", Httpx.errors, Httpx.group
-
-    async def open(self, stack):
-        transport = RetryTransport(self.policy, httpx.MockTransport(self._handle), **self.hooks)
-        self.client = stack.enter_context(httpx.Client(transport=transport))
-
-    def call(self):
-        return self.client.get(f"http://{self.group}/").text
-
-    def _handle(self, request):
-        with as_read_error():
-            return httpx.Response(200, text=self.attempt())
-
-
-CLIENTS = [GrpcBlocking, GrpcFuture, GrpcAio, HttpxSync, Httpx]
+GRPC = [GrpcBlocking, GrpcFuture, GrpcAio]
