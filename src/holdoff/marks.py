@@ -43,7 +43,8 @@ class _Stamp:
 
     def __init__(self, error: BaseException, serial: int, by: int, is_nested: bool) -> None:
         self.serial, self.by = serial, by
-        self.is_nested, self.source = is_nested, _source(error)
+        self.is_nested = is_nested
+        self.source = None if by else _source(error)  # a queue hands the error on without raising it again
         loop, task = _running()
         self.strand, self.turn = id(task) if task else get_ident(), loop and _Turn.current(loop)
         self.callers = _frames_above() if loop and loop.get_task_factory() else ()  # an eager task runs in its maker

@@ -1,7 +1,6 @@
 """A queue's worker: it takes ready entries one at a time, and runs one attempt of each."""
 
 import asyncio
-import contextlib
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable
@@ -16,7 +15,7 @@ from holdoff.drivers import hosts
 from holdoff.drivers.arguments import settle
 from holdoff.drivers.calls.attempts import Attempt
 from holdoff.drivers.queue.entries import Entries, Entry, GiveUpHook
-from holdoff.drivers.raising import drop_frames, raise_as_it_was
+from holdoff.drivers.raising import drop_frames
 from holdoff.drivers.watchdog import Watchdog
 from holdoff.engine.admission import SUCCESS, Admission
 from holdoff.engine.execution import BACK_OFF, FINISHED, Execution, Step
@@ -207,8 +206,6 @@ class Worker:
             result = job.recover(error) if job.recover else None
             return self._entries.end(entry, await result if inspect.isawaitable(result) else result, None)
         marks.mark(error, execution.policy.name, execution.decision, by=self._entries)
-        with contextlib.suppress(Exception):  # by this `raise`, a policy around `submit` knows the give-up as inner
-            raise_as_it_was(error)
         return await self._give_up(entry, error)
 
     async def _retry(self, entry: Entry, execution: Execution, error: Exception) -> None:
