@@ -5,7 +5,6 @@ they are asked again after the wait. So an attempt starts only at an instant whe
 lasting permit, such as a slot, is kept, and only while the attempt has a place in a gate's line.
 """
 
-import functools
 from collections.abc import Callable, Hashable, Iterable
 from math import inf, isnan
 
@@ -13,7 +12,7 @@ from holdoff.core.failure import Failure, first_hint
 from holdoff.core.gate import label
 from holdoff.core.policy import Policy, plan_of
 from holdoff.engine.host import Host
-from holdoff.gates.protocol import Gate, Outcome, Permit, Refusal, Request, Wait, lock_of, watchers_of
+from holdoff.gates.protocol import Gate, Outcome, Permit, Refusal, Request, Wait, share_lock, watchers_of
 from holdoff.locks import Lock
 
 # Gates with other roles come before these. The limiter is last, so that a token is spent as the attempt starts.
@@ -31,7 +30,7 @@ def _arrange(policy: Policy) -> tuple[tuple[Gate, ...], Lock]:
     """A policy's gates in order, and their lock. They are given one, so that an attempt passes them in one instant."""
     gates = [gate if isinstance(gate, Gate) else _adapted(gate) for gate in policy.gates.values()]
     gates.sort(key=lambda gate: (ORDER.index(gate.role) if gate.role in ORDER else -1, label(gate)))
-    arranged = plan_of(policy).gates = tuple(gates), functools.reduce(Lock.merge, map(lock_of, gates), Lock())
+    arranged = plan_of(policy).gates = tuple(gates), share_lock(gates)
     return arranged
 
 

@@ -163,8 +163,6 @@ class TokenBucket(Limiter):
     def __aenter__(self) -> Awaitable[None]:
         # Cheaper than `Lock.run`, and as safe: `take_free` calls nothing, so nothing interrupts it half way.
         lock = self._lock
-        while lock.successor is not None:
-            lock = lock.successor
         mutex = lock.mutex
         try:
             mutex.acquire()

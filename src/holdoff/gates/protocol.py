@@ -10,10 +10,11 @@ A lock is held around every call to a gate or its permits. So a gate needs no lo
 """
 
 import contextlib
+import functools
 import math
 import re
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -259,6 +260,14 @@ def retune(gate: Gate, settings: Mapping[str, Any]) -> None:
 
 def lock_of(gate: Gate) -> locks.Lock:
     return gate._lock
+
+
+def share_lock(gates: Sequence[Gate]) -> locks.Lock:
+    """Give gates one lock between them, and return it."""
+    lock = functools.reduce(locks.Lock.merge, map(lock_of, gates), locks.Lock())
+    for gate in gates:
+        object.__setattr__(gate, "_lock", lock)
+    return lock
 
 
 def watchers_of(gate: Gate) -> dict[Request, None]:
