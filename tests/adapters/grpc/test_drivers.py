@@ -1,7 +1,9 @@
 """`holdoff.retry` and `holdoff.stream` on plain grpcio stubs, against a real server."""
 
 import asyncio
+import contextvars
 
+import anyio
 import grpc
 import pytest
 
@@ -78,3 +80,35 @@ def test_stream_resumes_an_aio_stream_that_is_cut_midway(server, relay, opening)
 def test_a_status_code_is_a_pattern():
     table = holdoff.Classify(transient=grpc.StatusCode.ABORTED)
     assert [table.kind(holdoff.Failure(code)) for code in ("grpc:ABORTED", "grpc:OK")] == ["transient", "fatal"]
+
+
+def test_an_aio_calls_retries_run_in_the_context_in_which_it_was_made(server):
+    tenant, seen = contextvars.ContextVar("tenant"), []
+
+    class Note(grpc.aio.UnaryUnaryClientInterceptor):
+        async def intercept_unary_unary(self, go_on, details, request):
+            seen.append(tenant.get())
+            return await go_on(details, request)
+
+    async def main():
+        opened = retrying_channel(policy(wait=0), grpc.aio.insecure_channel, server.target, interceptors=[Note()])
+        async with opened as channel:
+            tenant.set("maker")
+            call = channel.unary_unary(UNARY)(b"")
+            tenant.set("awaiter")
+            assert await call == b"ok"
+
+    server.answer(UNAVAILABLE, UNAVAILABLE, b"ok")
+    asyncio.run(main())
+    assert seen == ["maker"] * 3
+
+
+def test_anyio_knows_its_own_time_out_around_an_aio_call(server):
+    async def main():
+        async with retrying_channel(policy(), grpc.aio.insecure_channel, server.target) as channel:
+            with anyio.move_on_after(0.1) as scope:
+                await channel.unary_unary(UNARY)(b"")
+        return scope.cancelled_caught
+
+    server.answer(hang)
+    assert asyncio.run(main())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 from collections.abc import Callable, Generator
 from typing import Any, Self
 
@@ -29,6 +30,7 @@ class Call(grpc.aio.Call):
     def __init__(self, rpc: Rpc, invoke: Callable[..., Any]) -> None:
         rpc.keep_request()
         self._rpc, self._invoke = rpc, invoke
+        self._context = contextvars.copy_context()  # retries belong to whoever made the call, not whoever awaits it
         self._callbacks: list[Callable[[], object]] = []
         self._begin()
 
@@ -36,7 +38,7 @@ class Call(grpc.aio.Call):
         self._spawn()
 
     def _spawn(self, begun: Any = None) -> None:
-        self._task = asyncio.get_event_loop().create_task(self._drive(begun))
+        self._task = asyncio.get_event_loop().create_task(self._drive(begun), context=self._context)
         self._task.add_done_callback(lambda task: self._finish(task.cancelled()))
 
     async def _drive(self, begun: Any) -> None:
@@ -182,6 +184,10 @@ class UnaryCall(Call, grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
         except Exception as error:
             if not self._has_ended:
                 self._spawn(error)
+        except asyncio.CancelledError:
+            self.cancel()
+            await asyncio.sleep(0)  # grpcio drops the message by which anyio knows its own cancel, so let it repeat
+            raise
         except BaseException:
             self.cancel()
             raise
