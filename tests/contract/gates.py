@@ -120,7 +120,8 @@ class Bucket(Gate):
         earned = max(0.0, self.rig.now() - self._noted_at) / self.shut_for
         expected = min(self.admits, self._had + earned) - (self.rig.sent - self._sent)
         left = await self._drain()
-        assert left > expected - self.rig.maybe_sent - 0.5, "a token was taken, and no attempt was sent"
+        lost = max(self.rig.maybe_sent, self.rig.may_lose_a_token)
+        assert left > expected - lost - 0.5, "a token was taken, and no attempt was sent"
         if self.shut_for == NEVER:
             assert left < expected + 0.5, "an attempt was sent without a token"
 

@@ -31,6 +31,7 @@ class Rig:
         self.heard = []  # the hooks that were called
         self.hanging_hook = None
         self.maybe_sent = 0  # attempts that may have passed the gates unseen by the service
+        self.may_lose_a_token = False
         # These two are in the loop's time, which for a thread under the virtual clock is real.
         self._moment = (case.driver.soon if clock and not case.loop_is_virtual else soon) / 4
         self._between_looks = 0.01 if case.loop_is_virtual else 0.4 * self._moment

@@ -360,6 +360,7 @@ async def cancel_at_every_turn_as_the_gate_opens(rig):
         rig.stall(max(0.0, rig.gate.shut_at + rig.soon - rig.now()))
     else:
         await rig.gate.open()
+    rig.may_lose_a_token = rig.gate.one_loop  # aiolimiter's is taken a few turns before the start, and never goes back
     return await cancel_after_turns(rig)
 
 
