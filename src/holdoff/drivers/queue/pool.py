@@ -1,7 +1,9 @@
 """One opening of a queue: its entries, and the workers that come and go as entries become ready."""
 
 import asyncio
+import contextlib
 import contextvars
+import sys
 
 from holdoff import clock
 from holdoff.drivers import hosts
@@ -38,8 +40,9 @@ class Pool:
             worker.cancel()
         while self.workers:
             try:
-                await asyncio.wait(self.workers)
-            except asyncio.CancelledError as error:  # a cancel scope of anyio's repeats it at every await
+                with _shield_from_anyio() if cancelled else contextlib.nullcontext():
+                    await asyncio.wait(self.workers)
+            except asyncio.CancelledError as error:
                 cancelled = error
         if cancelled is not None:
             raise cancelled
@@ -62,3 +65,9 @@ class Pool:
             self._spawn()
         if not (self.workers or self.entries):
             self._changed.set()
+
+
+def _shield_from_anyio() -> contextlib.AbstractContextManager[object]:
+    """A cancel scope of anyio's repeats its cancel on every turn of the loop, which would make a wait spin."""
+    anyio = sys.modules.get("anyio")
+    return anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext()
