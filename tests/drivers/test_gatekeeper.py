@@ -80,3 +80,23 @@ def test_misuse_is_refused():
     with pytest.raises(TypeError, match="works only in async code"):
         gates.admit("a")
     assert asyncio.run(gates.admit_async("a")) == 0
+
+
+def test_each_slot_that_comes_free_wakes_one_waiting_key(clock):
+    woken = []
+    gates = Gatekeeper(policy(ConcurrencyLimit(2)), on_wake=woken.append)
+    assert [gates.admit(key) for key in "abcde"] == [0, 0, 1, 1, 1]
+    gates.release("a")
+    gates.release("b")
+    assert woken == ["c", "d"]
+    assert gates.admit("c") == 0
+    gates.release("d")  # it no longer wants the slot
+    assert woken == ["c", "d", "e"]
+
+
+def test_an_error_in_place_of_a_decision_is_refused_and_the_slot_is_kept(clock):
+    gates = Gatekeeper(policy(ConcurrencyLimit(1)))
+    gates.admit("a")
+    with pytest.raises(TypeError, match="expected a Decision"):
+        gates.release("a", ConnectionError())
+    assert gates.admit("b") == 1

@@ -18,7 +18,7 @@ class Gatekeeper:
     """Takes each key's attempts through a policy's gates. It never waits at one, but says when to ask again.
 
     `poll` is that time when a gate cannot tell, as for a slot. `on_wake(key)` is called, from any thread, when a
-    gate's settings have changed and a waiting key should ask sooner. Safe across threads, for different keys.
+    waiting key should ask sooner: a slot is free, or a gate has changed. Safe across threads, for different keys.
     Closing it, or dropping it, gives back all that it holds.
     """
 
@@ -76,6 +76,8 @@ class Gatekeeper:
 
         An attempt that is still `stopping` keeps a slot, until its key is released or admitted again.
         """
+        if not isinstance(decision, Decision | None):
+            raise TypeError(f"decision: expected a Decision, as a Tracker gives, not {type(decision).__name__}")
         if (admission := self._admissions.pop(key, None)) is None:
             return
         try:

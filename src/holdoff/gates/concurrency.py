@@ -11,12 +11,13 @@ from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Request, Wait
 
 
 class _Group:
-    __slots__ = ("holders", "key", "waiters")
+    __slots__ = ("holders", "key", "pollers", "waiters")
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
         self.holders: set[Request] = set()
         self.waiters: OrderedDict[Request, None] = OrderedDict()  # only while the group is full
+        self.pollers: OrderedDict[Request, None] = OrderedDict()  # no slot is kept for them: they may never return
 
 
 class _Slots(Permit):
@@ -40,11 +41,9 @@ class _Slots(Permit):
         if len(group.holders) < self.limit or request in group.holders or request.running:
             group.holders.add(request)
             group.waiters.pop(request, None)
+            group.pollers.pop(request, None)
             return self
-        if request.queues:
-            group.waiters[request] = None
-        else:
-            del self.group_of[request]
+        (group.waiters if request.queues else group.pollers)[request] = None
         return Wait(scope=group.key)
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
@@ -56,7 +55,10 @@ class _Slots(Permit):
             if group.waiters:
                 group.waiters.pop(request, None)
                 self.hand_over(group)
-            if not group.holders and self.groups.get(group.key) is group:
+            if group.pollers:
+                group.pollers.pop(request, None)
+                self.tell_a_poller(group)
+            if not (group.holders or group.pollers) and self.groups.get(group.key) is group:
                 del self.groups[group.key]
             del self.group_of[request]
 
@@ -69,6 +71,12 @@ class _Slots(Permit):
             else:
                 self.group_of.pop(waiter, None)
             del group.waiters[waiter]
+
+    def tell_a_poller(self, group: _Group) -> None:
+        if group.pollers and len(group.holders) < self.limit:
+            poller = next(iter(group.pollers))
+            group.pollers.move_to_end(poller)  # the next free slot is for another
+            poller.wake()
 
 
 @attrs.define(eq=False, field_transformer=values.settings)
