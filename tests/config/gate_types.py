@@ -93,5 +93,17 @@ class Typed(Watcher):
     type: str = ""
 
 
+@attrs.define
+class Vault(Watcher):
+    pin: int = attrs.field(default=0, repr=False)
+    token: str = attrs.field(default="t-0", repr=False, validator=attrs.validators.matches_re(r"t-\d"))
+    shares: dict[str, int] = attrs.field(factory=dict)
+
+
+class Undecorated(holdoff.Gate):
+    def __init__(self, limit=1):
+        self.limit = limit
+
+
 TYPES = {"watcher": Watcher, "pause": Pause, "quota": Quota, "everything": Everything, "touchy": Touchy}
 BROKEN = {"missing": "no_such_package:Gate", "rule": "holdoff:TotalLimit", "typed": Typed}

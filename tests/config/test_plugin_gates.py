@@ -3,6 +3,7 @@
 import json
 import logging
 import tomllib
+import traceback
 from datetime import date, time, timedelta
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from jsonschema import Draft7Validator
 import holdoff
 from holdoff import ConfigError
 from holdoff.config.schema import schema
-from tests.config.gate_types import BROKEN, TYPES, Everything, Mode, Pause, Quota, Watcher
+from tests.config.gate_types import BROKEN, TYPES, Everything, Mode, Pause, Quota, Undecorated, Vault, Watcher
 from tests.plugins import install
 from tests.support import SAMPLES, from_toml, policy
 
@@ -299,3 +300,29 @@ def test_the_schema_has_the_installed_types_and_reports_broken_ones(broken, gate
         "[gates.a]\nnothing = 1",
     ]:
         assert not validator.is_valid(tomllib.loads(BASE + bad)), bad
+
+
+@pytest.fixture
+def more(monkeypatch, tmp_path):
+    install(monkeypatch, tmp_path, {"holdoff.gates": {"vault": Vault, "undecorated": Undecorated}}, name="more")
+
+
+@pytest.mark.parametrize("setting", ["pin", "token"])
+def test_an_error_does_not_quote_a_hidden_setting(gates, more, setting):
+    text = f'gates.vault.{setting} = "hunter2"'
+    with pytest.raises(ConfigError, match=f"gates.vault.{setting}: not a valid value") as caught:
+        gates(text)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_variable_gives_a_dict_as_json(gates, more):
+    assert gates("", **{GATE + "VAULT__SHARES": '{"gold": 7}'})["vault"].shares == {"gold": 7}
+    with pytest.raises(ConfigError, match="not a JSON object"):
+        gates("", **{GATE + "VAULT__SHARES": "gold=7"})
+
+
+def test_a_gate_that_lacks_its_decorator_is_told_so(gates, more):
+    with pytest.raises(ConfigError, match=r"needs @attrs\.define"):
+        gates("gates.undecorated.limit = 2")
+    with pytest.raises(TypeError, match=r"Undecorated needs @attrs\.define"):
+        policy(Undecorated())

@@ -7,7 +7,7 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Collection, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,6 +40,10 @@ def type_of(cls: type, field: "attrs.Attribute[Any]") -> Any:
 
 def takes_list(hint: Any) -> bool:
     return any((typing.get_origin(option) or option) in _LISTS for option in _options(hint))
+
+
+def takes_table(hint: Any) -> bool:
+    return (typing.get_origin(hint) or hint) in (dict, Mapping)
 
 
 def choices(hint: Any) -> dict[str, Any] | None:

@@ -73,6 +73,18 @@ class Entry:
         with self.blamed():
             return parser(self.value)
 
+    def as_table(self) -> "Entry":
+        """The entry with a variable's text read as a JSON object."""
+        if not (self.is_variable and isinstance(self.value, str)) or self.is_table:
+            return self
+        try:
+            table = json.loads(self.value)
+        except (ValueError, RecursionError):
+            table = None
+        if not isinstance(table, dict):
+            self.refuse('not a JSON object; write {"a": 1}')
+        return attrs.evolve(self, value=table)
+
     def as_list(self) -> "Entry":
         """The entry with a variable's text read as a list, which is written with commas or as JSON."""
         if not (self.is_variable and isinstance(self.value, str)):

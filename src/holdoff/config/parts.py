@@ -81,6 +81,8 @@ def gate_type(written: str, entry: Entry, advice: str = "") -> GateType:
     cls = plugins.GATES.load(written, entry, GATES, advice)
     if "type" in fields_of(cls):
         entry.refuse(f"the gate type {name!r} has a setting called type, which a file could not tell from its own")
+    if "__init__" in vars(cls) and "__attrs_attrs__" not in vars(cls) and not fields_of(cls):
+        entry.refuse(f"the gate type {name!r} needs @attrs.define, so that its fields are its settings")
     return GateType(name, (cls,))
 
 
@@ -166,14 +168,15 @@ def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Ent
         if key == first and entry.is_unlimited:
             continue
         if key in fields:
-            arguments[key] = _argument(cls, fields[key], entry)
+            with _hiding_secrets(cls, {key: entry}):
+                arguments[key] = _argument(cls, fields[key], entry)
         elif key == _SWITCH and str(entry.value).strip().lower() != "true":
             entry.refuse('this gate has no settings; write true, or "unlimited" to turn it off')
     if first in entries and entries[first].is_unlimited:
         return Part(None, entries)
     if missing := [key for key, field in fields.items() if field.default is attrs.NOTHING and key not in arguments]:
         table.refuse(f"needs {' and '.join(missing)}")
-    with _calling(cls, table):
+    with _hiding_secrets(cls, entries), _calling(cls, table):
         try:
             return Part(cls(**arguments, name=name), entries)
         except values.SettingError as error:
@@ -192,6 +195,8 @@ def _argument(cls: type[Any], field: "attrs.Attribute[Any]", entry: Entry) -> An
         if "parse" in field.metadata or (is_gate and not hasattr(convert, "takes_self")):
             with _calling(cls, entry):
                 entry.parse(convert)
+    elif is_gate and annotations.takes_table(hint):
+        entry = entry.as_table()
     # A rule's value that is not text is passed on unchecked, and files rely on that.
     elif (parse := annotations.parser_for(hint)) and (is_gate or entry.is_variable or _is_one_text(entry, hint)):
         return entry.parse(parse)
@@ -200,6 +205,21 @@ def _argument(cls: type[Any], field: "attrs.Attribute[Any]", entry: Entry) -> An
 
 def _is_one_text(entry: Entry, hint: Any) -> bool:
     return isinstance(entry.value, str) and not annotations.takes_list(hint)
+
+
+@contextlib.contextmanager
+def _hiding_secrets(cls: type[Any], entries: dict[str, Entry]) -> Iterator[None]:
+    """Replace an error that quotes a plug-in gate's setting that has `repr=False`."""
+    try:
+        yield
+    except ConfigError as error:
+        if issubclass(cls, Gate) and not issubclass(cls, SharedGate):  # whose own errors leave out the password
+            fields, message = fields_of(cls), str(error)
+            for key, entry in entries.items():
+                quoted = str(entry.value), values.shown(entry.value)
+                if key in fields and not fields[key].repr and any(text and text in message for text in quoted):
+                    entry.refuse("not a valid value (the reason would show it, and it is hidden)")
+        raise
 
 
 @contextlib.contextmanager

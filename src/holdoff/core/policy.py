@@ -255,6 +255,8 @@ def _sort_parts(parts: Iterable[object]) -> tuple[Classify, list[Rule], dict[str
         elif isinstance(part, Rule):
             rules.append(part)
         elif isinstance(part, gate.GateBase | gate.AsyncLimiter):
+            if isinstance(part, gate.GateBase) and not hasattr(part, "name"):
+                raise TypeError(f"the gate {type(part).__name__} needs @attrs.define, or to call super().__init__()")
             if gates.setdefault(place := gate.place(part), part) is not part:
                 cure = "" if place in gate.ROLES else "; give one a name= of its own"
                 raise ValueError(f"a policy takes one {place}, not two{cure}")
