@@ -17,6 +17,9 @@ KEEP_SLOT_IN_BACKOFF = {"flyte"}
 # The SDK does not interrupt an enqueue that is on its way, so that attempt holds its gates until it is answered.
 FINISH_A_CANCELLED_ATTEMPT = {"flyte"}
 
+# It might be sync, so it can neither wait on the loop nor go ahead. tests/drivers/calls tests the refusal.
+CANNOT_FIRST_WAIT_FOR_A_PLUG_IN = {"retry_lambda"}
+
 # What the caller catches after a failure, after a fatal one, and when a breaker or the deadline let nothing be sent.
 # A client raises what its own callers already catch.
 ERRORS = {

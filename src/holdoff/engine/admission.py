@@ -17,7 +17,7 @@ from holdoff.locks import Lock
 
 # Gates with other roles come before these. The limiter is last, so that a token is spent as the attempt starts.
 ORDER = ("concurrency", "breaker", "budget", "limiter")
-_COUNTING_STARTS = ("breaker", "budget", "limiter")
+_COUNTING_STARTS = ("breaker", "budget", "limiter")  # they have nothing to count for an attempt that is already running
 
 SUCCESS, _CANCELLED = Outcome(True, "success"), Outcome(None)
 
@@ -73,6 +73,11 @@ class Admission(Request):
     @property
     def started(self) -> bool:
         return not isnan(self.started_at)
+
+    @property
+    def waits_for_a_turn(self) -> bool:
+        """Whether it is held back by a gate that only spaces attempts out. One of another role may be shut."""
+        return self.gate is not None and self.gate.role in ORDER
 
     def utc(self) -> float:
         return self._host.utc()
@@ -164,7 +169,8 @@ class Admission(Request):
                     self._forget_place(gate, now)
             elif not isinstance(answer, Wait | Refusal):
                 getattr(answer, "close", lambda: None)()  # a coroutine would warn that it was never awaited
-                problem = f"answered {type(answer).__name__}, not Permit, Wait or Refusal"
+                what = f"the class {answer.__name__}" if isinstance(answer, type) else type(answer).__name__
+                problem = f"answered {what}, not Permit, Wait or Refusal"
                 raise TypeError(f"gate {label(gate)} of policy {self.policy.name} {problem}")
             elif self.running and not (isinstance(answer, Wait) and self._pays_late and _can_be_paid_late(answer)):
                 self._withdraw(gate, now)

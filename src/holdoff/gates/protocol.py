@@ -179,7 +179,7 @@ class Gate(GateBase):
 
     def admit(self, request: Request, now: float) -> Answer:
         """Say whether the attempt may start. `now` is monotonic seconds."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define admit")
 
     def withdraw(self, request: Request, now: float) -> None:
         """Forget a request that got no permit and will not ask again. Only a gate that keeps a line needs this."""

@@ -8,6 +8,7 @@ from aiolimiter import AsyncLimiter
 import holdoff
 from holdoff import ConcurrencyLimit, Deadline, FailureError, TokenBucket
 from tests.drivers.calls.ways import ASYNC, SYNC, call, hold_a_slot
+from tests.engine.gates import Scripted
 from tests.isolation import isolated
 from tests.support import Flaky, policy, virtual
 
@@ -103,3 +104,10 @@ async def test_on_give_up_hears_of_a_call_that_never_left_a_gate(clock):
     with pytest.raises(FailureError):
         await asyncio.create_task(retrying(Flaky("sent").later)())
     assert [decision.rule for decision in heard] == ["deadline"]
+
+
+def test_a_wait_of_no_time_does_not_spin(clock):
+    gate = Scripted(lambda request, now: holdoff.Wait(0))
+    with pytest.raises(holdoff.FailureError):
+        holdoff.retry(policy(holdoff.Deadline(0.1), gate))(Flaky("sent"))()
+    assert len(gate.asks) < 110

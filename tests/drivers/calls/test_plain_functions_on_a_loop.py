@@ -141,6 +141,17 @@ async def test_a_gate_that_is_shut_is_waited_for_briefly_and_never_gone_through(
     assert (work.calls, clock.now()) == (sent, seconds if sent else 0)
 
 
+@pytest.mark.parametrize(
+    "wait", [holdoff.Wait(), holdoff.Wait(3600, in_line=True), holdoff.Wait(pending=True)], ids=repr
+)
+@virtual
+async def test_sync_work_does_not_go_ahead_of_a_plug_ins_line(clock, wait):
+    work = Flaky("sent")
+    with pytest.raises(FailureError, match="make the function `async def`"):
+        retry(policy(Scripted(lambda request, now: wait)))(lambda: work())()
+    assert work.calls == 0
+
+
 @virtual
 async def test_a_coroutine_of_a_retry_that_is_awaited_after_the_deadline_gives_up(clock):
     first = Flaky(ConnectionError, None)

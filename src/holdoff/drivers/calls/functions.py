@@ -120,7 +120,7 @@ def call_without_blocking_a_loop(run: Run, function: Function, arguments: Argume
 
 
 def _must_look_first(run: Run) -> bool:
-    """Whether the first attempt has to wait in a gate's line, where it could take its turn afterwards.
+    """Whether the first attempt has to wait for a slot or a token, and so could take its turn afterwards.
 
     No such amends can be made for going through a gate that is shut. So that ends the run, unless the wait is brief.
     """
@@ -130,7 +130,7 @@ def _must_look_first(run: Run) -> bool:
             run.postpone()
         return False
     assert run.admission is not None
-    if not step.in_line:
+    if not (step.in_line and run.admission.waits_for_a_turn):
         if step.seconds > _BRIEF_SECONDS:
             run.refuse("closed", "; to wait for it on an event loop, make the function `async def`")
         return False
