@@ -10,7 +10,7 @@ from opentelemetry import context as tracing
 
 from holdoff import clock, marks, telemetry
 from holdoff.core.decision import DONE, Decision
-from holdoff.core.policy import PolicySource, plan_of
+from holdoff.core.policy import Policy, PolicySource, plan_of
 from holdoff.drivers import hosts
 from holdoff.drivers.arguments import settle
 from holdoff.drivers.calls.attempts import Attempt
@@ -20,6 +20,8 @@ from holdoff.drivers.watchdog import Watchdog
 from holdoff.engine.admission import SUCCESS, Admission
 from holdoff.engine.execution import BACK_OFF, FINISHED, Execution, Step
 from holdoff.gates import waiting
+from holdoff.gates.bucket import TokenBucket
+from holdoff.gates.limiter import READY
 from holdoff.gates.protocol import Refusal, Wait
 from holdoff.readers.exceptions import read_for
 
@@ -51,6 +53,7 @@ class Worker:
         self._is_live = job.source is not self._policy
         self._may_have_deadline = self._is_live or plan_of(self._policy).has_deadline
         self._watchdog = Watchdog(self._policy)
+        self._bucket = _lone_bucket(self._policy)
         self.running = False  # the handler has been called and has not returned
         self.committed = self._cancelled = False
         # Of an attempt on the short cut.
@@ -118,12 +121,13 @@ class Worker:
     def _starts_at_once(self, entry: Entry) -> bool:
         """Take an entry in hand, and start it on the short cut if that is open to it."""
         entry.worker, entry.due, self.committed = self, 0.0, False
-        if self._is_live:
-            self._policy = self._job.source.current
+        if self._is_live and (current := self._job.source.current) is not self._policy:
+            self._policy, self._bucket = current, _lone_bucket(current)
         if entry.history is not None or entry.execution is not None or entry.lane is not None:
             return False
         policy = self._policy
-        if policy.gates:
+        # A lone bucket's free token needs no admission: there is no order to keep, and nothing to give back.
+        if policy.gates and not (self._bucket and self._bucket.__aenter__() is READY):
             admission = self._admission = Admission(policy, hosts.QUEUE, entry.key, entry.group)
             if (answer := admission.ask()) is not None:
                 self._execution(entry, answer)
@@ -241,3 +245,9 @@ class Worker:
             await settle(hook(*arguments))
         except Exception as error:
             telemetry.hook_failed(self._policy.name, error)
+
+
+def _lone_bucket(policy: Policy) -> TokenBucket | None:
+    """Not a subclass, whose `admit` may do more."""
+    limiter = policy.gates.get("limiter")
+    return limiter if len(policy.gates) == 1 and type(limiter) is TokenBucket else None
