@@ -1,5 +1,6 @@
 """With one token an hour the server's time all but stands still, so the virtual clock shows each wait."""
 
+import asyncio
 import copy
 import pickle
 
@@ -56,3 +57,18 @@ def test_an_assigned_key_moves_the_limiter_to_other_tokens(gate, clock):
     limiter.key = "other"
     limiter.acquire_sync()
     assert clock.now() == 0
+
+
+def test_a_new_rate_reaches_a_waiter_whose_question_is_on_its_way(gate, server):
+    async def main():
+        await bucket.acquire()
+        server.freeze()
+        waiter = asyncio.create_task(bucket.acquire())
+        await asyncio.sleep(0)
+        bucket.rate = 100
+        server.thaw()
+        done, _ = await asyncio.wait([waiter], timeout=10)
+        return bool(done)
+
+    bucket = gate(rate="1/h")
+    assert asyncio.run(main())

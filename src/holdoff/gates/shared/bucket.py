@@ -30,10 +30,11 @@ class _Reservation(Question, Permit):
 
     tokens: float
     spares: "deque[_Reservation]"
+    stretch = 1.0  # of the reply, if the rate changed while the question was on its way
 
     @property
     def due(self) -> float:
-        return self.answered_at + (self.reply or 0.0) if self.answered else math.inf
+        return self.answered_at + (self.reply or 0.0) * self.stretch if self.answered else math.inf
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
         if outcome is None and self.sent and (request.queues or self.reply == 0):  # a poller takes none on credit
@@ -145,8 +146,11 @@ class SharedTokenBucket(SharedGate, Limiter):
         if place != self._place:
             self._reservations, self._place = _Reservations(), place
         for reservation in (*old.held.values(), *old.spares):
-            if now < reservation.due < math.inf:  # the server pays off the debt ahead of it at the new rate
-                reservation.reply, reservation.answered_at = (reservation.due - now) * slower_by, now
+            # The server pays off the debt ahead of it at the new rate.
+            if (due := reservation.due) == math.inf:
+                reservation.stretch *= slower_by
+            elif due > now:
+                reservation.reply, reservation.answered_at, reservation.stretch = due - now, now, slower_by
         old.in_debt_until = -math.inf
         for request in (*old.held, *old.line):
             request.wake()
