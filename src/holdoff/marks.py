@@ -27,7 +27,12 @@ class _Turn:
 
     def __init__(self, loop: Any) -> None:
         self.loop = loop
-        loop.call_soon(setattr, self, "loop", None)
+        # By a mark's serial, the frames that were running. They are kept no longer, since they hold the error.
+        self.frames: dict[int, set[FrameType]] = {}
+        loop.call_soon(self._end)
+
+    def _end(self) -> None:
+        self.loop, self.frames = None, {}
 
     @classmethod
     def current(cls, loop: Any) -> "_Turn":
@@ -39,7 +44,7 @@ class _Turn:
 class _Stamp:
     """When a mark was made, by whom, and how its maker came by the error."""
 
-    __slots__ = ("by", "callers", "is_nested", "serial", "source", "strand", "turn")
+    __slots__ = ("by", "is_nested", "serial", "source", "strand", "turn")
 
     def __init__(self, error: BaseException, serial: int, by: int, is_nested: bool) -> None:
         self.serial, self.by = serial, by
@@ -47,7 +52,8 @@ class _Stamp:
         self.source = None if by else _source(error)  # a queue hands the error on without raising it again
         loop, task = _running()
         self.strand, self.turn = id(task) if task else get_ident(), loop and _Turn.current(loop)
-        self.callers = _frames_above() if loop and loop.get_task_factory() else ()  # an eager task runs in its maker
+        if loop and loop.get_task_factory():  # an eager task runs in its maker, which is no sibling
+            self.turn.frames[serial] = _frames_above()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return tuple, ()  # it means nothing in another process
@@ -57,7 +63,7 @@ class _Stamp:
         loop, task = _running()
         if self.is_nested or self.strand == (id(task) if task else get_ident()):
             return False
-        if task and id(getattr(task.get_coro(), "cr_frame", None)) in self.callers:
+        if task and self.turn and getattr(task.get_coro(), "cr_frame", None) in self.turn.frames.get(self.serial, ()):
             return False
         return bool(loop and self.turn and self.turn.loop is loop) or (
             self.source is not None and self.source == _source(error)
@@ -111,10 +117,10 @@ def _source(error: BaseException) -> object:
     return source
 
 
-def _frames_above() -> set[int]:
-    found: set[int] = set()
+def _frames_above() -> set[FrameType]:
+    found: set[FrameType] = set()
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        found.add(id(frame))
+        found.add(frame)
         frame = frame.f_back
     return found
