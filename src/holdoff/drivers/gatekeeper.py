@@ -11,7 +11,7 @@ from holdoff.drivers import hosts
 from holdoff.drivers.arguments import refuse_async_limiter, source_of
 from holdoff.engine.admission import SUCCESS, Admission
 from holdoff.gates import waiting
-from holdoff.gates.protocol import Refusal, Wait
+from holdoff.gates.protocol import SHORTEST_WAIT, Refusal, Wait
 
 
 class Gatekeeper:
@@ -117,7 +117,7 @@ class Gatekeeper:
         if on_wake is not None:
             admission.waker = lambda: lock.run_soon(lock.defer, on_wake, key)
         seconds = answer.seconds if isinstance(answer, Wait) else answer.retry_after or inf
-        return max(seconds, 1e-3) if seconds < inf else self._poll  # a rounding error is no wait
+        return max(seconds, SHORTEST_WAIT) if seconds < inf else self._poll
 
     def _adopt(self, key: Hashable, group: Hashable) -> None:
         if (policy := self._source.current).gates:

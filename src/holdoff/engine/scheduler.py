@@ -13,7 +13,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from holdoff.engine.execution import Execution
 from holdoff.engine.host import Host
-from holdoff.gates.protocol import Gate, Refusal, Request, Wait, lock_of, watchers_of
+from holdoff.gates.protocol import SHORTEST_WAIT, Gate, Refusal, Request, Wait, lock_of, watchers_of
 
 _ASK_AGAIN_SECONDS = 0.1  # after a refusal that names no time, and the longest that one item pauses its lane
 _REMOVED = -1  # as an item's `wait_id`: it matches no place, and `take` passes the item over
@@ -112,7 +112,7 @@ class Scheduler(Generic[I]):
             admission.waker = lambda: self._call_soon(lambda: self._wake(item, wait_id, urgent=True))
             self._delay(item, wait_id, now if admission.woken else min(now + seconds, execution.latest_start), True)
             return True
-        due = 0.0 if in_line or admission.woken else now + max(seconds, 1e-3)  # a rounding error is no wait
+        due = 0.0 if in_line or admission.woken else now + max(seconds, SHORTEST_WAIT)
         execution.cancel()
         heapq.heappush(lane.held, (due, wait_id, item))
         self._places += 1

@@ -25,6 +25,8 @@ from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.gate import GateBase
 
+SHORTEST_WAIT = 1e-3  # seconds, in place of a wait of 0 or of a rounding error, on which a driver would spin
+
 
 class Request:
     """One attempt that wants to pass the gates. While it has a place in a line, it asks again as the same object."""

@@ -5,9 +5,7 @@ import queue
 from collections.abc import Callable
 
 from holdoff import clock
-from holdoff.gates.protocol import Request, Wait
-
-_SHORTEST_SECONDS = 1e-3  # in place of a wait of 0, which would spin
+from holdoff.gates.protocol import SHORTEST_WAIT, Request, Wait
 
 
 class Signal:
@@ -59,7 +57,7 @@ class Stop:
 
 def block(request: Request, wait: Wait, at_most: float = math.inf, stop: Stop | None = None) -> None:
     """Block the thread until it is time to ask again, or for `at_most` seconds."""
-    signal, seconds = Signal(), max(0.0, min(wait.seconds or _SHORTEST_SECONDS, at_most))
+    signal, seconds = Signal(), max(0.0, min(wait.seconds or SHORTEST_WAIT, at_most))
     request.waker = signal.set
     if request.woken:
         return
@@ -74,7 +72,7 @@ async def suspend(request: Request, wait: Wait, at_most: float = math.inf) -> No
     """Suspend the task until it is time to ask again, or for `at_most` seconds."""
     import asyncio
 
-    loop, seconds = asyncio.get_running_loop(), max(0.0, min(wait.seconds or _SHORTEST_SECONDS, at_most))
+    loop, seconds = asyncio.get_running_loop(), max(0.0, min(wait.seconds or SHORTEST_WAIT, at_most))
     over = loop.create_future()
 
     def end() -> None:
