@@ -67,6 +67,13 @@ class Origin:
     classes: tuple[str, ...] = ()  # dotted names of an exception's class and its bases, nearest first
     leaves: tuple[Failure, ...] = ()  # of an exception group
     error: object = None  # for predicates
+    # The exception's own text, if patterns are to see it as a plain Python error too, beside what a reader made of it.
+    text: str | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it says nothing of one error alone, so that it may be kept."""
+        return self.error is None and not self.leaves and self.text is None
 
 
 class Outline(Failure):
@@ -142,11 +149,7 @@ def first_hint(failure: Failure) -> Failure:
 def for_storage(failure: Failure) -> Failure:
     """The failure cut to a bounded size, holding on to no exception. Both ends of a long chain are kept."""
     origin = failure._origin
-    if (
-        type(failure) is Failure
-        and failure.cause is None
-        and (origin is None or (origin.error is None and not origin.leaves))
-    ):
+    if type(failure) is Failure and failure.cause is None and (origin is None or origin.is_shared):
         text = failure.code + failure.message + failure.where
         if len(text) <= _SURELY_SMALL or (len(text) <= _SMALL_IF_ASCII and text.isascii()):
             return failure
