@@ -17,7 +17,10 @@ import json
 import os
 import sys
 
+import attrs
+
 from holdoff.analysis.check.check import analyse, enforce_max_attempts
+from holdoff.analysis.check.dropped import newly_retried
 from holdoff.analysis.check.layers import stack
 from holdoff.analysis.check.report import Report, as_data, as_text
 from holdoff.analysis.trace import format_event
@@ -99,10 +102,11 @@ def _check_policy(catalog: Catalog, name: str) -> Report:
     policy, definition = catalog.build(name)
     declared = definition.declared_endless()
     if isinstance(declared, bool):
-        return analyse(policy, policy.endless if declared else ())
+        declared = policy.endless if declared else frozenset()
     for kind in sorted(declared - policy.endless):  # the loader refuses these, so they must not pass here
         definition.options["endless"].refuse(values.unknown("kind", kind, policy.endless))
-    return analyse(policy, declared)
+    report = analyse(policy, declared)
+    return attrs.evolve(report, warnings=(*newly_retried(policy, definition), *report.warnings))
 
 
 def _write_witness(target: str, reports: dict[str, Report], sources: list[str | None]) -> None:

@@ -19,6 +19,7 @@ from holdoff.rules.built_in import BUILT_IN
 
 OPTIONS = ("attempt_timeout", "progress_timeout", "max_hint", "long_hint", "endless")
 KEYS = ("extends", "classify", "rules", "gates", "env", *BUILT_IN, *ROLES, *OPTIONS)
+INHERITED = ("...", "\N{HORIZONTAL ELLIPSIS}")  # in a list of patterns; some editors turn the first into the second
 
 
 @attrs.define
@@ -29,6 +30,7 @@ class Definition:
     home: Entry  # blamed for what is no one setting's fault
     options: dict[str, Entry] = attrs.Factory(dict)
     patterns: dict[Pattern, tuple[str, Entry]] | None = None  # each with its kind; None without `classify`
+    dropped: dict[Pattern, tuple[str, Entry]] = attrs.Factory(dict)  # each with its kind, and the list that left it out
     custom_kinds: set[str] = attrs.Factory(set)
     rule_layers: dict[str, tuple[type[Rule] | None, list[Entry]]] = attrs.Factory(dict)  # by folded name
     gate_layers: dict[str, list[Entry]] = attrs.Factory(dict)  # by folded key: a name, or an inline table's layers
@@ -43,6 +45,7 @@ class Definition:
             home,
             dict(self.options),
             None if self.patterns is None else dict(self.patterns),
+            dict(self.dropped),
             set(self.custom_kinds),
             {rule: (cls, list(layers)) for rule, (cls, layers) in self.rule_layers.items()},
             {key: list(layers) for key, layers in self.gate_layers.items()},
@@ -50,7 +53,7 @@ class Definition:
 
     def add_layer(self, entries: list[Entry]) -> None:
         """Lay entries over those so far. Each stands at one of the policy's keys."""
-        lists: list[tuple[str, Entry]] = []
+        lists: list[tuple[str, Entry]] | None = None
         for entry in entries:
             key = entry.known_key(KEYS)
             if key in OPTIONS:
@@ -67,9 +70,9 @@ class Definition:
                 for gate in entry.children():
                     self._add_gate(gate)
             elif key == "classify":
-                self.patterns = self.patterns or {}
-                lists += self._pattern_lists(entry)
-        self._add_patterns(lists)
+                lists = [*(lists or ()), *self._pattern_lists(entry)]
+        if lists is not None:
+            self._add_patterns(lists)
 
     def build(self, named_gate: Callable[[str, Entry], Part], *, allow_endless: bool = False) -> Policy:
         if self.patterns is None:
@@ -177,16 +180,29 @@ class Definition:
         return lists
 
     def _add_patterns(self, lists: list[tuple[str, Entry]]) -> None:
-        """Replace each listed kind's patterns, and take each of them from any kind that had it."""
+        """Replace or add to each listed kind's patterns, and take each new one from any kind that had it."""
         layer: dict[Pattern, tuple[str, Entry]] = {}
+        replaced: dict[str, Entry] = {}
         for kind, entry in lists:
-            for found in entry.as_list().parse(lambda value: list(map(pattern.parse, values.listed(value)))):
+            written = entry.as_list().parse(values.listed)
+            own = [item for item in written if not (isinstance(item, str) and item.strip() in INHERITED)]
+            if len(own) == len(written):
+                replaced[kind] = entry
+            elif self.patterns is None:
+                entry.refuse(
+                    '"..." stands for inherited patterns, and this policy inherits none; does it lack extends?'
+                )
+            with entry.blamed():
+                parsed = list(map(pattern.parse, own))
+            for found in parsed:
                 assert isinstance(found, Pattern)
                 if layer.setdefault(found, (kind, entry))[0] != kind:
                     entry.refuse(f"'{found}' is also listed under {layer[found][0]}")
-        if self.patterns is not None:
-            replaced = {kind for kind, _ in lists}
-            self.patterns = {found: had for found, had in self.patterns.items() if had[0] not in replaced} | layer
+        earlier = self.patterns or {}
+        self.dropped |= {found: (kind, replaced[kind]) for found, (kind, _) in earlier.items() if kind in replaced}
+        self.dropped = {found: had for found, had in self.dropped.items() if found not in layer}
+        self.patterns = {found: had for found, had in earlier.items() if had[0] not in replaced and found not in layer}
+        self.patterns |= layer
 
 
 def is_word(text: str) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import attrs
 
 from holdoff.config import annotations, parts, plugins
-from holdoff.config.definition import KEYS, OPTIONS
+from holdoff.config.definition import INHERITED, KEYS, OPTIONS
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.config.sources import shipped_names
 from holdoff.core import backoff, codes, policy, rule, values
@@ -67,7 +67,11 @@ def schema() -> Schema:
 
 
 def _policy(rule_types: list[str], gate_types: list[parts.GateType]) -> Schema:
-    patterns, retried = _list_of(_ref("pattern")), "Failures that are retried, under the rules that see this kind."
+    inherited = _described(
+        {"enum": list(INHERITED)}, "The inherited patterns of this kind. Without it they are dropped."
+    )
+    patterns = _list_of(_any_of(_ref("pattern"), inherited))
+    retried = "Failures that are retried, under the rules that see this kind."
     kinds = {kind: _described(patterns, _ENDINGS.get(kind, retried)) for kind in ENDING + RETRIED}
     kinds["custom"] = _described(_by_name(patterns), "Retried kinds of your own, with their patterns.")
     any_rule = _any_of(*(_ref(f"rule.{name}") for name in rule_types))

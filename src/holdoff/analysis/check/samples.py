@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from holdoff.core import codes
 from holdoff.core.classify import Classify, matcher_of
 from holdoff.core.failure import Failure, Origin, as_read
+from holdoff.core.matcher import Matcher
 from holdoff.core.pattern import Pattern, Specificity
 
 _STATUSES = [str(status) for status in (*range(500, 600), *range(400, 500), *range(100, 400), *range(600, 1000))]
@@ -30,11 +31,14 @@ def by_kind(classify: Classify) -> dict[str, Failure]:
 
 def for_pattern(classify: Classify, pattern: Pattern) -> Failure | None:
     """A failure that this pattern decides, or None if other patterns take all that it fits."""
+    return next(decided_by(matcher_of(classify), pattern), None)
+
+
+def decided_by(matcher: Matcher, pattern: Pattern) -> Iterator[Failure]:
+    """Failures that this pattern decides: one for each code, where its namespace has few enough."""
     # One more name than there are patterns: so one is free of them all.
-    spare = range(1, len(matcher_of(classify).patterns) + 2)
-    return next(
-        (found for found in _fitting(pattern, spare) if matcher_of(classify).match(found)[0].pattern == pattern), None
-    )
+    spare = range(1, len(matcher.patterns) + 2)
+    return (found for found in _fitting(pattern, spare) if matcher.match(found)[0].pattern == pattern)
 
 
 def _fitting(pattern: Pattern, spare: range) -> Iterator[Failure]:

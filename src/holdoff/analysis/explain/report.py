@@ -55,16 +55,20 @@ class Explanation:
 def _kinds(kinds: Sequence[Kind]) -> Iterator[str]:
     yield "Failures"
     for kind in kinds:
-        yield f"  {kind.name}: {kind.outcome} ({kind.source})"
-        # Spaces inside a pattern are no place to break a line.
-        lines = [""]
-        for pattern in kind.patterns:
-            if lines[-1] and len(lines[-1] + pattern) > words.WIDTH - 8:
-                lines.append("")
-            lines[-1] += f"{pattern}, "
-        yield from (f"      {line.rstrip()}" for line in [*lines[:-1], lines[-1][:-2]])
+        for place, source in enumerate(dict.fromkeys(kind.sources)):
+            yield f"    and also ({source})" if place else f"  {kind.name}: {kind.outcome} ({source})"
+            yield from _patterns(text for text, its in zip(kind.patterns, kind.sources, strict=True) if its == source)
     if not any("*" in kind.patterns for kind in kinds):
         yield "  Anything else is fatal, but for holdoff's own codes, such as timeout:attempt, which are transient."
+
+
+def _patterns(patterns: Iterable[str]) -> Iterator[str]:
+    lines = [""]
+    for pattern in patterns:  # spaces inside a pattern are no place to break a line
+        if lines[-1] and len(lines[-1] + pattern) > words.WIDTH - 8:
+            lines.append("")
+        lines[-1] += f"{pattern}, "
+    yield from (f"      {line.rstrip()}" for line in [*lines[:-1], lines[-1][:-2]])
 
 
 def _items(title: str, items: Sequence[Item]) -> Iterator[str]:

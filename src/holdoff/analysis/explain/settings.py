@@ -65,7 +65,8 @@ class Kind:
     name: str
     outcome: str
     patterns: tuple[str, ...]
-    source: str
+    source: str  # of the last list
+    sources: tuple[str, ...]  # of each pattern
 
 
 def kinds(policy: Policy, defined: Definition | None) -> tuple[Kind, ...]:
@@ -75,10 +76,9 @@ def kinds(policy: Policy, defined: Definition | None) -> tuple[Kind, ...]:
     ]
     found = []
     for kind in dict.fromkeys([*_OUTCOMES, *ENDING, *RETRIED, *sorted(matcher_of(policy.classify).retried)]):
-        # A list replaces all of its kind's patterns, so they have one source.
         if own := [pattern for pattern, given in table if given == kind]:
-            texts = tuple(map(pattern_text, own))
-            found.append(Kind(kind, _OUTCOMES.get(kind, "retried"), texts, pattern_source(own[0], defined)))
+            texts, sources = tuple(map(pattern_text, own)), tuple(pattern_source(each, defined) for each in own)
+            found.append(Kind(kind, _OUTCOMES.get(kind, "retried"), texts, sources[-1], sources))
     return tuple(found)
 
 
