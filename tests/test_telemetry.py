@@ -105,7 +105,48 @@ def test_every_driver_reports_each_retry_and_give_up(drive, points, tracing, clo
     assert [event.name for event in span.events] == ["holdoff.retry", "holdoff.retry", "holdoff.give_up"]
     fields = [(record.levelname, vars(record)["holdoff.attempts"]) for record in caplog.records]
     assert fields == [("INFO", 1), ("INFO", 2), ("WARNING", 3)]
-    assert "secret" not in str([vars(record) for record in caplog.records] + [e.attributes for e in span.events])
+    assert "secret argument" not in str(
+        [vars(record) for record in caplog.records] + [e.attributes for e in span.events]
+    )
+
+
+def by_submit(under, work, clock):
+    async def main():
+        async with holdoff.RetryQueue(under, work.later) as queue:
+            await queue.submit("item")
+
+    clock.run(main())
+
+
+def by_submit_and_add(under, work, clock):
+    async def main():
+        async with holdoff.RetryQueue(under, work.later) as queue:
+            queue.add("item")
+            await queue.submit("item")
+
+    clock.run(main())
+
+
+def levels_of_give_ups(caplog, drive, work, clock):
+    caplog.set_level(logging.INFO, "holdoff")
+    with contextlib.suppress(ValueError, ConnectionError):
+        drive(policy(), work, clock)
+    return [record.levelname for record in caplog.records if "gave up" in record.getMessage()]
+
+
+@pytest.mark.parametrize("before", [(), (ConnectionError,)], ids=["at once", "after a retry"])
+@pytest.mark.parametrize("drive", [by_call, by_async_call, by_block, by_stream, by_submit])
+def test_a_fatal_error_that_reaches_its_caller_is_no_warning(drive, before, clock, caplog):
+    assert levels_of_give_ups(caplog, drive, Flaky(*before, ValueError), clock) == ["INFO"]
+
+
+@pytest.mark.parametrize("drive", [by_queue, by_submit_and_add, by_reconciler, by_tracker])
+def test_a_fatal_error_of_work_that_nobody_awaits_is_a_warning(drive, clock, caplog):
+    assert levels_of_give_ups(caplog, drive, Flaky(ValueError()), clock) == ["WARNING"]
+
+
+def test_running_out_of_retries_is_a_warning_even_for_a_submitter(clock, caplog):
+    assert levels_of_give_ups(caplog, by_submit, Flaky(ConnectionError), clock) == ["WARNING"]
 
 
 def test_a_failure_that_a_retry_recovered_from_leaves_the_span_alone(tracing, clock):

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from holdoff.core.masking import described
+
 A = TypeVar("A")
 T = TypeVar("T")
 
@@ -96,8 +98,8 @@ class Lock:
                 return
             try:
                 function()
-            except Exception:  # it may be another thread's, so it must not fail this one's work
-                logging.getLogger("holdoff").exception("a deferred call failed")
+            except Exception as error:  # it may be another thread's, so it must not fail this one's work
+                logging.getLogger("holdoff").error("a deferred call raised %s", described(error))
 
     def _start_afresh(self) -> None:
         self.mutex, self._depth = threading.RLock(), 0

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from holdoff.core import codes
 from holdoff.core.decision import Decision
-from holdoff.core.failure import Failure, printable
+from holdoff.core.failure import Failure
 from holdoff.core.gate import GateBase, label
+from holdoff.core.masking import described, for_log
 from holdoff.core.mutable_state import MutableState
 
 if TYPE_CHECKING:
@@ -24,6 +25,20 @@ if TYPE_CHECKING:
 logger = logging.getLogger("holdoff")
 
 _SECONDS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
+_LONGEST_ATTRIBUTE = 200
+
+
+def _make_safe(record: logging.LogRecord) -> bool:
+    """Mask and cap every text and error that goes into a line, whichever module logs it."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            for_log(arg) if isinstance(arg, str) else described(arg) if isinstance(arg, BaseException) else arg
+            for arg in record.args
+        )
+    return True
+
+
+logger.addFilter(_make_safe)
 
 
 class Queue(Protocol):
@@ -74,23 +89,23 @@ def _instruments() -> _Instruments:
 def retried(policy: str, retry: Decision | MutableState, subject: object = None) -> None:
     instruments = _active or _instruments()
     if instruments.probe._real_instrument is not None:
-        attributes = _attributes(policy, retry.failure, retry.kind)
+        # A metric takes only the codes, so the message need not be read or masked.
+        failure = retry.whole_failure if isinstance(retry, MutableState) else retry.failure
+        attributes = _attributes(policy, failure, retry.kind)
         instruments.retries.add(1, attributes)
         instruments.delay.record(retry.delay or 0.0, attributes)
     if instruments.current_context() or logger.isEnabledFor(logging.INFO):  # an empty context has no span
-        decision = retry.retry() if isinstance(retry, MutableState) else retry
-        _tell("holdoff.retry", logging.INFO, decision, _attributes(policy, retry.failure, retry.kind), subject)
+        _tell("holdoff.retry", logging.INFO, policy, retry, subject)
 
 
-def gave_up(policy: str, decision: Decision, subject: object = None, has_caller: bool = False) -> None:
+def gave_up(policy: str, decision: Decision, subject: object = None, is_awaited: bool = False) -> None:
     # An error that was never meant to be retried, and that its caller gets, is the caller's to log.
-    level = logging.INFO if has_caller and decision.attempts == 1 and decision.rule == "fatal" else logging.WARNING
+    level = logging.INFO if is_awaited and decision.rule == "fatal" else logging.WARNING
     instruments = _active or _instruments()
     if instruments.probe._real_instrument is not None:
         instruments.give_ups.add(1, _attributes(policy, decision.failure, decision.kind, decision.rule))
     if instruments.current_context() or logger.isEnabledFor(level):
-        attributes = _attributes(policy, decision.failure, decision.kind, decision.rule)
-        _tell("holdoff.give_up", level, decision, attributes, subject)
+        _tell("holdoff.give_up", level, policy, decision, subject)
 
 
 def held_back(policy: str, gate: GateBase, request: object) -> None:
@@ -104,20 +119,20 @@ def waited(policy: str, gate: GateBase, seconds: float) -> None:
 
 
 def gate_changed(gate: GateBase, state: str) -> None:
-    attributes = {"holdoff.gate": label(gate), "holdoff.state": printable(state)}
+    attributes = {"holdoff.gate": label(gate), "holdoff.state": _attribute(state)}
     _instruments().changes.add(1, attributes)
     logger.log(logging.WARNING if state == "open" else logging.INFO, "%s is %s", *attributes.values(), extra=attributes)
 
 
 def gate_failed(gate: GateBase, error: Exception) -> None:
-    logger.error("gate %s raised %s", label(gate), printable(repr(error)), extra={"holdoff.gate": label(gate)})
+    logger.error("gate %s raised %s", label(gate), error, extra={"holdoff.gate": label(gate)})
 
 
 def server_lost(gate: str, server: str, cause: str) -> None:
     attributes = {"holdoff.gate": gate, "holdoff.state": "lost"}
     _instruments().server_changes.add(1, attributes)
     message = "%s lost %s, and limits this process alone until it is back: %s"
-    logger.warning(message, gate, server, printable(cause), extra=attributes)
+    logger.warning(message, gate, server, cause, extra=attributes)
 
 
 def server_found(gate: str, server: str) -> None:
@@ -127,12 +142,7 @@ def server_found(gate: str, server: str) -> None:
 
 
 def hook_failed(policy: str, error: BaseException) -> None:
-    logger.error(
-        "policy %s: a hook, predicate or rule raised %s",
-        policy,
-        printable(repr(error)),
-        extra={"holdoff.policy": policy},
-    )
+    logger.error("policy %s: a hook, predicate or rule raised %s", policy, error, extra={"holdoff.policy": policy})
 
 
 def watch(queue: Queue) -> None:
@@ -144,21 +154,23 @@ def unwatch(queue: Queue) -> None:
     _queues.discard(queue)
 
 
-def _tell(event: str, level: int, decision: Decision, attributes: dict[str, str], subject: object) -> None:
+def _tell(event: str, level: int, policy: str, decided: Decision | MutableState, subject: object) -> None:
     span = _instruments().current_span()
     recording, logged = span.is_recording(), logger.isEnabledFor(level)
     if not (recording or logged):
         return
+    decision = decided.retry() if isinstance(decided, MutableState) else decided
+    attributes = _attributes(policy, decision.failure, decision.kind, decision.rule)
     details = {"attempts": decision.attempts, "delay": decision.delay, "count": decision.count, "limit": decision.limit}
     fields: dict[str, Any] = {**attributes, **{f"holdoff.{name}": v for name, v in details.items() if v is not None}}
     about = ""
     if subject is not None:
-        fields["holdoff.key"] = printable(str(subject)[:200])
+        fields["holdoff.key"] = _attribute(str(subject))
         about = f", {fields['holdoff.key']}"
     if recording:
         span.add_event(event, fields)  # and no status: only the caller knows whether the operation failed
     if logged:
-        logger.log(level, "policy %s%s: %s", attributes["holdoff.policy"], about, str(decision), extra=fields)
+        logger.log(level, "policy %s%s: %s", policy, about, str(decision), extra=fields)
 
 
 def _attributes(policy: str, failure: Failure | None, kind: str | None, rule: str | None = None) -> dict[str, str]:
@@ -183,10 +195,14 @@ def _attributes_of(policy: str, kind: str | None, rule: str | None, code: str, s
         "holdoff.policy": policy,
         "holdoff.kind": kind,
         "holdoff.rule": rule,
-        "error.type": printable(name if namespace in ("python", "grpc", "http") else code),
-        "rpc.status_code": printable(status[5:]) if status.startswith("grpc:") else None,
+        "error.type": _attribute(name if namespace in ("python", "grpc", "http") else code),
+        "rpc.status_code": _attribute(status[5:]) if status.startswith("grpc:") else None,
     }
     return {name: value for name, value in attributes.items() if value}
+
+
+def _attribute(text: str) -> str:
+    return for_log(text, _LONGEST_ATTRIBUTE)
 
 
 def _count_items(options: object) -> Iterator["Observation"]:

@@ -237,7 +237,7 @@ def test_a_gate_that_nothing_followed_and_that_raises_later_is_replaced(tmp_path
     after = file.config.policy("p").gates
     assert (after["limiter"] is before["limiter"], after["limiter"].calls) == (True, 2)
     assert (before["touchy"].where, after["touchy"].where) == ("nowhere", "retuned")
-    assert "the gate touchy raised RuntimeError('busy')" in caplog.text
+    assert "the gate touchy raised RuntimeError: busy" in caplog.text
 
 
 def test_a_reload_that_interrupts_a_gate_follows_it_and_can_still_be_refused(tmp_path):

@@ -115,7 +115,7 @@ def test_a_permit_that_raises_is_logged_and_costs_neither_the_result_nor_a_slot(
 
     under = policy(slots := ConcurrencyLimit(1), in_role("limiter", lambda request, now: Faulty()))
     assert (retry(under)(lambda: "kept")(), poll(slots)) == ("kept", 0)
-    assert [record.getMessage() for record in caplog.records] == ["gate limiter raised KeyError('oops')"]
+    assert [record.getMessage() for record in caplog.records] == ["gate limiter raised KeyError: 'oops'"]
     with pytest.raises(RuntimeError, match="gate limiter raised KeyError"):
         by_simulation(under, clock)
 

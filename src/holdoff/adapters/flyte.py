@@ -16,6 +16,7 @@ from typing import Any
 
 from holdoff import clock, extras, telemetry
 from holdoff.config.load import load
+from holdoff.core.masking import described
 from holdoff.core.outcome import why
 from holdoff.core.policy import Policy, PolicySource, with_gates
 from holdoff.drivers import hosts
@@ -213,7 +214,7 @@ async def _fail(controller: Any, action: Any, error: Exception) -> None:
     """Fail one action as the SDK would, with the same error codes."""
     gave_up = why(error)
     code = "SlowDownError" if gave_up and gave_up.rule != "fatal" else "RuntimeSystemError"
-    reason = error.__notes__[-1] if gave_up else repr(error)
+    reason = error.__notes__[-1] if gave_up else described(error)
     failure = flyte.errors.RuntimeSystemError(code, f"Could not enqueue action {action.name}: {reason}")
     failure.__cause__ = error
     action.set_client_error(failure)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from holdoff import __version__
 from holdoff.cli.common import print_error
+from holdoff.core.masking import described
 
 BAD_INPUT = 2
 _COMMANDS = {
@@ -56,5 +57,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, ModuleNotFoundError) as error:
         print_error(str(error))
     except Exception as error:
-        print_error(f"unexpected {error!r}")
+        print_error(f"unexpected {described(error)}")
     return int(getattr(command, "BAD_INPUT", BAD_INPUT))

@@ -9,6 +9,7 @@ import attrs
 from holdoff.config import annotations, plugins
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.core import values
+from holdoff.core.masking import described
 from holdoff.core.rule import Rule
 from holdoff.gates.breaker import CircuitBreaker
 from holdoff.gates.bucket import TokenBucket
@@ -231,4 +232,4 @@ def _calling(cls: type[Any], entry: Entry) -> Iterator[None]:
     except ConfigError:
         raise
     except Exception as error:
-        entry.refuse(f"{cls.__module__}.{cls.__qualname__} raised {error!r}")
+        entry.refuse(f"{cls.__module__}.{cls.__qualname__} raised {described(error)}")

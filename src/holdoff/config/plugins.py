@@ -7,6 +7,7 @@ import attrs
 
 from holdoff.config.entries import Entry
 from holdoff.core import values
+from holdoff.core.masking import described
 from holdoff.core.rule import Rule
 from holdoff.gates.protocol import Gate
 
@@ -37,7 +38,7 @@ class Group(Generic[T]):
         try:
             cls = point.load()
         except Exception as error:
-            entry.refuse(f"the {self.what} type {name!r} failed to load from {point.value}: {error!r}")
+            entry.refuse(f"the {self.what} type {name!r} failed to load from {point.value}: {described(error)}")
         if not (isinstance(cls, type) and issubclass(cls, self.base)):
             base = f"holdoff.{self.base.__name__}"
             entry.refuse(f"the {self.what} type {name!r} is {point.value}, which is not a subclass of {base}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from holdoff.config.entries import ConfigError
 from holdoff.core.gate import label
+from holdoff.core.masking import described
 from holdoff.gates.protocol import Gate, retune, settings_of
 
 Identity = tuple[str, ...]
@@ -41,4 +42,4 @@ def _retune_all(changes: Iterable[tuple[Gate, Gate]]) -> None:
             for changed, settings in reversed(undo):
                 with contextlib.suppress(Exception):
                     retune(changed, settings)
-            raise ConfigError(f"the gate {label(gate)} raised {error!r} at its new settings") from error
+            raise ConfigError(f"the gate {label(gate)} raised {described(error)} at its new settings") from error

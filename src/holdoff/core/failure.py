@@ -7,6 +7,8 @@ from typing import Any
 import attrs
 
 from holdoff.core import values
+from holdoff.core.masking import masked, may_hold_secret
+from holdoff.core.masking import printable as printable
 
 MAX_CAUSES = 100  # in JSON that we read
 STORED_BYTES = 1300  # keeps a whole record under 2 KB
@@ -53,11 +55,12 @@ class Failure:
             link = link.cause
 
     def __str__(self) -> str:
-        """The whole chain on one line, with control characters escaped."""
+        """The whole chain on one line, with secrets masked and control characters escaped."""
         return printable(self._text() if self.cause is None else ", caused by ".join(map(Failure._text, self.chain())))
 
     def _text(self) -> str:
-        return self.code + (f" in {self.where}" if self.where else "") + (f" ({self.message})" if self.message else "")
+        text = f"{masked(self.code)} in {masked(self.where)}" if self.where else masked(self.code)
+        return f"{text} ({masked(self.message)})" if self.message else text
 
 
 @attrs.frozen(eq=False)  # a class has one, so it is a quick key
@@ -134,11 +137,6 @@ class FailureError(Exception):
         self.failure = failure
 
 
-def printable(text: str) -> str:
-    """Text that cannot break a line or drive a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def first_hint(failure: Failure) -> Failure:
     """The link whose hint counts. If none has one, the last link."""
     while failure.retry_after is None and not failure.no_retry and failure.cause is not None:
@@ -147,23 +145,25 @@ def first_hint(failure: Failure) -> Failure:
 
 
 def for_storage(failure: Failure) -> Failure:
-    """The failure cut to a bounded size, holding on to no exception. Both ends of a long chain are kept."""
+    """The failure masked and cut to a bounded size, holding on to no exception. Both ends of a long chain are kept."""
     origin = failure._origin
     if type(failure) is Failure and failure.cause is None and (origin is None or origin.is_shared):
         text = failure.code + failure.message + failure.where
-        if len(text) <= _SURELY_SMALL or (len(text) <= _SMALL_IF_ASCII and text.isascii()):
+        is_small = len(text) <= _SURELY_SMALL or (len(text) <= _SMALL_IF_ASCII and text.isascii())
+        if is_small and not may_hold_secret(text):
             return failure
     links = list(failure.chain())
     del links[_STORED_OUTER:-_STORED_INNER]
+    texts = [(link, masked(link.code), masked(link.message), masked(link.where)) for link in reversed(links)]
     room = STORED_BYTES
     while True:
         cut = None
-        for link in reversed(links):
+        for link, code, message, where in texts:
             cut = Failure(
-                _cut(link.code, max(room, 48)),
-                _cut(link.message, room),
+                _cut(code, max(room, 48)),
+                _cut(message, room),
                 cause=cut,
-                where=_cut(link.where, room),
+                where=_cut(where, room),
                 retry_after=link.retry_after,
                 no_retry=link.no_retry,
                 ran_for=link.ran_for,
@@ -188,12 +188,13 @@ def _json_size(data: object) -> int:
     return len(json.dumps(data))
 
 
-def to_dict(failure: Failure) -> dict[str, Any]:
-    data: dict[str, Any] = {"code": failure.code}
+def to_dict(failure: Failure, text: Callable[[str], str] = str) -> dict[str, Any]:
+    """The failure as JSON data. Each of its texts goes through `text`."""
+    data: dict[str, Any] = {"code": text(failure.code)}
     if failure.message:
-        data["message"] = failure.message
+        data["message"] = text(failure.message)
     if failure.where:
-        data["where"] = failure.where
+        data["where"] = text(failure.where)
     if failure.retry_after is not None:
         data["retry_after"] = failure.retry_after
     if failure.no_retry:
@@ -201,7 +202,7 @@ def to_dict(failure: Failure) -> dict[str, Any]:
     if failure.ran_for is not None:
         data["ran_for"] = failure.ran_for
     if failure.cause is not None:
-        data["cause"] = to_dict(failure.cause)
+        data["cause"] = to_dict(failure.cause, text)
     return data
 
 

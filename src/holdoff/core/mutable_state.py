@@ -42,7 +42,7 @@ class MutableState(Turn):
 
     @property
     def failure(self) -> Failure | None:  # type: ignore[override]
-        """The last failure, cut to the size that is stored. Reading and cutting wait until someone asks."""
+        """The last failure, masked and cut as it is stored. That work, and the reading, wait until someone asks."""
         if self.unread is not None and isinstance(outline := self.whole_failure, Outline):
             self.whole_failure, self.unread = outline.fill_in(self.unread), None
         return self.whole_failure and for_storage(self.whole_failure)

@@ -8,6 +8,7 @@ import attrs
 
 from holdoff.core import failure, values
 from holdoff.core.decision import GIVE_UP, NOTHING, RETRY, Action, Decision
+from holdoff.core.masking import masked
 
 T = TypeVar("T")
 Memory = int | tuple[float | str, ...] | None
@@ -43,7 +44,8 @@ class State:
 
         decision = {name: value for name, value in vars(self.decision).items() if value is not None}
         if self.decision.failure:
-            decision["failure"] = failure.to_dict(self.decision.failure)
+            # The step masks what it counts, but a failure may also come from an older record.
+            decision["failure"] = failure.to_dict(self.decision.failure, masked)
         for rule, memory in self.memory.items():
             values.named(f"the memory of rule {rule}", _memory)(memory)  # never write what cannot be read
         record = {"version": VERSION, **vars(self), "decision": decision}

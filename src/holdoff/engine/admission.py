@@ -10,6 +10,7 @@ from math import inf, isnan
 
 from holdoff.core.failure import Failure, first_hint
 from holdoff.core.gate import label
+from holdoff.core.masking import described
 from holdoff.core.policy import Policy, plan_of
 from holdoff.engine.host import Host
 from holdoff.gates.protocol import Gate, Outcome, Permit, Refusal, Request, Wait, share_lock, watchers_of
@@ -162,7 +163,9 @@ class Admission(Request):
             try:
                 answer = gate.admit(self, now)
             except Exception as error:
-                raise RuntimeError(f"gate {label(gate)} of policy {self.policy.name} raised {error!r}") from error
+                raise RuntimeError(
+                    f"gate {label(gate)} of policy {self.policy.name} raised {described(error)}"
+                ) from error
             if isinstance(answer, Permit):
                 permits.append((gate, answer))
                 if places:

@@ -39,8 +39,8 @@ class Execution:
     """One key's work under a policy, from its first attempt to its end. It belongs to one thread or task at a time."""
 
     __slots__ = (
-        "_answer", "_has_failed", "_is_ungated", "_limit", "_was_held", "admission", "decision", "group", "host", "key",
-        "latest_start", "needs_time", "number", "plan", "policy", "source", "state", "subject",
+        "_answer", "_has_failed", "_is_ungated", "_limit", "_was_held", "admission", "decision", "group", "host",
+        "is_awaited", "key", "latest_start", "needs_time", "number", "plan", "policy", "source", "state", "subject",
     )  # fmt: skip
 
     def __init__(
@@ -54,6 +54,7 @@ class Execution:
         self.source, self.host = source, host
         self.key, self.group = key, group
         self.subject = key  # what log lines call the work
+        self.is_awaited = host.has_caller  # so its last error reaches someone, and not only the log
         self.policy = policy = source.current
         self.plan = plan_of(policy)
         if state is not None:
@@ -210,4 +211,4 @@ class Execution:
         self.decision = decision
         self.cancel()
         if decision.action is GIVE_UP:
-            self.host.report.gave_up(self.policy.name, decision, self.subject, self.host.has_caller)
+            self.host.report.gave_up(self.policy.name, decision, self.subject, self.is_awaited)

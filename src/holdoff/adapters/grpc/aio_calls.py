@@ -10,6 +10,7 @@ import grpc
 
 from holdoff import telemetry
 from holdoff.adapters.grpc.rpc import CANCELLED_DETAILS, EMPTY_HEADERS_SECONDS, Rpc
+from holdoff.core.masking import described
 
 
 def _local_error(code: grpc.StatusCode, details: str) -> grpc.aio.AioRpcError:
@@ -133,7 +134,7 @@ class Call(grpc.aio.Call):
         if error is None and self._attempt is not None:
             return await getattr(self._attempt, part)()
         if not isinstance(error, grpc.aio.AioRpcError):
-            error = _local_error(grpc.StatusCode.UNKNOWN, repr(error))
+            error = _local_error(grpc.StatusCode.UNKNOWN, "" if error is None else described(error))
         return getattr(error, part)()
 
     async def _result(self) -> Any:

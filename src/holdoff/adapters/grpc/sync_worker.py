@@ -13,6 +13,7 @@ import grpc
 
 from holdoff import telemetry
 from holdoff.adapters.grpc.rpc import CANCELLED_DETAILS, EMPTY_HEADERS_SECONDS, Rpc, status_of
+from holdoff.core.masking import described
 from holdoff.gates.waiting import Stop
 
 
@@ -154,8 +155,10 @@ class Worker:
             self.value, self.error, self.cancelled = value, error, cancelled
             if error is None and self._judged is not None:
                 self.last = self._judged
+            elif status_of(error):
+                self.last = error
             else:
-                self.last = error if status_of(error) else LocalError(grpc.StatusCode.UNKNOWN, repr(error))
+                self.last = LocalError(grpc.StatusCode.UNKNOWN, "" if error is None else described(error))
             self._stop.set()
             attempt, callbacks, self._callbacks = self._attempt, self._callbacks, []
             self.changed.notify_all()

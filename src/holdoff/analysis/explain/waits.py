@@ -10,6 +10,7 @@ from holdoff.core.classify import RETRIED, Classify, matcher_of
 from holdoff.core.decision import Decision
 from holdoff.core.events import Failed
 from holdoff.core.failure import Failure
+from holdoff.core.masking import described
 from holdoff.core.policy import Policy
 from holdoff.core.state import State
 
@@ -63,7 +64,7 @@ def _table(policy: Policy, kind: str) -> WaitTable:
     except Exception as error:
         if not foreign:
             raise
-        return WaitTable((), (), None, None, foreign, f"a rule raised {error!r}")
+        return WaitTable((), (), None, None, foreign, f"a rule raised {described(error)}")
     starts = [n for n in range(max(len(low), len(high))) if not n or _changes_at(n, low) or _changes_at(n, high)]
     bounds = itertools.pairwise([*starts[:_MOST_ROWS], max(len(low), len(high))])
     return WaitTable((), tuple(_row(start, stop, low, high) for start, stop in bounds), low_end, high_end, foreign)

@@ -51,7 +51,7 @@ class Tally:
     def ended(self) -> int:
         return len(self.took) + self.give_ups.total()
 
-    def gave_up(self, policy: str, decision: Decision, subject: object = None, has_caller: bool = False) -> None:
+    def gave_up(self, policy: str, decision: Decision, subject: object = None, is_awaited: bool = False) -> None:
         self.give_ups[decision.rule or ""] += 1
 
     def held_back(self, policy: str, gate: Gate, request: Request) -> None:

@@ -160,6 +160,7 @@ class Worker:
         if pending is not _NOT_CALLED and not inspect.isawaitable(pending):
             raise TypeError("the handler must be async: it returned something that cannot be awaited") from None
         execution, entry.error = self._execution(entry), error
+        execution.is_awaited = entry.hooks is None  # it was only submitted
         execution.failed(read_for(error, execution.policy, last_mark, self._entries), clock.current.now())
 
     async def _may_start(self, entry: Entry) -> bool:

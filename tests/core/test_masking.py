@@ -1,0 +1,113 @@
+"""What is taken out of a text, and what is left. tests/test_secrets.py follows real clients' errors to each outlet."""
+
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from holdoff.core.masking import described, for_log, masked, may_hold_secret
+
+MASKED = [
+    ("with url: /v1/x?key=hunter2&alt=json (Caused by X)", "with url: /v1/x?key=***&alt=*** (Caused by X)"),
+    ("for url 'https://h/x?key=hunter2'\nMore", "for url 'https://h/x?key=***'\nMore"),
+    ("url=URL('http://h/?a[]=hun'ter)2&b=&c=1'), x", "url=URL('http://h/?a[]=***&b=&c=***'), x"),
+    ("'/x?q=a b&key=hunter2' (found ' ')", "'/x?q=*** b&key=***' (found ' ')"),
+    ('{"url":"/x?key=hunter2","error":"quota"}', '{"url":"/x?key=***","error":"quota"}'),
+    ('Get \\"http://h?a=1\\u0026key=hunter2\\": EOF', 'Get \\"http://h?a=***\\": EOF'),
+    ("<Url>/x?a=1&amp;sig=hunter2</Url>", "<Url>/x?a=***&amp;sig=***</Url>"),
+    ("/x?next=https://u:hunter2@h/?k=hunter2", "/x?next=***"),
+    ("https://h/back#access_token=hunter2", "https://h/back#access_token=***"),
+    ("https://h/x?hunter2hunter2hunter2 failed", "https://h/x?*** failed"),
+    ("https://h/x?hunter2hunter2hunter2== failed", "https://h/x?*** failed"),
+    ("https://h/x?X-Amz-Security-Token=hunter2", "https://h/x?X-Amz-Security-Token=***"),
+    ("postgresql+asyncpg://app:hunter2@db:5432/shop", "postgresql+asyncpg://app:***@db:5432/shop"),
+    ("redis://:hunter2@[::1]:6379", "redis://:***@[::1]:6379"),
+    ("postgres://me@corp:hun/t#e?r=2@db/shop", "postgres://me@corp:***@db/shop"),
+    ("mysql://app:hun@t/er2@db/shop", "mysql://app:***@db/shop"),
+    ("mysql://app:@hunter2@db", "mysql://app:***@db"),
+    ("mysql://app:1234@db", "mysql://app:***@db"),
+    ("amqp://a:hunter2@one;amqp://b:hunter2@two", "amqp://a:***@one;amqp://b:***@two"),
+    ("https://u:hunter2@h/x?to=a@b.org", "https://u:***@h/x?to=***"),
+    ("https://hunter2@h/repo.git and https://hunter2:@h", "https://***@h/repo.git and https://***@h"),
+    ("cannot reach postgres://app:hunt", "cannot reach postgres://app:***"),
+    ("no adapter for 'me:hunter2@proxy:3128'", "no adapter for 'me:***@proxy:3128'"),
+    ("app:hunter2@tcp(db:3306)/shop", "app:***@tcp(db:3306)/shop"),
+    ("host=db password=hun&ter2 user=app", "host=db password=*** user=app"),
+    ("host=db password = 'hun \\' ter2' user=app", "host=db password = *** user=app"),
+    ("Server=db;PWD={hun;ter 2};UID=app", "Server=db;PWD=***;UID=app"),
+    ("jdbc:x://db?password=hunter2&ssl=true", "jdbc:x://db?password=***&ssl=***"),
+    ("('Host': 'h', 'Authorization': 'Bearer hunter2')", "('Host': 'h', 'Authorization': ***)"),
+    ('{"X-Api-Key":"hunter2","Cookie": "a=hunter2"}', '{"X-Api-Key":***,"Cookie": ***}'),
+]
+KEPT = [
+    "",
+    "Is the server running? Try again.",
+    "HTTPConnectionPool(host='127.0.0.1', port=80): Read timed out. (read timeout=5)",
+    "http://h:8080/users/me@example.org",
+    "http://[::1]:80/@scope/name",
+    "cannot reach http://h:8080",
+    "(cannot reach http://h:8080).",
+    "https://h/bucket?uploads",
+    'cannot pull "registry:5000/app:1.2@sha256:0123abcd"',
+    "user:me@example.org may not do that",
+    'password authentication failed for user "app"',
+    "{'error': 'bad token'}",
+]
+
+
+@pytest.mark.parametrize(("text", "shown"), MASKED)
+def test_secrets_are_masked(text, shown):
+    assert masked(text) == shown
+
+
+@pytest.mark.parametrize("text", KEPT)
+def test_other_text_is_kept(text):
+    assert masked(text) == text
+
+
+@pytest.mark.parametrize("shown", [shown for _, shown in MASKED])
+def test_masking_again_changes_nothing_even_after_a_cut_or_escapes(shown):
+    texts = [shown, for_log(shown), f"x:y ({shown}), caused by z"]
+    texts += [shown[:cut] + "..." for cut in range(len(shown)) if shown[cut] == "*"]
+    assert [masked(text) for text in texts] == texts
+
+
+PIECES = ["?", "&", "=", ":", "://", "@", "/", " ", "'", '"', "{", "\\", ".", "a", "1", "a" * 16, "pwd", "cookie"]
+
+
+@given(st.lists(st.sampled_from(PIECES)).map("".join))
+def test_the_quick_test_passes_over_nothing(text):
+    assert may_hold_secret(text) or masked(text) == text
+
+
+def seconds(text):
+    began = time.process_time()
+    masked(text)
+    return time.process_time() - began
+
+
+def test_the_time_is_linear_in_the_length():
+    """Each takes a few milliseconds. A search that began afresh at each repeat would take seconds."""
+    units = [first + second for first in PIECES for second in ["", "a", ":", "@", "=", "a:"]]
+    units += ["a://b:", "a:b@", "pwd={", "pwd='", "cookie':'\\"]
+    texts = [
+        f"{lead}{unit * (40_000 // len(unit))}/ ?=@':" for unit in units for lead in ("", "x://", "x://u:", "pwd=")
+    ]
+    assert [text[:20] for text in texts if seconds(text) > 0.5] == []
+
+
+def test_a_text_is_cut_after_it_is_masked_and_escaped():
+    assert for_log("x://app:hunter2hunter2@db/" + "\n" * 50, 24) == r"x://app:***@db/\n\n\n..."
+
+
+def test_an_error_is_described_by_its_class_and_text():
+    class Mute(Exception):
+        def __str__(self):
+            raise RuntimeError
+
+    assert [described(error) for error in (OSError("/x?k=v"), OSError(), Mute())] == [
+        "OSError: /x?k=***",
+        "OSError",
+        "Mute",
+    ]

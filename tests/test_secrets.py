@@ -1,0 +1,210 @@
+"""A secret in a real client's error reaches no log, span, note or record."""
+
+import asyncio
+import json
+import logging
+import pickle
+import socket
+import traceback
+import urllib.request
+
+import aiohttp
+import httpx
+import pytest
+import requests
+import urllib3
+from opentelemetry.sdk.trace import TracerProvider
+
+import holdoff
+from holdoff import Classify, Failed, Failure, State
+from holdoff.adapters.sqlite import SqliteStore
+from holdoff.testing import MemoryLauncher, MemoryStore
+from tests.servers.http_server import HttpServer
+from tests.support import Flaky, policy
+
+SECRET = "hunter2"
+ANYTHING = Classify(transient="*")
+
+
+def raised(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        return error
+    pytest.fail("it did not raise")
+
+
+def with_aiohttp(url, **options):
+    async def get():
+        async with aiohttp.ClientSession(raise_for_status=True) as session:
+            await session.get(url, **options)
+
+    asyncio.run(get())
+
+
+def with_requests(url):
+    with requests.Session() as session:
+        session.trust_env = False
+        session.get(url).raise_for_status()
+
+
+def wrapped(error):
+    """As a program's own error quotes it. The readers of HTTP statuses leave the URL out."""
+    return RuntimeError(f"could not sync: {error}")
+
+
+@pytest.fixture(scope="module")
+def errors():
+    with HttpServer() as server, socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        server.answer(503)
+        query = f"v1?alt=json&key={SECRET}"
+        closed, busy = f"http://127.0.0.1:{refusing.getsockname()[1]}/{query}", server.url + query
+        login = busy.replace("//", f"//app:{SECRET}@")
+        return {
+            "requests, refused": raised(with_requests, closed),
+            "requests, status": wrapped(raised(with_requests, login)),
+            "requests, no scheme": raised(with_requests, login.removeprefix("http://")),
+            "urllib3": raised(urllib3.PoolManager().request, "GET", closed, retries=0),
+            "urllib": raised(urllib.request.build_opener(urllib.request.ProxyHandler({})).open, f"{busy}&q=a b"),
+            "httpx": wrapped(raised(httpx.get(login, trust_env=False).raise_for_status)),
+            "aiohttp, status": wrapped(raised(with_aiohttp, busy)),
+            "aiohttp, bad URL": raised(with_aiohttp, f"http://app:{SECRET}@127.0.0.1:port/"),
+            "aiohttp, repr": RuntimeError("failed", raised(with_aiohttp, busy, headers={"Authorization": SECRET})),
+            "a failure": holdoff.FailureError(Failure("db:down", where=f"postgres://app:{SECRET}@db/shop")),
+        }
+
+
+@pytest.fixture(
+    params=[
+        *("requests, refused", "requests, status", "requests, no scheme", "urllib3", "urllib", "httpx"),
+        *("aiohttp, status", "aiohttp, bad URL", "aiohttp, repr", "a failure"),
+    ]
+)
+def error(request, errors):
+    assert SECRET in repr(holdoff.read(errors[request.param]))
+    return errors[request.param]
+
+
+@pytest.fixture
+def logged(caplog):
+    """All that a handler could write of each record."""
+    caplog.set_level(logging.INFO, "holdoff")
+    return lambda: caplog.text + str([vars(record) for record in caplog.records])
+
+
+def assert_masked(text):
+    assert SECRET not in text
+    assert "***" in text
+
+
+def in_queue(clock, under, handler, **hooks):
+    async def main():
+        async with holdoff.RetryQueue(under, handler, **hooks) as queue:
+            queue.add("item")
+
+    clock.run(main())
+
+
+def test_a_calls_logs_note_and_give_up_are_masked(error, logged, clock):
+    assert raised(holdoff.retry(policy(ANYTHING))(Flaky(error))) is error
+    assert_masked(logged())
+    assert_masked(error.__notes__[-1])
+    assert_masked(pickle.dumps(holdoff.why(error)).decode("latin-1"))
+
+
+def test_a_stored_record_is_masked(error, tmp_path, logged, clock):
+    launcher = MemoryLauncher()
+    launcher.launch = Flaky(error).later
+
+    async def main():
+        async with SqliteStore(tmp_path / "state.db") as store:
+            await store.add("key")
+            await holdoff.Reconciler(policy(ANYTHING), store=store, launcher=launcher).run(["key"])
+            return (await store.load("key")).data
+
+    assert_masked(asyncio.run(main()))
+    assert_masked(logged())
+
+
+def test_a_hooks_error_is_masked(error, logged, clock):
+    in_queue(clock, policy(), Flaky(ValueError).later, on_give_up=Flaky(error))
+    assert SECRET not in logged()
+    assert f"a hook, predicate or rule raised {type(error).__name__}: " in logged()
+
+
+def test_a_hooks_error_is_not_logged_by_its_repr(logged, clock, caplog):
+    with HttpServer() as server:
+        server.answer(503)
+        error = raised(with_aiohttp, server.url, headers={"Authorization": SECRET, "X-Signature": SECRET})
+    assert SECRET in repr(error)
+    in_queue(clock, policy(), Flaky(ValueError).later, on_give_up=Flaky(error))
+    assert SECRET not in logged()
+    assert "raised ClientResponseError: 503" in caplog.messages[-1]
+
+
+def test_a_gates_errors_are_masked_with_no_traceback(logged, clock, caplog):
+    fail = Flaky(OSError(f"/x?key={SECRET}"))
+
+    class Faulty(holdoff.Gate):
+        def admit(self, request, now):
+            request.defer(fail)
+            fail()
+
+    in_queue(clock, policy(Faulty()), Flaky(None).later)
+    assert_masked(logged())
+    assert [message.rpartition("raised ")[2] for message in caplog.messages] == 2 * ["OSError: /x?key=***"]
+
+
+def test_a_key_is_masked_before_it_is_cut_in_logs_and_spans(logged):
+    key = "x" * 180 + f" https://app:{SECRET}@host/"
+    with TracerProvider(shutdown_on_exit=False).get_tracer("test").start_as_current_span("work") as span:
+        holdoff.Tracker(policy()).failed(key, Failure(f"fetch:/x?key={SECRET}"))
+    assert_masked(logged())
+    assert_masked(str(dict(span.events[0].attributes)))
+
+
+def test_a_failure_is_masked_before_it_is_cut():
+    for padding in range(900, 1000, 5):
+        failure = Failure("db:down", "x" * padding + f" postgres://app:{SECRET}@db " + "x" * 1000)
+        assert "hun" not in policy(ANYTHING).step(State(), Failed(failure), 0)[0].to_json()
+
+
+def test_patterns_and_the_caller_see_the_whole_text(clock):
+    work = Flaky(ConnectionError(f"/x?key={SECRET}&mode=bulk"))
+    error = raised(holdoff.retry(policy(Classify(transient="python:ConnectionError ~ mode=bulk")))(work))
+    assert (work.calls, str(error)) == (4, f"/x?key={SECRET}&mode=bulk")
+    assert holdoff.why(error).failure.message == "/x?key=***&mode=***"
+
+
+def test_the_text_of_a_failure_error_is_masked():
+    error = holdoff.FailureError(Failure("db:down", f"postgres://app:{SECRET}@db"))
+    assert_masked("".join(traceback.format_exception(error)))
+
+
+def test_an_older_record_is_masked_when_it_is_shown_or_written_again():
+    record = json.loads(policy(ANYTHING).step(State(), Failed(Failure("x:y")), 0)[0].to_json())
+    record["decision"]["failure"]["message"] = f"/x?key={SECRET}"
+    state = State.from_json(json.dumps(record))
+    assert_masked(str(state.decision))
+    assert_masked(state.to_json())
+
+
+def test_every_logged_text_has_a_cap(caplog, clock):
+    caplog.set_level(logging.INFO, "holdoff")
+    huge = "\x00" * 100_000
+    in_queue(clock, policy(), Flaky(ConnectionError(huge)).later, on_retry=Flaky(ValueError(huge)))
+    holdoff.Tracker(policy()).failed(huge, Failure(f"x:{huge}", huge))
+
+    async def reconcile():
+        store = MemoryStore()
+        store.load = Flaky(OSError(huge), None).later
+        await holdoff.Reconciler(policy(), store=store, launcher=MemoryLauncher()).run(["k" * 100_000])
+
+    clock.run(reconcile())
+    assert "could not reconcile" in caplog.text
+    assert max(map(len, caplog.messages)) < 4200
+    assert (
+        max(len(str(vars(record).get(name))) for record in caplog.records for name in ("error.type", "holdoff.key"))
+        == 200
+    )
