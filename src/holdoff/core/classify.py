@@ -13,6 +13,7 @@ from holdoff.core.pattern import Pattern, PatternLike
 Patterns = PatternLike | Iterable[PatternLike]
 
 RETRIED = ("transient", "throttled", "system", "preempted", "user")
+CLEAN_EXIT = Pattern("exit", "0")
 
 
 @attrs.frozen(init=False)
@@ -62,3 +63,13 @@ class Classify:
 
 def matcher_of(classify: Classify) -> Matcher:
     return classify._matcher
+
+
+def judges_clean_exit(classify: Classify) -> bool:
+    """Whether launched work that ends well has failed all the same. Only `exit:0` says so, never `exit:*` or `*`."""
+    return classify._matcher.patterns.get(CLEAN_EXIT, "success") != "success"
+
+
+def is_plain_success(classify: Classify, failure: Failure) -> bool:
+    """Whether this is a clean exit that the table is never asked about."""
+    return failure.code == str(CLEAN_EXIT) and failure.cause is None and CLEAN_EXIT not in classify._matcher.patterns

@@ -7,7 +7,7 @@ import attrs
 from holdoff.analysis.check import samples
 from holdoff.analysis.check.report import Note
 from holdoff.config.definition import Definition
-from holdoff.core.classify import ENDING, matcher_of
+from holdoff.core.classify import CLEAN_EXIT, ENDING, matcher_of
 from holdoff.core.failure import Failure
 from holdoff.core.pattern import Pattern
 from holdoff.core.policy import Policy
@@ -17,6 +17,7 @@ def newly_retried(policy: Policy, defined: Definition) -> Iterator[Note]:
     """One warning for each dropped pattern that would have stopped a failure which the policy retries."""
     matcher = matcher_of(policy.classify)
     lost = {pattern: kind for pattern, (kind, _) in defined.dropped.items() if kind in ENDING}
+    lost.pop(CLEAN_EXIT, None)  # no other pattern retries it
     restored = attrs.evolve(matcher, patterns={**matcher.patterns, **lost})
     classes = [pattern for pattern in matcher.patterns if pattern.namespace == "python"]
     wrappers = list(filter(None, (samples.for_pattern(policy.classify, pattern) for pattern in classes)))

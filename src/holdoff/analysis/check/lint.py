@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import attrs
+
 from holdoff.analysis.check import samples
 from holdoff.analysis.check.adversary import Adversary
 from holdoff.analysis.check.caps import least_wait, most_retries
@@ -9,7 +11,7 @@ from holdoff.analysis.check.packing import Cap
 from holdoff.analysis.check.report import Note, quoted
 from holdoff.analysis.words import counted
 from holdoff.core.backoff import Delay, wait_range, yields_to_hints
-from holdoff.core.classify import ENDING, matcher_of
+from holdoff.core.classify import CLEAN_EXIT, ENDING, matcher_of
 from holdoff.core.matcher import INTERRUPT, names_interrupt
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
@@ -83,6 +85,8 @@ def _dead_patterns(policy: Policy, adversary: Adversary) -> Iterator[Note]:
     for pattern, kind in matcher_of(policy.classify).patterns.items():
         if names_interrupt(pattern) and kind not in ENDING:
             reason = INTERRUPT.reason
+        elif pattern.text and attrs.evolve(pattern, text="") == CLEAN_EXIT:
+            reason = "a clean exit has no message"
         elif samples.for_pattern(adversary.policy.classify, pattern) is None:
             reason = "more specific patterns take every failure that it fits"
         else:

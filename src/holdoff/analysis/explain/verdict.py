@@ -5,8 +5,8 @@ import attrs
 from holdoff.analysis.explain.settings import pattern_source, pattern_text
 from holdoff.config.definition import Definition
 from holdoff.core import codes, pattern, values
-from holdoff.core.classify import matcher_of
-from holdoff.core.decision import RETRY
+from holdoff.core.classify import is_plain_success, matcher_of
+from holdoff.core.decision import DONE, RETRY
 from holdoff.core.events import Failed
 from holdoff.core.failure import Failure, origin_of
 from holdoff.core.matcher import Match
@@ -64,6 +64,9 @@ def failure_of(error: str | Failure | BaseException, message: str) -> Failure:
 
 
 def verdict_on(failure: Failure, policy: Policy, defined: Definition | None) -> Verdict:
+    if is_plain_success(policy.classify, failure):
+        reason = "a clean exit fails only under the pattern exit:0, and exit:* and * do not cover it"
+        return Verdict(str(failure), "success", None, None, reason, (), (), DONE.value, "the work is done")
     matcher = matcher_of(policy.classify)
     match, link = matcher.match(failure)
     low, high = (policy.step(State(), Failed(failure), 0.0, draw)[1] for draw in (lambda: 0.0, lambda: 1.0))

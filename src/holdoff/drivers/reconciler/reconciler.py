@@ -16,6 +16,7 @@ import attrs
 from holdoff import clock as clocks
 from holdoff import telemetry
 from holdoff.core import values
+from holdoff.core.classify import judges_clean_exit
 from holdoff.core.decision import DONE, GIVE_UP, NOTHING, Decision
 from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure
@@ -31,6 +32,7 @@ from holdoff.readers.exceptions import read
 
 _ROUNDS = 50  # saves and conflicts in one call, so that one key cannot keep its caller for ever
 _GONE = Failure("launch:gone", "the attempt was launched, and has vanished")
+_CLEAN_EXIT = Failure("exit:0")
 
 
 class Reconciler:
@@ -165,7 +167,9 @@ class Reconciler:
         if seen is None:
             return self._step(policy, state, Failed(_GONE, n))
         if seen.phase == "succeeded":
-            return self._step(policy, state, Succeeded(n))
+            if not judges_clean_exit(policy.classify):
+                return self._step(policy, state, Succeeded(n))
+            seen = attrs.evolve(seen, phase="failed", failure=_CLEAN_EXIT)
         if seen.phase == "failed":
             assert seen.failure is not None
             failure = seen.failure
