@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import pty
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +15,8 @@ import pytest
 from holdoff import State
 from holdoff.cli import main
 from tests.processes import NOTIFY, is_alive, lines_of, wait_until
+
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 POLICIES = """
 [policy.p]
@@ -110,12 +114,42 @@ def test_input_and_output_pass_through(start, options):
     assert start(f"p {options}", "cat; echo oops >&2", **pipes).communicate(data) == (data, b"oops\n")
 
 
+def test_a_file_on_standard_input_is_rewound_to_where_it_stood(start):
+    Path("input").write_text("header\nbody\n")
+    with open("input", "rb", buffering=0) as file:
+        file.readline()
+        supervisor = start("p", "cat; exit 3", stdin=file, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        output, said = supervisor.communicate()
+    assert (output, b"warning" in said) == (b"body\nbody\n", False)
+
+
+def test_a_pipe_on_standard_input_gets_one_warning_before_the_first_retry(start):
+    script = "cat >&2; echo ran >&2; exit 3"
+    supervisor = start("p --progress-text ran", script, stdin=subprocess.PIPE, stderr=subprocess.PIPE)
+    said = supervisor.communicate(b"input\n")[1].decode().splitlines()
+    said = [line.partition(", which")[0] for line in said if "policy p" not in line]
+    assert said == ["input", "ran", "holdoff: warning: standard input is a pipe or socket", "ran", "ran", "ran"]
+
+
+@pytest.mark.parametrize("source", ["a terminal", "/dev/null", "closed"])
+def test_input_that_no_attempt_can_drain_gets_no_warning(start, source):
+    with contextlib.ExitStack() as stack:
+        _, terminal = (stack.enter_context(open(end, "rb")) for end in pty.openpty())
+        before = ["sh", "-c", 'exec "$@" <&-', "sh"] if source == "closed" else []
+        stdin = terminal if source == "a terminal" else subprocess.DEVNULL
+        supervisor = start("p", COUNT + "exit 3", before, stdin=stdin, stderr=subprocess.PIPE)
+        assert b"warning" not in supervisor.communicate()[1]
+    assert (supervisor.returncode, len(runs())) == (3, 2)
+
+
 def test_a_time_out_stops_the_child_and_gives_its_status(capfd):
     assert main(["run", "impatient", "--", "sleep", "100"]) == 128 + signal.SIGTERM
     assert "timeout:progress" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130), (signal.SIGHUP, 129)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, -signal.SIGINT), (signal.SIGHUP, 129)]
+)
 def test_a_stop_is_forwarded_and_is_neither_a_failure_nor_an_end(start, number, status):
     supervisor = start("p --state s", f"trap 'exit 0' TERM; {COUNT} {WAIT}")
     runs(1)
@@ -124,6 +158,38 @@ def test_a_stop_is_forwarded_and_is_neither_a_failure_nor_an_end(start, number, 
     assert [is_alive(pid) for pid in runs()] == [False]
     assert (state().tallies, state().decision.final) == ({}, False)
     assert run("p --state s", "exit $((HOLDOFF_ATTEMPT + 62))") == 64
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+@pytest.mark.parametrize(
+    ("policy", "script", "turns"),
+    [
+        ("p", f"{COUNT} {WAIT}", 1),
+        ("p", f"trap 'exit 130' INT; {COUNT} {WAIT}", 1),
+        ("slow --state s", f"{COUNT} [ -e go ]", 1),
+        ("p", f"trap 'touch go; exit 0' INT; {COUNT} {WAIT}", 2),
+    ],
+    ids=["the command dies", "the command says 130", "during a wait", "the command handles it"],
+)
+def test_ctrl_c_stops_a_shell_loop_unless_the_command_handles_it(start, policy, script, turns):
+    loop = ["bash", "-c", 'for turn in 1 2; do echo $turn >> turns; "$@"; touch go; rm -f s; done', "bash"]
+    shell = start(policy, script, loop, start_new_session=True)
+    runs(1)
+    wait_until(lambda: policy == "p" or state().tallies)
+    os.killpg(shell.pid, signal.SIGINT)
+    assert (shell.wait(), len(lines_of("turns"))) == (-signal.SIGINT if turns == 1 else 0, turns)
+
+
+def test_a_sigint_that_comes_as_the_command_ends_is_not_lost(start):
+    supervisor = start("p --state s", COUNT + WAIT)
+    runs(1)
+    wait_until(lambda: state().started)
+    supervisor.send_signal(signal.SIGSTOP)
+    Path("go").touch()
+    wait_until(lambda: '"returncode": 0' in next(Path("s.d").glob("*/1.json")).read_text())
+    supervisor.send_signal(signal.SIGINT)
+    supervisor.send_signal(signal.SIGCONT)
+    assert supervisor.wait() == -signal.SIGINT
 
 
 def test_other_signals_are_forwarded_and_stop_nothing(start):
@@ -198,6 +264,36 @@ def test_work_that_has_ended_stays_ended_until_it_is_revived(script, status, lat
     assert (len(runs()), state().tallies) == (len(before) + 2, {"user": 2})
 
 
+def test_a_success_is_not_taken_for_that_of_a_different_command(capfd):
+    assert run("p --state s", "true") == 0
+    for _ in range(2):
+        assert (run("p --state s", COUNT), runs()) == (125, [])
+        assert "the success in s is that of a different command" in capfd.readouterr().err
+    assert run("p --state s", "true") == 0
+    assert [run("p --state s --revive", COUNT), run("p --state s", COUNT), len(runs())] == [0, 0, 1]
+    assert run("p --state s", "true") == 125
+
+
+@pytest.mark.parametrize(("old_status", "status", "ran"), [(0, 125, []), (3, 0, ["new"])])
+def test_a_different_command_that_takes_over_succeeds_only_by_running(start, old_status, status, ran):
+    first = start("p --state s", f"{COUNT} {WAIT} exit {old_status}")
+    runs(1)
+    first.kill()
+    first.wait()
+    second = start("p --state s", "echo new >> ran", stderr=subprocess.PIPE)
+    assert b"taking over an attempt of a different command" in second.stderr.readline()
+    Path("go").touch()
+    assert (second.wait(), lines_of("ran")) == (status, ran)
+
+
+def test_the_stored_digest_keeps_its_meaning_and_without_one_any_command_is_the_same():
+    assert run("p --state s", "true") == 0
+    shutil.copy(SAMPLES / "command-v1.sha256", "s.d/command.sha256")
+    assert [run("p --state s", "exit 0"), run("p --state s", "true")] == [0, 125]
+    Path("s.d/command.sha256").unlink()
+    assert run("p --state s", "exit 3") == 0
+
+
 def test_an_older_state_that_is_put_back_works():
     run("p --state s", "exit 3")
     Path("s").write_text(State().to_json())
@@ -232,6 +328,7 @@ def test_a_disk_that_fills_loses_neither_the_child_nor_its_failure(start):
         ("p --revive -- touch runs", "--revive needs --state"),
         ("p --state retry.toml -- touch runs", "retry.toml: damaged state record"),
         ("p --state nowhere/s -- touch runs", "nowhere/s.d: No such file or directory"),
+        ("p --state - -- touch runs", "--state needs a file"),
         ("p --state= -- touch runs", "No such file or directory"),
         ("p --state s -- no-such-program", "no-such-program: command not found"),
     ],

@@ -1,9 +1,11 @@
 """The `holdoff` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -24,7 +26,24 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else list(argv)
+    """Run the command in `argv`, or else the process's own. Only in that case may it end the process by SIGINT."""
+    try:
+        return _run(sys.argv[1:] if argv is None else list(argv))
+    except KeyboardInterrupt:
+        if argv is None and os.name == "posix":
+            _die_of_sigint()
+        return 128 + signal.SIGINT
+
+
+def _die_of_sigint() -> None:
+    """A shell stops its loop or script only if the command died of the signal. A status of 130 is not enough."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with contextlib.suppress(OSError, AttributeError):  # it may be a broken pipe, or closed
+        sys.stdout.flush()
+    signal.raise_signal(signal.SIGINT)
+
+
+def _run(argv: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
@@ -50,8 +69,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except KeyboardInterrupt:
-        return 130
     except OSError as error:
         print_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (ValueError, ModuleNotFoundError) as error:

@@ -15,12 +15,11 @@ import argparse
 import json
 import os
 import random
-import sys
 from typing import Any
 
 from holdoff.analysis.trace import read_trace
-from holdoff.cli.common import add_config_option
-from holdoff.cli.state_file import read_state, write_state
+from holdoff.cli.common import add_config_option, standard_input
+from holdoff.cli.state_file import read_state, refuse_dash, write_state
 from holdoff.config.load import open_catalog
 from holdoff.core import failure
 from holdoff.core.decision import Decision
@@ -41,12 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    refuse_dash(args.state)
     # A policy that can run for ever is allowed here, so that the witness of `check` can be played.
     policy, _ = open_catalog(args.config, None, allow_endless=True).build(args.policy)
     state = read_state(args.state) if args.state and os.path.exists(args.state) else State()
     draw = _DRAWS.get(args.jitter) or random.Random(args.seed)
     piped = args.trace == "-"
-    with open(sys.stdin.fileno() if piped else args.trace, "rb", closefd=not piped) as file:
+    with standard_input() if piped else open(args.trace, "rb") as file:
         for at, event in read_trace(file, "standard input" if piped else args.trace):
             before = state
             state, decision = policy.step(state, event, at, draw)

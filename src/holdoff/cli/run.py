@@ -1,10 +1,12 @@
 """Run a command, with no shell in between, and run it again for as long as a policy says so.
 
 Its failures are exit:N and signal:NAME. It makes progress by sending sd_notify's READY=1, or as
-the --progress options say. Output passes through. SIGINT, SIGTERM and SIGQUIT are forwarded and
-end the retrying; SIGHUP, SIGUSR1, SIGUSR2 and SIGWINCH are forwarded.
+the --progress options say. Output passes through, and a file on standard input is rewound for each
+retry. SIGINT, SIGTERM and SIGQUIT are forwarded and end the retrying; SIGHUP, SIGUSR1, SIGUSR2 and
+SIGWINCH are forwarded.
 
 Exit status: the command's last (128 plus the signal for a kill), or 125 for holdoff's own errors.
+After a SIGINT it dies of that signal, unless the command answers with a status of its own.
 
 Example:
 
@@ -25,10 +27,10 @@ from typing import Any, NoReturn
 
 from holdoff import telemetry
 from holdoff.cli.common import add_config_option, print_error
-from holdoff.cli.state_file import read_state
+from holdoff.cli.state_file import read_state, refuse_dash
 from holdoff.config.load import load
 from holdoff.core import values
-from holdoff.core.decision import GIVE_UP
+from holdoff.core.decision import DONE, GIVE_UP
 
 BAD_INPUT = 125
 
@@ -58,6 +60,7 @@ def run(args: argparse.Namespace) -> int:
         raise FileNotFoundError(errno.ENOENT, "command not found, or not executable", args.argv[0])
     if args.state is None and args.revive:
         raise ValueError("--revive needs --state")
+    refuse_dash(args.state)
 
     with contextlib.ExitStack() as stack:
         path = args.state
@@ -75,12 +78,19 @@ def run(args: argparse.Namespace) -> int:
         supervisor = Supervisor(policy, path, child, revive=args.revive)
         earlier = supervisor.state.decision
         asyncio.run(supervisor.run())
+        decision = supervisor.state.decision
+        done_by_another = decision.action is DONE and child.command.is_of_another()
 
-    decision = supervisor.state.decision
     if earlier.final:
         print_error(f"nothing was started, as this work has ended: {decision}")
-    if args.state and (earlier.final or decision.action is GIVE_UP):
+    if done_by_another:
+        print_error(f"the success in {args.state} is that of a different command, and this one was not run")
+    if args.state and (earlier.final or done_by_another or decision.action is GIVE_UP):
         print_error(f"to start afresh, run this again with --revive, which clears the counts in {args.state}")
+    if supervisor.ends_by_sigint:
+        raise KeyboardInterrupt
+    if done_by_another:
+        return BAD_INPUT
     if supervisor.stopped_by is not None and not decision.final:
         return 128 + supervisor.stopped_by if child.status is None else child.status
     if decision.action is not GIVE_UP:

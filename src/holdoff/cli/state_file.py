@@ -4,7 +4,22 @@ import contextlib
 import os
 import shutil
 
+from holdoff.cli.common import standard_input
 from holdoff.core.state import MAX_RECORD_SIZE, State, StateError
+
+
+def read_piped_state() -> State:
+    with standard_input() as file:
+        try:
+            return State.from_json(file.read(MAX_RECORD_SIZE + 1))
+        except StateError as error:
+            raise StateError(f"standard input: {error}") from None
+
+
+def refuse_dash(path: str | None) -> None:
+    """For a command that saves the record, and would otherwise make a file called `-`."""
+    if path == "-":
+        raise ValueError("--state needs a file, since the record is saved to it; for a file called -, write ./-")
 
 
 def read_state(path: str) -> State:
@@ -17,12 +32,16 @@ def read_state(path: str) -> State:
 
 
 def write_state(path: str, state: State) -> None:
+    replace_file(path, state.to_json())
+
+
+def replace_file(path: str, line: str) -> None:
     """Replace the file whole, so that a crash or a full disk leaves the old record."""
     target = os.path.realpath(path)
     temporary = f"{target}.{os.getpid()}.tmp"
     try:
         with open(temporary, "w", encoding="ascii") as file:
-            file.write(state.to_json() + "\n")
+            file.write(line + "\n")
             file.flush()
             os.fsync(file.fileno())
         with contextlib.suppress(FileNotFoundError):

@@ -4,13 +4,17 @@ import asyncio
 import contextlib
 import os
 import signal
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 
 from holdoff.adapters.process import KeyFolder, ProcessLauncher
 from holdoff.adapters.process_keeper import ENDING_SIGNALS
+from holdoff.cli.command_record import CommandRecord
 from holdoff.cli.common import print_error
+from holdoff.cli.standard_input import StandardInput
 from holdoff.cli.state_file import read_state, write_state
 from holdoff.core.policy import Policy
 from holdoff.core.state import State
@@ -19,7 +23,7 @@ from holdoff.drivers.reconciler.reconciler import Reconciler
 
 _KEY = "command"  # the same whatever the command, so that a changed one still finds the child of the old
 _FORWARDED = (*ENDING_SIGNALS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
-_POLL = 0.5  # the end of a child of our own is handled of at once, by SIGCHLD
+_POLL = 0.5  # the end of a child of our own is handled at once, by SIGCHLD
 
 
 class _HungUp(Exception):
@@ -33,12 +37,20 @@ class Child(ProcessLauncher):
     status: int | None = None  # of the last attempt that was discarded, as a shell would give it
     hung_up = 0  # the last attempt that was sent SIGHUP
 
+    def __init__(self, directory: str, command: Sequence[str], **settings: Any) -> None:
+        super().__init__(directory, command, **settings)
+        self.command = CommandRecord(directory, command)
+        self._input = StandardInput()
+
     @property
     def folder(self) -> KeyFolder:
         return self._folder(_KEY)
 
     async def launch(self, key: str, attempt: int) -> None:
         self.status = None
+        if not self.folder.record(attempt).exists():  # or an earlier holdoff run has started it
+            self.command.save()
+            self._input.prepare()
         await super().launch(key, attempt)
 
     async def observe(self, key: str, attempt: int) -> Observation | None:
@@ -67,10 +79,17 @@ class Supervisor:
         self._is_new = not os.path.exists(path)
         self._signals: list[int] = []
         self._woken = asyncio.Event()
+        self._interrupted = self._child_was_interrupted = False
         self.stopped_by: int | None = None
         self.state = State() if self._is_new else read_state(path)
         if revive and self.state.decision.final:
             self.state = State(self.state.attempt, self.state.attempt)
+
+    @property
+    def ends_by_sigint(self) -> bool:
+        """Whether a SIGINT came, and the command did not answer it with a status of its own."""
+        answered = self._child_was_interrupted and self._child.status not in (None, 128 + signal.SIGINT)
+        return self._interrupted and not answered
 
     async def load(self, key: str) -> Stored:
         return Stored(self.state.to_json(), "")
@@ -88,11 +107,14 @@ class Supervisor:
                 loop.add_signal_handler(number, self._on_signal, number)
                 stack.callback(loop.remove_signal_handler, number)  # a loop that is closing cannot take a signal
             await self._supervise()
+            await self._pause(0)  # hears a signal that came as the work ended
 
     async def _supervise(self) -> None:
         if self._is_new or (not self.state.decision.final and self._child.folder.fence() >= self.state.attempt):
             await self._discard(None)  # the file was deleted, or an older one put back
         self._store(self.state)  # nothing starts unless it can be counted
+        if self._has_uncounted_attempt() and self._child.command.is_of_another():
+            print_error("warning: taking over an attempt of a different command; this one starts only as its retry")
         try:
             while self.stopped_by is None:
                 if (wait := await self._reconcile()) is None:
@@ -101,6 +123,9 @@ class Supervisor:
         except _HungUp:
             self.stopped_by = signal.SIGHUP
         await self._stop()
+
+    def _has_uncounted_attempt(self) -> bool:
+        return not self.state.decision.final and self._child.folder.record(self.state.attempt).exists()
 
     async def _reconcile(self) -> float | None:
         reported = False
@@ -122,7 +147,7 @@ class Supervisor:
         """Wait for the child to end, and discard it. It neither failed nor finished: only its number is used up."""
         state, n = self.state, self.state.attempt
         self._child.status = None
-        if not state.decision.final and self._child.folder.record(n).exists():
+        if self._has_uncounted_attempt():
             while self._child.is_alive(n):
                 await self._pause(_POLL)
             self._store(attrs.evolve(state, counted=n, started=n, progress=None))
@@ -139,6 +164,9 @@ class Supervisor:
         self._woken.clear()
         while self._signals:
             number, n = self._signals.pop(0), self.state.attempt
+            if number == signal.SIGINT:
+                self._interrupted = True
+                self._child_was_interrupted |= self._child.is_alive(n)
             if self._child.folder.send(n, bytes([number])) and number == signal.SIGHUP:
                 self._child.hung_up = n
             if number in ENDING_SIGNALS:
