@@ -114,6 +114,8 @@ BAD_URLS = [
     "redis://:hunter\n2@127.0.0.1",
     "redis://127.0.0.1?password=a&hunter2=b",
     "redis://127.0.0.1?db=hunter2",
+    "valkey://127.0.0.1?max_connections=hunter2",
+    "valkeys://127.0.0.1?timeout=hunter2",
     "unix://:hunter2",
     "unix://:a/hunter2@/socket",
 ]
@@ -136,6 +138,7 @@ def test_a_bad_url_is_refused_and_not_quoted(bad):
         ("rediss://user:hun@ter2@[::1]:7/2", "rediss://[::1]:7/2"),
         ("redis://hunter2@127.0.0.1", "redis://127.0.0.1"),
         (" redis://127.0.0.1?password=hunter2\n", "redis://127.0.0.1"),
+        ("valkeys://:hunter2@127.0.0.1/1?max_connections=5&timeout=2", "valkeys://127.0.0.1/1"),
         ("unix://:hunter2@/run/v.sock", "unix:///run/v.sock"),
     ],
 )
@@ -143,6 +146,12 @@ def test_a_url_is_shown_without_its_secrets(whole, shown):
     gate = SharedTokenBucket(1, url=whole, name="api")
     assert str(gate.url) == shown
     assert "ter2" not in repr(holdoff.Policy(holdoff.Classify(), holdoff.TotalLimit(1), gate))
+
+
+@pytest.mark.parametrize("option", ["socket_timeout", "socket_connect_timeout", "retry_on_timeout"])
+def test_an_option_that_the_gates_timeout_overrules_is_warned_of(option):
+    with pytest.warns(UserWarning, match=f"^{option} in a shared gate's url has no effect"):
+        SharedTokenBucket(1, url=f"redis://127.0.0.1?{option}=1", name="api")
 
 
 def test_a_servers_words_are_censored():

@@ -263,7 +263,7 @@ _BY_PARSER: dict[Any, Schema] = {
     schedule.durations: _list_of(_ref("duration"), at_least=1),
     breaker.failure_share: _number(rf"{_NUMBER}\s*%", "50%", exclusiveMinimum=0, maximum=1),
     budget.thousandths: _number(minimum=0.001, maximum=1000),
-    address.address: _text(r"(?:rediss?|unix)://.+", "redis://127.0.0.1:6379"),
+    address.address: _text(f"{address.SCHEMES}.+", "redis://127.0.0.1:6379"),
     annotations.integer: _any_of({"type": "integer"}, _text(rf"[+-]?{_NUMBER}")),
     annotations.real: _any_of({"type": "number"}, _text(rf"[+-]?{_NUMBER}|{_DURATION}")),
     annotations.text: {"type": "string"},

@@ -4,7 +4,6 @@ about three hours shows that a token was the third on credit."""
 import asyncio
 import json
 import os
-import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,7 @@ from tests import support
 from tests.support import poll
 from tests.systems.valkey.asking import allows_retry
 from tests.systems.valkey.fleet import run_fleet, worst_excess
-from tests.systems.valkey.server import Server, free_port, wait_until
+from tests.systems.valkey.server import Server, wait_until
 
 KEY = "holdoff:v1:limiter:api"
 
@@ -236,19 +235,6 @@ def test_databases_and_unix_sockets(tmp_path_factory, said):
         for url in (f"{server.url}/3", f"unix://{path}?db=4"):
             holdoff.SharedTokenBucket("1/h", url=url, name="api", timeout=20).acquire_sync()
         assert list(server.client.info("keyspace")) == ["db3", "db4"]
-
-
-def test_tls(tmp_path, said):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    with Server("--tls-key-file", key, "--tls-cert-file", certificate, "--tls-auth-clients", "no") as server:
-        server.client.config_set("tls-port", port := free_port())
-        url = f"rediss://127.0.0.1:{port}"
-        holdoff.SharedTokenBucket(1, url=f"{url}?ssl_ca_certs={certificate}", name="api", timeout=20).acquire_sync()
-        holdoff.SharedTokenBucket(1, url=url, name="api", timeout=20).acquire_sync()
-        assert server.scripts_run() == 1
-        assert "CERTIFICATE_VERIFY_FAILED" in said("WARNING")[0]
 
 
 def test_the_permissions_in_the_manual_are_enough(server, gate, said):

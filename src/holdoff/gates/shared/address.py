@@ -1,9 +1,12 @@
 """A server's URL. It may hold a password, so no message here quotes any of it."""
 
 import re
+import warnings
 from urllib.parse import parse_qs, unquote, urlsplit
 
-_EXAMPLE = "redis://HOST:6379/0, rediss://USER:PASSWORD@HOST or unix:///PATH"
+SCHEMES = r"(?:rediss?|valkeys?|unix)://"
+_EXAMPLE = "redis://HOST:6379/0, rediss://USER:PASSWORD@HOST, valkey://HOST or unix:///PATH"
+_OVERRULED = ("socket_timeout", "socket_connect_timeout", "retry_on_timeout")
 _ESCAPE = "in a password, write / ? # @ & [ ] as %2F %3F %23 %40 %26 %5B %5D"
 
 
@@ -13,7 +16,7 @@ class Address:
     __slots__ = ("_secrets", "_shown", "whole")
 
     def __init__(self, url: str) -> None:
-        if not (isinstance(url, str) and re.match(r"(rediss?|unix)://", url := url.strip())):
+        if not (isinstance(url, str) and re.match(SCHEMES, url := url.strip())):
             raise ValueError(f"is not a URL like {_EXAMPLE}")
         try:
             parts = urlsplit(url)
@@ -31,7 +34,9 @@ class Address:
         if parts.scheme != "unix" and not (parts.hostname and re.fullmatch(r"/?[0-9]*", parts.path)):
             raise ValueError("needs a host, and after it at most a database's number, as in redis://HOST:6379/0")
         options = parse_qs(parts.query)
-        self.whole = url
+        for name in filter(options.__contains__, _OVERRULED):
+            warnings.warn(f"{name} in a shared gate's url has no effect; set the gate's timeout", stacklevel=1)
+        self.whole = re.sub("^valkey", "redis", url)  # as redis-py takes it
         self._shown = f"{parts.scheme}://{host}{parts.path}"
         self._secrets = [unquote(parts.password or ""), *options.get("password", ()), *options.get("ssl_password", ())]
 

@@ -26,6 +26,8 @@ RECONNECT_SECONDS = 0.5
 _IDLE_SECONDS = 2.0  # after which the line's thread ends
 _LONGEST_PIPELINE = 256
 _LONGEST_TIMEOUT = 3600.0  # the platform's timers overflow on huge ones
+# A pool's size, and its wait for a free connection. A link has one connection of its own, which keeps within both.
+_POOL_OPTIONS = ("max_connections", "timeout")
 
 Arguments = tuple[float, ...]
 Reply = float | None  # None: the server is lost
@@ -174,6 +176,12 @@ class Link:
         # Under protocol 3 a server may tell redis-py to lengthen its time-outs.
         options = {"protocol": 2, **parse_url(self._address.whole)}  # type: ignore[no-untyped-call]
         options |= {"socket_timeout": self._timeout, "socket_connect_timeout": self._timeout, "retry_on_timeout": False}
+        for name in _POOL_OPTIONS:
+            options.pop(name, None)
+        if options.get("connection_class") is redis.SSLConnection:
+            # Unless it is told to, redis-py 5.2 takes a certificate that was issued to any other host.
+            verifies = options.get("ssl_cert_reqs") != "none"
+            options["ssl_check_hostname"] = verifies and options.get("ssl_check_hostname", True)
         return options.pop("connection_class", redis.Connection)(**options)
 
     def _hang_up(self) -> None:
