@@ -22,7 +22,7 @@ NAMES = {
         TokenBucket RetryBudget GrpcBudget CircuitBreaker ConcurrencyLimit
         Gate Request Permit Wait Refusal Outcome Gatekeeper
         SharedTokenBucket SharedRetryBudget SharedGrpcBudget
-        read read_exit read_pod read_response why GiveUp
+        read read_exit register_reader read_pod read_response why GiveUp
         retry attempts Attempt stream Resume Tracker RetryQueue
         Reconciler Reconciled Store Stored Launcher Observation
         load Config ConfigError check explain simulate Outage Fleet

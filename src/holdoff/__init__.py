@@ -68,6 +68,7 @@ if TYPE_CHECKING:
     from holdoff.readers.http import read_response as read_response
     from holdoff.readers.pod import read_pod as read_pod
     from holdoff.readers.process import read_exit as read_exit
+    from holdoff.readers.registry import register_reader as register_reader
     from holdoff.rules.limits import ConsecutiveLimit as ConsecutiveLimit
     from holdoff.rules.limits import Deadline as Deadline
     from holdoff.rules.limits import TotalLimit as TotalLimit
@@ -109,6 +110,7 @@ _MODULES = {
     "readers.http": "read_response",
     "readers.pod": "read_pod",
     "readers.process": "read_exit",
+    "readers.registry": "register_reader",
     "rules.limits": "ConsecutiveLimit Deadline TotalLimit WindowLimit",
     "rules.schedule": "Schedule",
 }

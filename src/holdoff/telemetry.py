@@ -145,6 +145,10 @@ def hook_failed(policy: str, error: BaseException) -> None:
     logger.error("policy %s: a hook, predicate or rule raised %s", policy, error, extra={"holdoff.policy": policy})
 
 
+def reader_failed(error_class: str, error: Exception) -> None:
+    logger.warning("the reader for %s failed, so such an error stays a plain Python one: %s", error_class, error)
+
+
 def watch(queue: Queue) -> None:
     _instruments()
     _queues.add(queue)

@@ -19,6 +19,9 @@ SIGNALS = (
 )  # fmt: skip
 # Failures that holdoff itself declares. They are transient unless a pattern of their namespace says otherwise.
 OWN = frozenset({"timeout:attempt", "timeout:progress", "launch:gone", "result:rejected"})
+NETWORK = ("refused", "unreachable", "lookup", "broken", "timeout", "certificate", "tls")
+# What a server said. A `service:` code is its own name for the error, and follows the status as its cause.
+ANSWERS = ("grpc", "http", "service", "sqlstate")
 
 _GRPC_SPELLINGS = {
     **{name.replace("_", ""): name for name in GRPC},
@@ -27,6 +30,8 @@ _GRPC_SPELLINGS = {
 }
 _CLOSED = ("grpc", "http", "exit", "signal", "timeout", "stream")
 _OPEN = ("python", "pod", "actor", "launch", "gave_up")
+# A slip in the name of one of the last four is only warned of, since a program may use such a name for its own.
+NAMESPACES = frozenset({*_CLOSED, *_OPEN, "result", "network", "service", "sqlstate"})
 
 
 def parse(code: str) -> tuple[str, str]:

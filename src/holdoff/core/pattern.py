@@ -22,6 +22,9 @@ _ALIASES = {
     "socket.error": "builtins.OSError",
     "ioerror": "builtins.OSError",
 }
+_CATCH_ALLS = ("*", "baseexception", "exception", "oserror")
+# Many services give these codes. A class is one client's own name for its error, so it says more.
+_GENERAL = ("grpc", "http", "network")
 
 
 class Specificity(enum.IntEnum):
@@ -31,13 +34,31 @@ class Specificity(enum.IntEnum):
     ANY_CLASS = 1  # python:*
     CLASS = 2  # python:OSError
     NAMESPACE = 3  # http:*
-    STATUS_CLASS = 4  # http:5xx
+    STATUS_CLASS = 4  # http:5xx, sqlstate:08xxx
     CODE = 5  # http:503
+
+
+class Precedence(enum.IntEnum):
+    """What a pattern names, where a link has a service's code or a class beside its status. The higher wins."""
+
+    REST = 0
+    OWN_CLASS = 1
+    OWN_CODE = 2
+
+
+class Names(NamedTuple):
+    """All that a pattern can name of one link."""
+
+    code: str
+    classes: tuple[str, ...] = ()
+    service: str = ""  # the name of the `service:` code under it
+    is_also_plain: bool = False  # a reader gave it the code, and it is matched as a plain Python error too
 
 
 class Fit(NamedTuple):
     """How closely a pattern fits a link. The first field that differs decides, and the higher wins."""
 
+    precedence: Precedence
     text_length: int
     specificity: Specificity
     nearness: tuple[int, ...] = ()  # of a class: the nearer base, then one given as a class, then the longer name
@@ -65,27 +86,51 @@ class Pattern:
             return Specificity.ANY_CLASS if self.name == "*" else Specificity.CLASS
         if self.name == "*":
             return Specificity.NAMESPACE
-        return Specificity.STATUS_CLASS if self.namespace == "http" and self.name.endswith("xx") else Specificity.CODE
+        is_class = values.fold(self.name) == _status_class(self.namespace, self.name)
+        return Specificity.STATUS_CLASS if is_class else Specificity.CODE
 
-    def fit(self, namespace: str, name: str, classes: tuple[str, ...]) -> Fit | None:
-        """How closely it fits a link's code and classes, or None. Whether the text occurs is not checked."""
-        if self.namespace == "python" and self.name != "*":
-            for distance, dotted in enumerate(classes):
-                if self._names_class(dotted):
-                    return Fit(len(self.text), self.specificity, (-distance, bool(self.exact_class), len(self.name)))
-            return None
-        if self.namespace != namespace:
-            return None
-        covers = self.name == "*" or (namespace == "http" and self.name == name[:1] + "xx")
-        return Fit(len(self.text), self.specificity) if covers or values.fold(self.name) == values.fold(name) else None
+    @property
+    def is_catch_all(self) -> bool:
+        """Whether it names Python errors so broadly that any code says more."""
+        return self.namespace == "python" and self.name.lower().removeprefix("builtins.") in _CATCH_ALLS
 
-    def _names_class(self, dotted: str) -> bool:
+    def fit(self, link: Names) -> Fit | None:
+        """How closely it fits a link, or None. Whether the text occurs is not checked."""
+        if self.specificity is Specificity.CLASS:
+            return self._fit_class(link)
+        namespace, _, name = link.code.partition(":")
+        if link.service and self.namespace == "service":
+            namespace, name = "service", link.service
+        elif link.is_also_plain and self.namespace == "python":
+            namespace = "python"
+        covering = ("*", values.fold(name), _status_class(namespace, name))
+        if self.namespace != namespace or values.fold(self.name) not in covering:
+            return None
+        is_own = (link.service or link.is_also_plain) and namespace not in _GENERAL and self.name != "*"
+        return Fit(Precedence.OWN_CODE if is_own else Precedence.REST, len(self.text), self.specificity)
+
+    def _fit_class(self, link: Names) -> Fit | None:
+        precedence = Precedence.OWN_CLASS if link.is_also_plain and not self.is_catch_all else Precedence.REST
+        for distance, dotted in enumerate(link.classes):
+            if self.names_class(dotted):
+                nearness = -distance, bool(self.exact_class), len(self.name)
+                return Fit(precedence, len(self.text), self.specificity, nearness)
+        return None
+
+    def names_class(self, dotted: str) -> bool:
         if self.exact_class:
             return dotted == self.exact_class
         package, _, bare = self.name.lower().rpartition(".")
         module, _, class_name = dotted.lower().rpartition(".")
         # People know `requests.exceptions.Timeout` as `requests.Timeout`, and `_queue.Empty` as `queue.Empty`.
         return bare == class_name and (not package or f"{module.lstrip('_')}.".startswith(f"{package.lstrip('_')}."))
+
+
+def _status_class(namespace: str, name: str) -> str | None:
+    """The name that covers this one and its like: `5xx` for `503`."""
+    if namespace == "sqlstate":
+        return f"{name[:2].lower()}xxx"
+    return f"{name[:1]}xx" if namespace == "http" else None
 
 
 def parse(given: PatternLike) -> Pattern | Predicate:

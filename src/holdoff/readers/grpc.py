@@ -1,4 +1,4 @@
-"""Errors of grpcio (sync and aio) and of Connect, with the server's pushback."""
+"""Errors of grpcio (sync and aio), grpclib and Connect, with the server's pushback."""
 
 import functools
 import re
@@ -26,13 +26,16 @@ def read_rpc_error(error: Any) -> Failure | None:
 
 
 def status_unless_hinted(error: Any) -> Any:
-    try:
-        for key, _ in error.trailing_metadata() or ():
-            if key in (_PUSHBACK, _DETAILS):
-                return None
-        return error.code()._name_  # an enum is slow to hash
-    except (AttributeError, TypeError):
-        return None
+    for key, _ in error.trailing_metadata() or ():
+        if key in (_PUSHBACK, _DETAILS):
+            return None
+    return error.code()._name_  # an enum is slow to hash
+
+
+def read_grpclib_error(error: Any) -> Failure:
+    known = (detail for detail in error.details or () if hasattr(detail, "DESCRIPTOR"))
+    details = ((detail.DESCRIPTOR.full_name, detail.SerializeToString()) for detail in known)
+    return _failure(error.status, error.message, None, details)
 
 
 def read_connect_error(error: Any) -> Failure:

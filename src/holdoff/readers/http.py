@@ -1,11 +1,11 @@
-"""Responses of httpx, requests, aiohttp and urllib, with `Retry-After`."""
+"""HTTP responses, and the errors that carry one."""
 
 import re
-from datetime import UTC
 from typing import Any
 
-from holdoff import clock
 from holdoff.core.failure import Failure, as_read
+from holdoff.readers.hints import may_hint, read_hint
+from holdoff.readers.plain import first_of, service_code
 
 _BODY_BYTES = 4096
 
@@ -16,61 +16,51 @@ def read_response(response: Any) -> Failure | None:
     The message is the reason phrase, and the start of the body if that has been read. The URL is left out,
     since it may hold a secret.
     """
-    status = _first(response, "status_code", "status")
+    status = first_of(response, "status_code", "status")
     if not isinstance(status, int):
         raise TypeError(f"{type(response).__name__} is not an HTTP response: it has no status")
-    return _failure(status, response) if status >= 400 else None
+    return _read(status, response) if status >= 400 else None
 
 
 def read_error_with_response(error: Any) -> Failure | None:
     status = getattr(error.response, "status_code", None)
-    return _failure(status, error.response) if isinstance(status, int) else None
+    return _read(status, error.response) if isinstance(status, int) else None
+
+
+def read_response_error(error: Any) -> Failure | None:
+    """For an error that is itself the response. One that was made by hand may have no status."""
+    return read_response(error) if isinstance(error.status, int) else None
+
+
+def read_spent_retries(error: Any) -> Failure | None:
+    """urllib3 raises for a status only when its own retries end, and keeps nothing of the response but this text."""
+    found = re.fullmatch(r"too many ([45]\d\d) error responses", str(error.reason))
+    return answer(int(found[1]), found[0]) if found else None
 
 
 def status_unless_hinted(error: Any) -> int | None:
     status = getattr(error.response, "status_code", None)
-    return status if isinstance(status, int) and not _has_hint(error.response) else None
+    return status if isinstance(status, int) and not may_hint(error.response.headers) else None
 
 
-def _has_hint(response: Any) -> bool:
-    headers = getattr(response, "headers", None)
-    return headers is not None and "Retry-After" in headers  # httpx is slow to `get` what is not there
+def answer(status: int, message: str, headers: Any = None, service: object = None) -> Failure:
+    """The failure for a status, with the hint of its headers, and the service's own code if there is one."""
+    retry_after, no_retry = read_hint(status, headers)
+    if status == 413 and retry_after is not None:  # RFC 9110: only then is it temporary, and a policy must tell
+        message = f"{message} (with Retry-After)"
+    cause = service_code(service) if service else None
+    return as_read(f"http:{int(status)}", message, cause=cause, retry_after=retry_after, no_retry=no_retry)
 
 
-def _failure(status: int, response: Any) -> Failure:
-    message = str(_first(response, "reason_phrase", "reason", "message") or "")
+def message_of(response: Any, body: object = None) -> str:
+    """The reason phrase, and the start of the body."""
+    message = str(first_of(response, "reason_phrase", "reason", "message") or "")
     # The public accessors would read a streamed body, which belongs to the caller.
-    body = _first(response, "_content", "_body")
-    if body and isinstance(body, bytes):
-        message = f"{message}: {body[:_BODY_BYTES].decode(errors='replace').strip()}".removeprefix(": ")
-    return as_read(
-        f"http:{status}", message, retry_after=_retry_after(response.headers) if _has_hint(response) else None
-    )
+    body = body or first_of(response, "_content", "_body")
+    if isinstance(body, bytes):
+        body = body[:_BODY_BYTES].decode(errors="replace")
+    return f"{message}: {body[:_BODY_BYTES].strip()}".removeprefix(": ") if body and isinstance(body, str) else message
 
 
-def _first(thing: Any, *names: str) -> Any:
-    for name in names:
-        if (value := getattr(thing, name, None)) is not None:
-            return value
-    return None
-
-
-def _retry_after(headers: Any) -> float | None:
-    value = str(headers.get("Retry-After") or "").strip()
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
-        return min(float(value), 1e18)
-    if not value or (at := _date(value)) is None:
-        return None
-    # Against the server's own clock where it gives one, so that skew does not count.
-    now = _date(str(headers.get("Date") or ""))
-    return max(0.0, at - (clock.current.utc() if now is None else now))
-
-
-def _date(text: str) -> float | None:
-    from email.utils import parsedate_to_datetime  # slow to import, and seldom needed
-
-    try:
-        moment = parsedate_to_datetime(text)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    except (ValueError, OverflowError):
-        return None
+def _read(status: int, response: Any) -> Failure:
+    return answer(status, message_of(response), getattr(response, "headers", None))

@@ -1,0 +1,24 @@
+"""Errors of botocore, and so of boto3."""
+
+from typing import Any
+
+from holdoff.core.failure import Failure
+from holdoff.readers.http import answer
+from holdoff.readers.plain import read_hidden_fault, service_code, text_of
+
+
+def read_client_error(error: Any) -> Failure | None:
+    said, metadata = (error.response.get(part) or {} for part in ("Error", "ResponseMetadata"))
+    status, name = metadata.get("HTTPStatusCode"), said.get("Code")
+    if isinstance(status, int) and status >= 400:
+        return answer(status, text_of(error), metadata.get("HTTPHeaders"), name)
+    return service_code(name, text_of(error))  # in an event stream, or in the body of a 200
+
+
+def read_upload_error(error: BaseException) -> Failure | None:
+    """boto3's `upload_file` raises this in place of the client's error."""
+    return read_client_error(error.__context__) if hasattr(error.__context__, "operation_name") else None
+
+
+def read_connection_error(error: Any) -> Failure | None:
+    return read_hidden_fault(error, getattr(error, "kwargs", {}).get("error"))

@@ -1,0 +1,142 @@
+"""Which readers an error's class has: those that were registered, installed or built in."""
+
+import functools
+import importlib
+import inspect
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import attrs
+
+from holdoff import telemetry
+from holdoff.core import pattern, values
+from holdoff.core.failure import Failure, FailureError, Origin
+from holdoff.core.pattern import Pattern
+from holdoff.readers import built_in
+from holdoff.readers.plain import code_of
+from holdoff.readers.unknown import CARRIERS
+
+Reader = Callable[[Any], Failure | None]
+GROUP = "holdoff.readers"
+
+
+@attrs.define
+class Entry:
+    """A reader, and the class that it is for. One that is given by its address is imported when it is needed."""
+
+    error_class: Pattern
+    reader: Reader | str
+    is_reported: bool = False
+
+    def load(self) -> Reader:
+        if isinstance(self.reader, str):
+            module, _, path = self.reader.partition(":")
+            self.reader = operator.attrgetter(path)(importlib.import_module(module))
+        return self.reader
+
+    def read(self, error: BaseException) -> Failure | None:
+        """None also if the reader fails, since its fault must not take the place of the caller's error."""
+        try:
+            found = self.load()(error)
+            if found is None or isinstance(found, Failure):
+                return found
+            raise TypeError(f"it returned a {type(found).__name__}, and not a Failure or None")
+        except Exception as fault:
+            if not self.is_reported:
+                self.is_reported = True
+                telemetry.reader_failed(self.error_class.name, fault)
+            return None
+
+
+@attrs.frozen(eq=False)
+class ErrorClass:
+    """What is known of a class of error before one is read. A registration makes a new one."""
+
+    code: str
+    origin: Origin
+    entries: tuple[Entry, ...] = ()  # to try in turn
+    needs_reading: bool = False  # its class alone does not give its code
+    is_answer: bool = False  # see `built_in.ANSWERS`
+    glance: Callable[[Any], Hashable] | None = None
+
+
+_registered: list[Entry] = []
+
+
+def register_reader(error_class: type[BaseException] | str, reader: Reader) -> None:
+    """Read errors of a class, and of its subclasses, with `reader(error)`, which returns a `Failure` or None.
+
+    The class may be a dotted name, so that nothing is imported. The reader for the nearest class is tried first, and
+    of those for one class the latest. If all return None, the error stays a plain Python one.
+    """
+    if not callable(reader) or inspect.iscoroutinefunction(reader):
+        raise TypeError(f"reader: {values.shown(reader)} is not a plain function from an error to a Failure or None")
+    _registered.append(Entry(_class_named(error_class), reader))
+    about.cache_clear()
+
+
+def _class_named(given: object) -> Pattern:
+    if isinstance(given, type) and issubclass(given, FailureError | BaseExceptionGroup):
+        raise TypeError(f"error_class: a {given.__name__} is read by what it holds, and cannot have a reader")
+    if isinstance(given, str) and not all(part.isidentifier() for part in given.split(".")):
+        raise ValueError(f"error_class: {values.shown(given)} is not a dotted name like 'acme.errors.ApiError'")
+    if not isinstance(given, str) and not (isinstance(given, type) and issubclass(given, BaseException)):
+        raise TypeError(f"error_class: {values.shown(given)} is not an exception class or its dotted name")
+    named = pattern.parse(f"python:{given}" if isinstance(given, str) else given)
+    assert isinstance(named, Pattern)
+    return named
+
+
+@functools.lru_cache(maxsize=1024)
+def about(cls: type) -> ErrorClass:
+    classes = pattern.class_names(cls)
+    if issubclass(cls, BaseExceptionGroup):  # a pattern for `Exception` is about the leaves, not the group
+        classes = tuple(name for name in classes if name not in ("builtins.Exception", "builtins.BaseException"))
+    if issubclass(cls, FailureError | BaseExceptionGroup):
+        return ErrorClass(code_of(cls), Origin(classes), needs_reading=True)
+    # Finding what is installed is slow, and a program whose errors are all Python's own is spared it.
+    known = [*reversed(_registered), *(() if cls.__module__ == "builtins" else (*installed(), *_built_in()))]
+    entries = tuple(entry for name in classes for entry in known if entry.error_class.names_class(name))
+    answer = next((name for name in classes if name in built_in.ANSWERS), None)
+    glance = built_in.ANSWERS[answer] if answer and len(entries) == 1 else None
+    needs_reading = bool(entries) or any(hasattr(cls, name) for name in CARRIERS)
+    return ErrorClass(code_of(cls), Origin(classes), entries, needs_reading, answer is not None, glance)
+
+
+@functools.cache
+def _built_in() -> tuple[Entry, ...]:
+    return tuple(Entry(_class_named(name), f"holdoff.readers.{path}") for name, path in built_in.READERS.items())
+
+
+@functools.cache
+def installed() -> tuple[Entry, ...]:
+    return tuple(_entry_points())
+
+
+def _entry_points() -> Iterator[Entry]:
+    try:
+        from importlib.metadata import entry_points
+
+        points = entry_points(group=GROUP)
+    except Exception as fault:  # one package's damaged metadata must not take the place of the caller's error
+        telemetry.reader_failed(f"the entry points of {GROUP}", fault)
+        return
+    for point in points:
+        try:
+            if "." not in point.name or point.name.startswith("builtins."):
+                raise ValueError("an entry point's name is that of a package's error class, like 'acme.ApiError'")
+            yield Entry(_class_named(point.name), f"{point.module}:{point.attr}")
+        except Exception as fault:
+            telemetry.reader_failed(point.name, fault)
+
+
+def declared_namespaces() -> set[str]:
+    """What the readers of other packages say that they give, in an attribute `namespaces`. It imports them all."""
+    found: set[str] = set()
+    for entry in (*_registered, *installed()):
+        try:
+            found.update(map(values.fold, values.listed(getattr(entry.load(), "namespaces", ()))))
+        except Exception as fault:
+            telemetry.reader_failed(entry.error_class.name, fault)
+    return found

@@ -1,0 +1,36 @@
+"""Errors of psycopg, psycopg2 and asyncpg, by their SQLSTATE, also under SQLAlchemy."""
+
+import re
+from typing import Any
+
+from holdoff.core.failure import Failure
+from holdoff.readers.plain import first_of, text_of
+
+# libpq gives no SQLSTATE while it connects, or when the connection is lost, where asyncpg has one or an OSError.
+_WITHOUT_STATE = {
+    "sqlstate:57P03": r"FATAL:\s+the database system is",
+    "sqlstate:53300": r"FATAL:\s+(sorry, too many clients|too many connections|remaining connection slots)",
+    "network:broken": r"closed the connection unexpectedly|connection (has been closed|is lost)|SSL SYSCALL|"
+    r"could not (receive|send) data",
+    "network:certificate": r"certificate verify failed|server certificate for",
+    "network:lookup": r"could not translate host name|failed to resolve host",
+    "network:refused": r"Connection refused",
+    "network:unreachable": r"No route to host|Network is unreachable",
+    "network:timeout": r"timeout expired|Connection timed out",
+}
+
+
+def read_driver_error(error: Any) -> Failure | None:
+    # The detail that follows the first line quotes the row's values.
+    state, text = first_of(error, "sqlstate", "pgcode"), text_of(error)
+    message = text.partition("\n")[0]
+    if isinstance(state, str) and re.fullmatch(r"[0-9A-Z]{5}", state):
+        return Failure(f"sqlstate:{state}", message)
+    if not any(base.__name__ == "OperationalError" for base in type(error).__mro__):
+        return None
+    return next((Failure(code, message) for code, signs in _WITHOUT_STATE.items() if re.search(signs, text)), None)
+
+
+def read_sqlalchemy_error(error: Any) -> Failure | None:
+    """Its own text is left out, since that has the statement's parameters."""
+    return read_driver_error(error.orig)

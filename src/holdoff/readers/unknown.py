@@ -1,0 +1,28 @@
+"""The error of a client that has no reader, if it plainly carries an HTTP response."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from holdoff.core.failure import Failure
+from holdoff.readers.http import answer, message_of
+from holdoff.readers.plain import first_of, text_of
+
+CARRIERS = frozenset({"response", "resp", "headers"})  # an error that has none of these is not looked at
+
+
+def read_carried_response(error: BaseException) -> Failure | None:
+    """A status alone is not enough, since `status` means many things. It must be an error's, and come with headers."""
+    try:
+        for response in (first_of(error, "response", "resp"), error):
+            status, headers = first_of(response, "status_code", "status"), _headers_of(response)
+            if isinstance(status, int) and 400 <= status < 600 and headers is not None:
+                return answer(status, text_of(error) if response is error else message_of(response), headers)
+    except Exception:
+        pass  # a guess about a stranger's object, so there is nothing to report
+    return None
+
+
+def _headers_of(response: Any) -> Any:
+    headers = response if isinstance(response, Mapping) and not hasattr(response, "headers") else None  # httplib2
+    headers = getattr(response, "headers", headers)
+    return headers if hasattr(headers, "items") else None
