@@ -18,7 +18,8 @@ from holdoff.cli.state_file import read_piped_state, read_state
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("policy", metavar="POLICY", help="a policy of the file, or a shipped one")
     add_config_option(parser)
-    parser.add_argument("--error", metavar="CODE", help="say which pattern matches a code such as http:503, and why")
+    error_help = "say which pattern matches a code such as http:503, and why; its causes may follow, after commas"
+    parser.add_argument("--error", metavar="CODE", help=error_help)
     parser.add_argument("--message", metavar="TEXT", default="", help="the message of that error")
     parser.add_argument(
         "--state", metavar="FILE", help="say how near this record is to each limit; - is standard input"

@@ -9,6 +9,7 @@ from holdoff.analysis.check.adversary import Adversary
 from holdoff.analysis.check.caps import least_wait, most_retries
 from holdoff.analysis.check.packing import Cap
 from holdoff.analysis.check.report import Note, quoted
+from holdoff.analysis.unread import why_unread
 from holdoff.analysis.words import counted
 from holdoff.core.backoff import Delay, wait_range, yields_to_hints
 from holdoff.core.classify import CLEAN_EXIT, ENDING, matcher_of
@@ -27,6 +28,7 @@ def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries
             yield Note("idle_rule", rule.name, f"`{rule.name}` can never fire: {reason}.")
     yield from _timeouts(policy, adversary)
     yield from _dead_patterns(policy, adversary)
+    yield from _unread_codes(policy)
     for kind in adversary.kinds:
         if adversary.is_known(kind) and (reason := _why_no_delay(adversary, kind)):
             brake = " Only the limiter slows it." if "limiter" in policy.gates else ""
@@ -92,6 +94,13 @@ def _dead_patterns(policy: Policy, adversary: Adversary) -> Iterator[Note]:
         else:
             continue
         yield Note("dead_pattern", str(pattern), f"The pattern '{pattern}' of kind {kind} can never match: {reason}.")
+
+
+def _unread_codes(policy: Policy) -> Iterator[Note]:
+    for pattern in matcher_of(policy.classify).patterns:
+        if reason := why_unread(pattern.namespace, pattern.name):
+            text = f"The pattern '{pattern}' matches only a Failure that your own code makes: {reason}."
+            yield Note("unread_code", str(pattern), text)
 
 
 def _why_no_delay(adversary: Adversary, kind: str) -> str | None:

@@ -56,6 +56,8 @@ def _fitting(pattern: Pattern, spare: range) -> Iterator[Failure]:
 
 def _names(pattern: Pattern, spare: range) -> Iterable[str]:
     namespace, name = pattern.namespace, pattern.name
+    if pattern.specificity is Specificity.STATUS_CLASS and namespace == "sqlstate":
+        return (f"{name[:2]}{number:03}" for number in spare)
     if pattern.specificity is Specificity.STATUS_CLASS:
         return [status for status in _STATUSES if status[0] == name[0]]
     if pattern.specificity is Specificity.CLASS:
@@ -68,4 +70,6 @@ def _names(pattern: Pattern, spare: range) -> Iterable[str]:
     if namespace in _CLOSED_NAMES:
         return _CLOSED_NAMES[namespace]
     others = (f"Other{number}" for number in spare)
+    if namespace == "network":
+        return itertools.chain(codes.NETWORK, others)
     return itertools.chain(others, ["BaseException"]) if namespace == "python" else others

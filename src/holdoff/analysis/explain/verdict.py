@@ -3,8 +3,9 @@
 import attrs
 
 from holdoff.analysis.explain.settings import pattern_source, pattern_text
+from holdoff.analysis.unread import why_unread
 from holdoff.config.definition import Definition
-from holdoff.core import codes, pattern, values
+from holdoff.core import codes, network, pattern, values
 from holdoff.core.classify import is_plain_success, matcher_of
 from holdoff.core.decision import DONE, RETRY
 from holdoff.core.events import Failed
@@ -56,11 +57,19 @@ def failure_of(error: str | Failure | BaseException, message: str) -> Failure:
         raise TypeError(f"error: {values.shown(error)} is not a code, a Failure or an exception")
     if "~" in error:
         raise ValueError(f"{values.shown(error)} is a pattern; give the code alone, and the message apart")
-    namespace, name = codes.parse(error)
+    outermost, *causes = map(_one_code, error.split(","))
+    cause = None
+    for code in reversed(causes):
+        cause = Failure(code, cause=cause)
+    return Failure(outermost, message, cause=cause)
+
+
+def _one_code(written: str) -> str:
+    namespace, name = codes.parse(written)
     codes.refuse_misspelt(namespace, name)
     if "*" in name or Pattern(namespace, name).specificity is Specificity.STATUS_CLASS:
-        raise ValueError(f"{values.shown(error)} is a pattern; give one code, such as http:503")
-    return Failure(f"{namespace}:{name}", message)
+        raise ValueError(f"{values.shown(written)} is a pattern; give one code, such as http:503")
+    return f"{namespace}:{name}"
 
 
 def verdict_on(failure: Failure, policy: Policy, defined: Definition | None) -> Verdict:
@@ -96,11 +105,15 @@ def _reason(match: Match, link: Failure, failure: Failure) -> str:
         reasons.append(_HOW_IT_FITS[found.specificity].format(namespace=found.namespace) + contains)
     elif found is not None:
         reasons.append("it returned true, and predicates are tried before patterns")
-    if link is not failure:
+    if not any(link is each for each in failure.chain()) and (fault := network.fault_in(failure)):
+        reasons.append(f"{fault.told_by.code} is read as {link.code}")
+    elif link is not failure:
         reasons.append(f"the deciding link is {link.code}")
     if match.reason:
         reasons.append(match.reason)
     namespace, _, name = link.code.partition(":")
     if namespace == "python" and origin_of(link) is None and not pattern.classes_named(name)[0].startswith("builtins."):
         reasons.append("a name does not tell a class's bases, and a pattern for one of those may match the real error")
+    if origin_of(link) is None and (unread := why_unread(namespace, name)):
+        reasons.append(unread)
     return "; ".join(reasons)
