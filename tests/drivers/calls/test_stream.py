@@ -85,6 +85,60 @@ def test_without_positions_every_item_is_progress(server):
     assert (got, why(caught.value).rule) == ([1] * 4, "total")
 
 
+def numbered(item):
+    """A digit is its own position, and a letter has none."""
+    return item if item.isdigit() else None
+
+
+@pytest.mark.parametrize(
+    ("connections", "once"),
+    [
+        (["12c", "cd"], "12cd"),
+        (["12c", "2cd3"], "12cd3"),
+        (["1a2c", "1a2cd"], "1a2cd"),
+        (["1cc", "c", "ccc2c"], "1ccc2c"),
+        (["ab", "ab1"], "ab1"),
+        (["1ab", "bac"], "1abc"),
+        (["1a", "b", "c"], "1abc"),
+        (["1a1a", "aab"], "1aab"),
+    ],
+    ids=["plain", "inclusive", "from the start", "repeats", "leading", "reordered", "no replay", "bookmarks"],
+)
+def test_with_an_identity_each_item_comes_once_though_some_have_no_position(server, connections, once):
+    scripts = [[*items, ConnectionError] for items in connections[:-1]] + [connections[-1]]
+    assert "".join(server.read(scripts, policy(), position=numbered, identity=same)) == once
+
+
+def test_an_identity_needs_no_position(server):
+    assert server.read([[*"aab", ConnectionError], "aaba"], policy(), identity=same) == [*"aaba"]
+
+
+@pytest.mark.parametrize(("options", "given"), [({}, "12ccc"), ({"identity": same}, "12c")], ids=["kept", "dropped"])
+def test_the_replay_of_an_item_with_no_position_is_never_progress(server, options, given):
+    got, connections = [], [[*"12c", ConnectionError], ["c", ConnectionError]]
+    with pytest.raises(ConnectionError) as caught:
+        server.read(connections, policy(ConsecutiveLimit(2), retries=500), got, position=numbered, **options)
+    assert ("".join(got), why(caught.value).rule) == (given, "consecutive")
+
+
+def test_getting_further_past_one_position_is_progress(server):
+    connections = [["1", *"abcde"[:length], ConnectionError] for length in range(5)] + ["2"]
+    assert server.read(connections, policy(ConsecutiveLimit(1), retries=9), position=numbered)[-1] == "2"
+
+
+@pytest.mark.parametrize("healthy_after", [None, 5, 60])
+def test_the_factory_learns_how_long_the_last_connection_lasted(server, healthy_after):
+    connections = [[Pause(7), ConnectionError], [Pause(2), "item", Pause(1), ConnectionError], []]
+    server.read(connections, policy(), healthy_after=healthy_after)
+    assert [resume.failure.ran_for for resume in server.resumes[1:]] == [7, 3]
+
+
+def test_lasting_long_is_no_progress_without_healthy_after(server):
+    with pytest.raises(ConnectionError) as caught:
+        server.read([[Pause(3600), ConnectionError]], policy(ConsecutiveLimit(1)))
+    assert why(caught.value).rule == "consecutive"
+
+
 def test_positions_need_no_order(server):
     assert server.read([["9", ConnectionError], ["10", "9", "7"]], policy(), position=same) == ["9", "10", "7"]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-from collections import OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
@@ -15,8 +14,10 @@ from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import refuse_async_limiter, settle, source_of
 from holdoff.drivers.calls.run import Hook, Options, Run
+from holdoff.drivers.calls.seen import Followers, Positions
 
 T = TypeVar("T")
+Naming = Callable[[Any], Hashable] | None
 
 REMEMBERED_POSITIONS = 100_000
 _ENDED = Failure("stream:ended", "the server closed the stream")
@@ -28,24 +29,23 @@ class Resume:
 
     item: Any = None  # the last one delivered
     position: Any = None  # the last one that was not empty
-    failure: Failure | None = None  # what ended the last connection
+    failure: Failure | None = None  # what ended the last connection; its `ran_for` is how long that lasted
     timeout: float | None = None  # as `Attempt.timeout`
 
 
 class _Reading:
     """One pass over a stream: what has been delivered, and how each connection ends."""
 
-    def __init__(self, run: Run, position: Callable[[Any], Hashable] | None, healthy_after: float | None) -> None:
-        self.run, self._position_of, self._healthy_after = run, position, healthy_after
+    def __init__(self, run: Run, position: Naming, identity: Naming, healthy_after: float | None) -> None:
+        self.run, self._position_of, self._identity_of, self._healthy_after = run, position, identity, healthy_after
         self._item = self._position = None
-        # Positions may be opaque, so a replay is known by having been seen. Numbers also by being old.
-        self._seen: OrderedDict[Hashable, None] = OrderedDict()
-        self._forgotten: float | None = None
+        self._positions, self._followers = Positions(REMEMBERED_POSITIONS), Followers(REMEMBERED_POSITIONS)
         self._failure: Failure | None = None
         self._connected_at: float | None = None
 
     def resume(self) -> Resume:
         self._connected_at = None
+        self._followers.start_at(self._position)
         return Resume(self._item, self._position, self._failure, self.run.timeout)
 
     def connected(self) -> None:
@@ -54,30 +54,32 @@ class _Reading:
         if run.watchdog and patience and self._healthy_after is not None and self._healthy_after <= patience:
             run.watchdog.progress()  # a connection that lives until that time-out is healthy by then
 
-    def is_new(self, item: Any) -> bool:
+    def delivers(self, item: Any) -> bool:
+        """Note an item. False if it is dropped as a replay."""
         position: Any = self._position_of(item) if self._position_of else None
         if position not in (None, "", b""):
-            is_number = isinstance(position, int | float)
-            if position in self._seen or (is_number and self._forgotten is not None and position <= self._forgotten):
+            self._followers.move_to(position)
+            if not self._positions.add(position):
                 return False
-            self._seen[position], self._position = None, position
-            if len(self._seen) > REMEMBERED_POSITIONS:
-                oldest, _ = self._seen.popitem(last=False)
-                if isinstance(oldest, int | float):
-                    self._forgotten = oldest if self._forgotten is None else max(oldest, self._forgotten)
+            self._position = position
+        elif self._identity_of:
+            if not self._followers.add(self._identity_of(item)):
+                return False
+        elif self._position_of and not self._followers.add(None):
+            self._item = item  # only its place says that it is a replay, which is too little to drop it for
+            return True
         self._item = item
         self.run.made_progress()
         return True
 
     def broke(self, error: BaseException) -> None:
-        ran_for = None
-        if self._healthy_after is not None and self._connected_at is not None:
-            uptime = clock.current.now() - self._connected_at
-            if uptime >= self._healthy_after:
-                ran_for = uptime
-                self.run.made_progress()
-        self.run.raised(error, ran_for)
-        self._failure = self.run.state.failure
+        uptime = None if self._connected_at is None else clock.current.now() - self._connected_at
+        is_healthy = uptime is not None and self._healthy_after is not None and uptime >= self._healthy_after
+        if is_healthy:
+            self.run.made_progress()
+        self.run.raised(error, uptime if is_healthy else None)  # the step takes any `ran_for` as progress
+        failure = self.run.state.failure
+        self._failure = attrs.evolve(failure, ran_for=uptime) if failure and uptime else failure
 
     def ended(self) -> None:
         named = matcher_of(self.run.policy.classify).match(_ENDED)[0].pattern
@@ -113,7 +115,7 @@ class Stream(Generic[T]):
                     except BaseException as error:
                         reading.broke(error)
                         break
-                    if reading.is_new(item):
+                    if reading.delivers(item):
                         yield item
                 _hang_up(items, source)
                 source = items = None
@@ -146,7 +148,7 @@ class Stream(Generic[T]):
                         break
                     if run.watchdog is not None:
                         run.watchdog.release()  # the consumer's code must never be cancelled
-                    if reading.is_new(item):
+                    if reading.delivers(item):
                         yield item
                 await _hang_up_async(items, source)
                 source = items = None
@@ -179,6 +181,7 @@ def stream(
     policy: PolicySource,
     *,
     position: Callable[[T], Hashable] | None = None,
+    identity: Callable[[T], Hashable] | None = None,
     healthy_after: values.Duration | None = None,
     on_retry: Hook | None = None,
     on_give_up: Hook | None = None,
@@ -186,12 +189,12 @@ def stream(
 ) -> Stream[T]:
     """Iterate what `factory(resume)` returns, and call it again whenever that breaks.
 
-    A new item is progress. With `position`, an item whose position has been seen is dropped. With
-    `healthy_after`, a quiet connection that stayed up that long has made progress. A clean end ends the
-    stream, unless the policy names `stream:ended`.
+    A new item is progress. With `position`, an item whose position has been seen is dropped. With `identity`, so is
+    the replay of an item that has no position. With `healthy_after`, a quiet connection that stayed up that long has
+    made progress. A clean end ends the stream, unless the policy names `stream:ended`.
     """
     if not callable(factory):
         raise TypeError("stream needs a function that opens the stream, such as lambda resume: stub.Watch(...)")
     source, options = source_of(policy), Options(on_retry, on_give_up)
     healthy = values.named("healthy_after", values.optional_duration)(healthy_after)
-    return Stream(factory, lambda: _Reading(Run(source, options, group=group), position, healthy))
+    return Stream(factory, lambda: _Reading(Run(source, options, group=group), position, identity, healthy))
