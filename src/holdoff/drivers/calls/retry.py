@@ -6,7 +6,7 @@ wait or a failure. They reach shared objects through modules, since cloudpickle 
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 from holdoff import clock, marks
@@ -16,6 +16,7 @@ from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, plan_of
 from holdoff.drivers import hosts
 from holdoff.drivers.arguments import refuse_async_limiter, source_of
+from holdoff.drivers.calls import inputs
 from holdoff.drivers.calls.functions import (
     Arguments,
     Function,
@@ -24,6 +25,7 @@ from holdoff.drivers.calls.functions import (
     call_without_blocking_a_loop,
     go_on_async,
 )
+from holdoff.drivers.calls.managers import around_entering
 from holdoff.drivers.calls.run import Hook, Options, Run
 from holdoff.engine.admission import SUCCESS, Admission
 from holdoff.gates.protocol import Refusal, Wait
@@ -42,6 +44,7 @@ def retry(
     on_retry: Hook | None = None,
     on_give_up: Hook | None = None,
     group: Callable[..., Hashable] | None = None,
+    rewind: bool = True,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Decorate a function, or anything that returns an awaitable, so that it is retried under a policy.
 
@@ -51,6 +54,9 @@ def retry(
     `read_result(value)` says whether a returned value is a failure: a `Failure`, True, or else None or False.
     `recover(error)` gives the value for a failure classed `success`. The hooks get the error or value, and the
     `Decision`. `group` gets the call's arguments, and names its group for a concurrency limit.
+
+    A file among the arguments is rewound for a retry. If one cannot be, or an iterator may have been read, the call
+    gives up by rule `body_consumed`. `rewind=False` leaves both to the function.
     """
     if callable(policy):
         raise TypeError("say what to retry: @retry(policy), or @retry(on=ConnectionError)")
@@ -73,12 +79,13 @@ def retry(
         if not callable(function):
             raise TypeError(f"{type(function).__name__} is not callable; give retry the function, not its result")
         if _is(function, inspect.isgeneratorfunction) or _is(function, inspect.isasyncgenfunction):
-            raise TypeError("retry cannot see the errors of a generator function; use holdoff.stream")
-        calls = _Calls(source, options, getattr(function, "__qualname__", None), group)
-        wrap = _wrap_async if _is_async(function) else _wrap_sync
+            cure = "use holdoff.stream, or put retry above @contextmanager"
+            raise TypeError(f"retry cannot see the errors of a generator function; {cure}")
+        calls = _Calls(source, options, function, group, rewind)
+        wrapper = around_entering(function, calls.wrap_entering) or calls.wrap(function)
         # A callable object's attributes are its own state, and are not copied.
         updated = ("__dict__",) if inspect.isroutine(function) else ()
-        return functools.update_wrapper(wrap(function, calls), function, updated=updated)
+        return functools.update_wrapper(wrapper, function, updated=updated)
 
     return decorate
 
@@ -86,14 +93,34 @@ def retry(
 class _Calls:
     """What all calls of one decorated function share."""
 
-    def __init__(self, source: PolicySource, options: Options, name: str | None, group: Function | None) -> None:
-        self.source, self.options, self.name, self.group = source, options, name, group
+    def __init__(
+        self, source: PolicySource, options: Options, function: Function, group: Function | None, rewind: bool
+    ) -> None:
+        self.source, self.options, self.group, self.rewind = source, options, group, rewind
+        self.name: str | None = getattr(function, "__qualname__", None)
+        self.bound = _bound_arguments(function)
+        self.is_method = _takes_self(function)
+
+    def wrap(self, function: Function) -> Function:
+        return (_wrap_async if _is_async(function) else _wrap_sync)(function, self)
+
+    def wrap_entering(self, enter: Function) -> Function:
+        return _wrap_async(enter, self) if _is_async(enter) else _wrap_sync(enter, self, is_sync=True)
+
+    def inputs_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inputs.Inputs | None:
+        if not self.rewind:
+            return None
+        # A method's own object is not its input, even if that is a file.
+        return inputs.find(self, [*(args[1:] if self.is_method else args), *kwargs.values(), *self.bound])
 
     def may_have_deadline(self) -> bool:
         return self.source is not self.source.current or plan_of(self.source.current).has_deadline
 
-    def new_run(self, arguments: Arguments) -> Run:
-        return Run(self.source, self.options, self.name, self.group and self.group(*arguments[0], **arguments[1]))
+    def new_run(self, arguments: Arguments, given: inputs.Inputs | None = None) -> Run:
+        run = Run(self.source, self.options, self.name, self.group and self.group(*arguments[0], **arguments[1]))
+        if given is not None:
+            run.veto = given.rewind
+        return run
 
     def after_short_cut(
         self,
@@ -110,12 +137,18 @@ class _Calls:
 
 
 def _wrap_async(function: Function, calls: _Calls) -> Function:
-    source, timed = calls.source, calls.may_have_deadline()
+    source, timed, bound = calls.source, calls.may_have_deadline(), calls.bound
     quick: Policy | None = None  # the policy, once it is known to allow the short cut
     bare = False  # and once it is known never to change, and to have no gates
 
     async def retrying(*args: Any, **kwargs: Any) -> Any:
         nonlocal quick, bare
+        for value in (*args, *kwargs.values(), *bound) if kwargs or bound else args:
+            if type(value) not in inputs.PLAIN:
+                if (given := calls.inputs_of(args, kwargs)) is None:
+                    break
+                with given:
+                    return await call_async(calls.new_run((args, kwargs), given), function, (args, kwargs))
         began, last_mark, admission = clock.current.now() if timed else None, marks.latest, None
         try:
             if not bare:
@@ -150,15 +183,22 @@ def _wrap_async(function: Function, calls: _Calls) -> Function:
     return retrying
 
 
-def _wrap_sync(function: Function, calls: _Calls) -> Function:
-    source, timed = calls.source, calls.may_have_deadline()
+def _wrap_sync(function: Function, calls: _Calls, is_sync: bool = False) -> Function:
+    source, timed, bound = calls.source, calls.may_have_deadline(), calls.bound
     refuse_async_limiter(source.current)
     quick: Policy | None = None  # the policy, once it is known to allow the short cut
-    plain_type: type | None = None  # of the last result that was not awaitable
+    plain_type: type | None = object if is_sync else None  # of the last result that was not awaitable
     as_async: Function | None = None  # once one was
 
     def retrying(*args: Any, **kwargs: Any) -> Any:
         nonlocal quick, plain_type
+        for value in (*args, *kwargs.values(), *bound) if kwargs or bound else args:
+            if type(value) not in inputs.PLAIN:
+                if as_async is not None or (given := calls.inputs_of(args, kwargs)) is None:
+                    break
+                with given:
+                    value = drive(calls.new_run((args, kwargs), given), (args, kwargs))
+                return _using(given, value) if inspect.iscoroutine(value) else value
         policy: Any = source if source is quick else source.current
         if policy is not quick:
             if as_async is not None:
@@ -212,6 +252,24 @@ def _wrap_sync(function: Function, calls: _Calls) -> Function:
         return result
 
     return retrying
+
+
+async def _using(given: inputs.Inputs, rest: Awaitable[Any]) -> Any:
+    with given:
+        return await rest
+
+
+def _bound_arguments(function: Any) -> tuple[Any, ...]:
+    """Those that a partial passes on, if they may hold a file."""
+    if not isinstance(function, functools.partial):
+        return ()
+    given = *function.args, *function.keywords.values(), *_bound_arguments(function.func)
+    return tuple(value for value in given if type(value) not in inputs.PLAIN)
+
+
+def _takes_self(function: Any) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
+    return code is not None and code.co_varnames[:1] == ("self",)
 
 
 def _is(function: Any, test: Callable[[Any], bool]) -> bool:

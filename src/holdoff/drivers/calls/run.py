@@ -59,7 +59,8 @@ class Run(Execution):
         self.last_mark = 0  # `marks.latest` when the attempt began
         self.watchdog: Watchdog | None = None
         self.stop: Stop | None = None  # ends a sync run's waits
-        # For adapters: given the error or value, the name of the reason why this work cannot be sent again.
+        # Given the error or value, the name of the reason why this work cannot be sent again.
+        # It is asked after a failure, and again after the backoff, in which a client may yet close a file.
         self.veto: Callable[[Any], str | None] | None = None
         self._announced = False
         self._ambient = sys.exception()  # what the caller was already handling
@@ -76,6 +77,8 @@ class Run(Execution):
                     delay = self._backoff_left()
                 if delay:
                     (self.stop or clock.current).sleep(delay)
+                if self.veto is not None:
+                    self._apply_veto(self.veto)
             elif step is FINISHED:
                 if self.decision is not SUCCEEDED:
                     refuse_awaitable(self.announce())
@@ -95,6 +98,8 @@ class Run(Execution):
                     delay = self._backoff_left()
                 if delay or not self.number % _YIELD_EVERY:
                     await clock.current.sleep_async(delay)
+                if self.veto is not None:
+                    self._apply_veto(self.veto)
             elif step is FINISHED:
                 if (announced := self.announce()) is not None:
                     await settle(announced)

@@ -1,0 +1,327 @@
+"""A retry gets the files and iterators among its arguments as the first attempt got them, or is not made."""
+
+import asyncio
+import contextlib
+import functools
+import gzip
+import io
+import itertools
+import os
+import sqlite3
+import tempfile
+import urllib.request
+from unittest import mock
+
+import aiohttp
+import anyio
+import httpx
+import pytest
+import requests
+
+import holdoff
+from holdoff import retry, why
+from tests.servers.relay import refusing_port
+from tests.support import policy
+
+WEB = policy(holdoff.Classify(transient=["http:503", OSError]), wait=0)
+put = retry(WEB, read_result=holdoff.read_response)(requests.put)
+
+
+@pytest.fixture
+def path(tmp_path):
+    (path := tmp_path / "report").write_bytes(b"header contents")
+    return path
+
+
+@pytest.fixture
+def file(path):
+    """Open, and past its header."""
+    with path.open("rb") as file:
+        file.read(7)
+        yield file
+
+
+@pytest.fixture(params=["sync", "async", "lambda", "gated", "timed"])
+def fail_once(request, clock):
+    """Calls `use` on the arguments in an attempt that then fails, and in the retry. Returns what each use gave."""
+
+    def fail_once(use, *args, options=None, **kwargs):
+        results = []
+
+        def work(*args, **kwargs):
+            results.append(use(*args, **kwargs))
+            if len(results) == 1:
+                raise ConnectionError
+
+        async def work_async(*args, **kwargs):
+            work(*args, **kwargs)
+
+        async def main(function):
+            await function(*args, **kwargs)
+
+        gates = [holdoff.ConcurrencyLimit(1)] if request.param == "gated" else []
+        under = policy(*gates, attempt_timeout=9 if request.param == "timed" else None)
+        decorate = retry(under, **options or {})
+        if request.param in ("sync", "gated"):
+            decorate(work)(*args, **kwargs)
+        else:
+            clock.run(
+                main(decorate((lambda *a, **k: work_async(*a, **k)) if request.param == "lambda" else work_async))
+            )
+        return results
+
+    return fail_once
+
+
+def rule_of(action, *args, **kwargs):
+    with pytest.raises(ConnectionError) as caught:
+        action(*args, **kwargs)
+    assert why(caught.value).attempts == 1
+    return why(caught.value).rule
+
+
+def read(file):
+    return file.read()
+
+
+def test_requests_sends_the_same_body_again(web, file):
+    web.answer(503, 200)
+    assert put(web.url, data=file).status_code == 200
+    assert [seen.body for seen in web.requests] == [b"contents"] * 2
+
+
+@pytest.mark.parametrize(
+    "files",
+    [lambda f: {"a": f}, lambda f: {"a": ("name", f, "text/plain")}, lambda f: [("a", ("name", f))]],
+    ids=["dict", "dict of tuples", "list of pairs"],
+)
+def test_requests_sends_the_same_files_again(web, file, files):
+    web.answer(503, 200)
+    put(web.url, files=files(file))
+    assert [b"\r\n\r\ncontents\r\n" in seen.body for seen in web.requests] == [True, True]
+
+
+@pytest.mark.parametrize("client", ["partial", "requests", "httpx", "urllib"])
+def test_a_file_is_found_in_a_partial_and_in_a_request(web, path, client):
+    web.answer(503, 200)
+    decorate = retry(WEB, read_result=holdoff.read_response)
+    with path.open("rb") as file, requests.Session() as session, httpx.Client(verify=False) as other:
+        if client == "partial":
+            decorate(functools.partial(requests.put, data=file))(web.url)
+        elif client == "requests":
+            decorate(session.send)(requests.Request("PUT", web.url, data=file).prepare())
+        elif client == "httpx":
+            decorate(other.send)(other.build_request("PUT", web.url, content=file))
+        else:
+            decorate(urllib.request.urlopen)(urllib.request.Request(web.url, file, method="PUT")).close()
+    assert [seen.body for seen in web.requests] == [b"header contents"] * 2
+
+
+def test_a_generator_that_was_sent_gives_the_caller_the_failed_response_and_says_why(web, caplog):
+    web.answer(503, 200)
+    assert put(web.url, data=(part for part in [b"a", b"b"])).status_code == 503
+    assert [seen.body for seen in web.requests] == [b"ab"]
+    assert "gave up by rule body_consumed" in caplog.text
+
+
+def test_a_generator_is_retried_while_no_connection_is_made():
+    with refusing_port() as port, pytest.raises(requests.ConnectionError) as caught:
+        put(f"http://127.0.0.1:{port}/", data=(part for part in [b"a"]))
+    assert (why(caught.value).rule, why(caught.value).attempts) == ("total", 4)
+
+
+@pytest.mark.parametrize("as_form", [False, True])
+def test_aiohttp_closes_the_file_and_so_ends_the_call(web, file, as_form):
+    async def until_closed(*_):  # it does that in a thread, at any time after the request
+        while not file.closed:
+            await asyncio.sleep(0.001)
+
+    async def main():
+        hooks = {"on_retry": until_closed, "on_give_up": lambda _, decision: rules.append(decision.rule)}
+        async with aiohttp.ClientSession() as session, asyncio.timeout(30):
+            send = retry(WEB, read_result=holdoff.read_response, **hooks)(session.put)
+            return (await send(web.url, data=aiohttp.FormData({"a": file}) if as_form else file)).status
+
+    rules = []
+    web.answer(503, 200)
+    assert (asyncio.run(main()), rules, len(web.requests)) == (503, ["body_consumed"], 1)
+
+
+def test_what_happens_to_a_file_during_the_wait_counts_too(fail_once, file):
+    assert fail_once(read, file, options={"on_retry": lambda *_: file.read(3)}) == [b"contents"] * 2
+    assert rule_of(fail_once, read, file, options={"on_retry": lambda *_: file.close()}) == "body_consumed"
+
+
+def test_a_file_goes_back_to_where_the_call_found_it(fail_once, file):
+    assert fail_once(read, file) == [b"contents"] * 2
+    file.seek(10)
+    assert fail_once(read, file=file) == [b"tents"] * 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [io.BytesIO, tempfile.TemporaryFile, tempfile.NamedTemporaryFile, tempfile.SpooledTemporaryFile],
+)
+def test_files_that_could_also_be_written_are_rewound_and_kept_whole(fail_once, make):
+    with make() as file:
+        file.write(b"contents")
+        file.seek(3)
+        assert fail_once(read, file) == [b"tents"] * 2
+
+
+def test_text_is_rewound_even_after_it_was_iterated(fail_once, path):
+    with path.open() as file:
+        assert fail_once(next, file) == ["header contents"] * 2
+    assert fail_once(read, io.StringIO("text")) == ["text"] * 2
+
+
+def test_an_async_wrapper_is_seen_through(fail_once, file):
+    assert fail_once(lambda wrapper: wrapper.wrapped.read(), anyio.wrap_file(file)) == [b"contents"] * 2
+
+
+@pytest.mark.parametrize("mode", ["wb", "w+b"])
+def test_a_download_starts_again_with_nothing_left_of_the_last(fail_once, path, mode):
+    answers = [b"a long error page", b"whole"]
+    with path.open(mode) as out:
+        out.write(b"kept ")
+        fail_once(lambda out: out.write(answers.pop(0)), out)
+    assert path.read_bytes() == b"kept whole"
+
+
+def test_writing_inside_a_file_cuts_nothing_off(fail_once, path):
+    with path.open("r+b") as out:
+        fail_once(lambda out: out.write(b"HEADER"), out)
+    assert path.read_bytes() == b"HEADER contents"
+
+
+def test_a_compressed_file_cannot_be_written_again(fail_once, path):
+    with gzip.open(path, "wb") as out:
+        assert rule_of(fail_once, lambda out: out.write(b"part"), out) == "body_consumed"
+
+
+@pytest.mark.parametrize(("mode", "line"), [("w", "try "), ("w+", "try "), ("ab", b"try ")])
+def test_a_log_keeps_the_lines_of_every_attempt(fail_once, tmp_path, mode, line):
+    with (tmp_path / "log").open(mode) as log:
+        fail_once(lambda log: log.write(line), log)
+    assert (tmp_path / "log").read_text() == "try try "
+
+
+def test_an_output_that_cannot_seek_stops_no_retry(fail_once):
+    reading, writing = os.pipe()
+    with open(reading, "rb") as pipe, open(os.devnull, "wb") as nowhere:
+        with open(writing, "wb") as out:
+            fail_once(lambda *outs: [out.write(b"try ") for out in outs], out, nowhere)
+        assert pipe.read() == b"try try "
+
+
+class Body:
+    def read(self, size=-1):
+        return b"once"
+
+
+async def parts():
+    yield b"once"
+
+
+def drain(source):
+    if hasattr(source, "__anext__"):
+        with contextlib.suppress(StopIteration):
+            anext(source).send(None)
+        return None
+    return source.read() if hasattr(source, "read") else next(source)
+
+
+@pytest.mark.parametrize("make", [lambda: (c for c in "ab"), lambda: iter("ab"), lambda: map(str, "ab"), parts, Body])
+def test_what_can_be_read_only_once_is_never_given_to_a_retry(fail_once, make):
+    assert rule_of(fail_once, drain, make()) == "body_consumed"
+
+
+@pytest.mark.parametrize("make", [lambda: (c for c in "ab"), lambda: iter("ab"), parts])
+def test_an_iterator_that_is_plainly_unread_stops_no_retry(fail_once, make):
+    assert fail_once(bool, make()) == [True, True]
+
+
+def test_a_pipe_and_a_file_that_the_attempt_closed_end_the_call(fail_once, file):
+    reading, writing = os.pipe()
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        assert rule_of(fail_once, read, pipe) == "body_consumed"
+    assert rule_of(fail_once, lambda file: file.close(), file) == "body_consumed"
+
+
+def test_what_only_looks_like_an_input_is_left_alone(fail_once):
+    class Store:
+        def read(self, key): ...
+
+    def use(cursor, numbers, hosts, store, double):
+        return cursor.execute("select 1").fetchone(), next(numbers), next(hosts)
+
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        given = database.cursor(), itertools.count(), itertools.cycle("ab"), Store(), (double := mock.MagicMock())
+        assert fail_once(use, *given) == [((1,), 0, "a"), ((1,), 1, "b")]
+    assert double.mock_calls == []
+
+
+def test_a_file_may_retry_its_own_methods(clock):
+    class Remote(io.BytesIO):
+        @retry(policy())
+        def skip_to(self, position):
+            self.read(1)
+            if self.tell() < position:
+                raise ConnectionError
+
+    (remote := Remote(b"contents")).skip_to(3)
+    assert remote.read() == b"tents"
+
+
+def test_rewind_false_leaves_it_all_to_the_function(fail_once):
+    given = io.BytesIO(b"ab"), iter("ab")
+    results = fail_once(lambda file, letters: (file.read(1), next(letters)), *given, options={"rewind": False})
+    assert results == [(b"a", "a"), (b"b", "b")]
+
+
+def test_every_file_of_a_long_list_is_rewound(fail_once):
+    files = [("part", ("name", io.BytesIO(b"x"))) for _ in range(500)]
+    assert fail_once(lambda files: b"".join(file.read() for _, (_, file) in files), files) == [b"x" * 500] * 2
+
+
+def test_a_file_that_is_buried_in_a_large_argument_is_never_sent_short(fail_once):
+    fields = {**dict.fromkeys(range(500)), "file": io.BytesIO(b"contents")}
+    fields["itself"] = fields
+    assert fail_once(len, fields) == [502, 502]
+    assert rule_of(fail_once, lambda fields: fields["file"].read(), fields) == "body_consumed"
+
+
+@pytest.mark.parametrize("is_plain", [False, True], ids=["async def", "lambda"])
+def test_calls_that_share_a_file_do_not_undo_each_others_work(clock, is_plain):
+    failures, out = [ConnectionError], io.BytesIO()
+
+    async def fetch(out, offset, part):
+        await asyncio.sleep(9 - offset)
+        if offset == 0 and failures:
+            raise failures.pop()
+        out.seek(offset)
+        out.write(part)
+
+    async def main():
+        retrying = retry(policy())((lambda *args: fetch(*args)) if is_plain else fetch)
+        await asyncio.gather(retrying(out, 0, b"ab"), retrying(out, 2, b"cd"))
+
+    clock.run(main())
+    assert out.getvalue() == b"abcd"
+
+
+def test_a_call_that_has_ended_shares_its_file_with_no_later_one(clock, file):
+    got, kept = [], []
+
+    @retry(policy(retries=1))
+    def send(file):
+        got.append(file.read())
+        raise ConnectionError
+
+    for _ in range(2):
+        file.seek(7)
+        with pytest.raises(ConnectionError) as caught:
+            send(file)
+        kept.append(caught)  # and with it the call's frames
+    assert got == [b"contents"] * 4
