@@ -34,6 +34,7 @@ class Definition:
     custom_kinds: set[str] = attrs.Factory(set)
     rule_layers: dict[str, tuple[type[Rule] | None, list[Entry]]] = attrs.Factory(dict)  # by folded name
     gate_layers: dict[str, list[Entry]] = attrs.Factory(dict)  # by folded key: a name, or an inline table's layers
+    layer_count: int = 0
     # Filled by `build`.
     rules: dict[str, Part] = attrs.Factory(dict)
     gates: dict[str, Part] = attrs.Factory(dict)
@@ -49,12 +50,14 @@ class Definition:
             set(self.custom_kinds),
             {rule: (cls, list(layers)) for rule, (cls, layers) in self.rule_layers.items()},
             {key: list(layers) for key, layers in self.gate_layers.items()},
+            self.layer_count,
         )
 
     def add_layer(self, entries: list[Entry]) -> None:
         """Lay entries over those so far. Each stands at one of the policy's keys."""
         lists: list[tuple[str, Entry]] | None = None
-        for entry in entries:
+        self.layer_count += 1
+        for entry in (attrs.evolve(each, layer=self.layer_count) for each in entries):
             key = entry.known_key(KEYS)
             if key in OPTIONS:
                 _option(key, entry)

@@ -24,6 +24,7 @@ class Entry:
     origin: str  # a file or a variable
     is_variable: bool = False
     depth: int = 0  # how much of the path has been understood
+    layer: int = 0  # of its policy's layers; the higher is stronger
 
     @property
     def place(self) -> str:

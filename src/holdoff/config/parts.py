@@ -9,6 +9,7 @@ import attrs
 from holdoff.config import annotations, plugins
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.core import values
+from holdoff.core.backoff import Backoff
 from holdoff.core.masking import described
 from holdoff.core.rule import Rule
 from holdoff.gates.breaker import CircuitBreaker
@@ -106,7 +107,18 @@ def build_rule(name: str, cls: type[Rule], layers: list[Entry]) -> Part:
     given = _settings(layers, list(fields_of(cls)), extra=("type",))
     if cls.paces and (off := next((entry for _, entry in given if entry.is_unlimited), None)):
         off.refuse('only a limit can be "unlimited"; 0 turns waiting off')
-    return _build(cls, name, given, layers[-1])
+    part = _build(cls, name, given, layers[-1])
+    if _is_capped_by_a_weaker_layer(part):
+        return _build(cls, name, [*given, ("max", part.entries["initial"])], layers[-1])
+    return part
+
+
+def _is_capped_by_a_weaker_layer(part: Part) -> bool:
+    """Whether a backoff's first wait is above a `max` that it inherited, and so would never be waited."""
+    rule, entries = part.value, part.entries
+    if not (isinstance(rule, Backoff) and {"initial", "max"} <= entries.keys()):
+        return False
+    return rule.initial > rule.max and entries["initial"].layer > entries["max"].layer
 
 
 def build_gate(key: str, layers: list[Entry], *, name: str = "", policy: str = "") -> Part:

@@ -7,11 +7,12 @@ import attrs
 from holdoff.analysis.check import samples
 from holdoff.analysis.check.adversary import Adversary
 from holdoff.analysis.check.caps import least_wait, most_retries
+from holdoff.analysis.check.overruled import overruled_settings
 from holdoff.analysis.check.packing import Cap
 from holdoff.analysis.check.report import Note, quoted
 from holdoff.analysis.unread import why_unread
 from holdoff.analysis.words import counted
-from holdoff.core.backoff import Delay, wait_range, yields_to_hints
+from holdoff.core.backoff import Delay, reset_time, wait_range, yields_to_hints
 from holdoff.core.classify import CLEAN_EXIT, ENDING, matcher_of
 from holdoff.core.matcher import INTERRUPT, names_interrupt
 from holdoff.core.policy import Policy
@@ -26,6 +27,7 @@ def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries
     for rule in policy.rules:
         if rule not in adversary.unknown_rules and (reason := _why_idle(adversary, rule, caps, retries)):
             yield Note("idle_rule", rule.name, f"`{rule.name}` can never fire: {reason}.")
+    yield from overruled_settings(policy, adversary)
     yield from _timeouts(policy, adversary)
     yield from _dead_patterns(policy, adversary)
     yield from _unread_codes(policy)
@@ -81,6 +83,9 @@ def _timeouts(policy: Policy, adversary: Adversary) -> Iterator[Note]:
         if isinstance(rule, ConsecutiveLimit) and rule.min_progress > timeout:
             needs = f"it needs {spell(rule.min_progress)} of progress"
             yield Note("timeout", rule.name, f"`{rule.name}` is never reset {where}: {needs}.")
+        elif isinstance(rule, Delay) and (rule.reset_after or 0.0) > timeout:
+            needs = f"its reset_after is {spell(reset_time(rule))}"
+            yield Note("timeout", rule.name, f"`{rule.name}` never starts its waits again {where}: {needs}.")
 
 
 def _dead_patterns(policy: Policy, adversary: Adversary) -> Iterator[Note]:
