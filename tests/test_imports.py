@@ -27,6 +27,10 @@ def race(uses):
 """
 
 NAMES = "race([lambda name=name: getattr(holdoff, name) for name in holdoff.__all__])"
+TESTING = """
+import holdoff.testing as testing
+race([lambda name=name: getattr(testing, name) for name in testing.__all__])
+"""
 
 DRIVERS = """
 def policy(*gates):
@@ -53,7 +57,7 @@ race(2 * [
 """
 
 
-@pytest.mark.parametrize("uses", [NAMES, DRIVERS], ids=["every name", "every driver"])
+@pytest.mark.parametrize("uses", [NAMES, TESTING, DRIVERS], ids=["every name", "holdoff.testing", "every driver"])
 def test_first_use_from_several_threads_at_once_never_raises(uses):
     for _ in range(3):  # a race shows only some of the time
         run_python(RACE + uses)
