@@ -105,6 +105,33 @@ def test_a_bad_line_is_named_and_no_state_is_written(replay, line, message):
     assert complaint.startswith(f"holdoff: trace, line 3: {message}")
 
 
+EVENTS = [json.loads(line) for line in TRACE.splitlines()]
+MISSAVED = {
+    "an array": (json.dumps(EVENTS), "one JSON array"),
+    "an indented array": ("\n" + json.dumps(EVENTS, indent=2), "one JSON array"),
+    "an array in UTF-16": (json.dumps(EVENTS, indent=2).encode("utf-16"), "one JSON array"),
+    "an array longer than a line may be": (json.dumps(EVENTS * 4000), "one JSON array"),
+    "indented objects": (json.dumps(EVENTS[0], indent=2), "if objects are spread over lines"),
+    "commas": (TRACE.replace("\n", ",\n"), "with no commas between them"),
+    "no line ends": (TRACE.replace("\n", ""), "one object on each line"),
+    "Python's quotes": (str(EVENTS[0]), "JSON needs double quotes"),
+    "a no-break space": (TRACE.replace(": ", ":\xa0"), "column 7: found U+00A0 (no-break space)"),
+    "a table": ("at,event\n0,started\n", "each line must be an object"),
+}
+
+
+@pytest.mark.parametrize("form", MISSAVED)
+def test_events_that_are_not_json_lines_are_refused_with_the_cause(replay, form):
+    trace, cause = MISSAVED[form]
+    status, output, complaint = replay(trace)
+    assert (status, output) == (2, "")
+    assert cause in complaint
+
+
+def test_a_trace_with_no_events_gets_a_warning(replay):
+    assert replay("\n") == (0, "", "holdoff: warning: trace has no events\n")
+
+
 def test_state_carries_the_counts_from_one_run_to_the_next(replay):
     output = "".join(replay(line, "--json", "--jitter", "min", "--state", "state")[1] for line in TRACE.splitlines())
     assert (decisions(output), sorted(os.listdir())) == (EXPECTED, ["state", "trace"])

@@ -4,16 +4,19 @@ import functools
 import io
 import json
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
+from holdoff.config.characters import odd_character
 from holdoff.core import codes, failure, values
 from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
 
 MAX_LINE = 2**20
 _FIELDS = frozenset("at event attempt code message where retry_after no_retry ran_for cause".split())  # noqa: SIM905
+_ARRAY = re.compile(r"\s*\[\s*($|[{\]])")
 EVENTS: dict[str, Any] = {cls.__name__.lower(): cls for cls in (Started, Progress, Failed, Succeeded, Aborted)}
 
 
@@ -21,15 +24,23 @@ def read_trace(file: io.BufferedReader, name: str) -> Iterator[tuple[float, Even
     """Each event with its time, in constant memory. A bad line raises `ValueError` with its number."""
     encoding = json.detect_encoding(file.peek(4)[:4])
     lines = io.TextIOWrapper(file, encoding, errors="surrogateescape" if "8" in encoding else "replace")
+    is_first = True
     for number, line in enumerate(iter(lambda: lines.readline(MAX_LINE + 1), ""), 1):
         try:
+            if is_first and _ARRAY.match(line):  # before the length, since a whole array is often on one line
+                raise ValueError(
+                    "this is one JSON array, but a trace has one object on each line; jq -c '.[]' converts it"
+                )
             if len(line) > MAX_LINE:
                 raise ValueError(f"longer than {MAX_LINE} characters")
             if line := line.strip().lstrip("\ufeff"):  # files joined by `cat` have a mark on later lines too
+                is_first = False
                 yield parse_event(_parse_json(line))
         except (ValueError, RecursionError) as error:
             problem = "nested too deeply" if isinstance(error, RecursionError) else error
             raise ValueError(f"{name}, line {number}: {problem}") from None
+    if is_first:
+        warnings.warn(f"{name} has no events", stacklevel=1)
 
 
 def parse_event(record: Any) -> tuple[float, Event]:
@@ -74,7 +85,21 @@ def _parse_json(line: str) -> Any:
     except UnicodeEncodeError:
         raise ValueError("not UTF-8 or UTF-16 text") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"not valid JSON: {error.msg} at column {error.colno}") from None
+        problem = f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+        raise ValueError(f"{problem}: {cause}" if (cause := _cause(line, error)) else problem) from None
+
+
+def _cause(line: str, error: json.JSONDecodeError) -> str | None:
+    """The likely reason, for the ways in which people save events that are not JSON Lines."""
+    if odd := odd_character(line, error.pos):
+        return odd
+    if error.pos == len(line):
+        return "the line ends inside an object; if objects are spread over lines, jq -c . joins each"
+    if error.msg == "Extra data" and line[error.pos] in ",{":
+        return "a trace has one object on each line, with no commas between them"
+    if line[error.pos] == "'":
+        return "JSON needs double quotes"
+    return None if line.startswith("{") else 'each line must be an object, such as {"at": 0, "event": "started"}'
 
 
 _decode = json.JSONDecoder(object_pairs_hook=lambda pairs: {values.fold(key): value for key, value in pairs}).decode

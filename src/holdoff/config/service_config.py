@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from holdoff.config import sources
+from holdoff.config.characters import odd_character
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.core import codes, values
 from holdoff.gates.budget import thousandths
@@ -43,7 +44,8 @@ def parse(content: bytes, origin: str) -> Entry:
     except RecursionError:
         raise ConfigError(f"{origin}: is nested too deeply") from None
     except ValueError as error:
-        raise ConfigError(f"{origin}: is not valid JSON: {error}") from None
+        odd = isinstance(error, json.JSONDecodeError) and odd_character(text, error.pos)
+        raise ConfigError(f"{origin}: is not valid JSON: {error}{f': {odd}' if odd else ''}") from None
     return Entry((), _translate(_chosen(Entry((), document, origin))), origin)
 
 

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
+from holdoff.config.characters import odd_character
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.core import values
 from holdoff.core.gate import ROLES
@@ -59,18 +60,22 @@ def parse_toml(content: bytes, origin: str) -> Entry:
     except RecursionError:
         raise ConfigError(f"{origin}: is nested too deeply") from None
     except ValueError as error:
-        hint = (
-            '; text needs quotes, as in "500ms"'
-            if re.search("Invalid value|after a statement|Unclosed", str(error))
-            else ""
-        )
-        raise ConfigError(f"{origin}: is not valid TOML: {error}{hint}") from None
+        raise ConfigError(f"{origin}: is not valid TOML: {error}{_advice(text, str(error))}") from None
     tool = document.get("tool")
     if isinstance(tool, dict) and "holdoff" in tool:
         return Entry(("tool", "holdoff"), tool["holdoff"], origin, depth=2)
     if Path(origin).name == "pyproject.toml":
         raise ConfigError(f"{origin}: has no [tool.holdoff] table")
     return Entry((), document, origin)
+
+
+def _advice(text: str, error: str) -> str:
+    position = len(text)
+    if place := re.search(r"at line (\d+), column (\d+)\)$", error):  # only the message has it before Python 3.14
+        position = sum(len(line) + 1 for line in text.split("\n")[: int(place[1]) - 1]) + int(place[2]) - 1
+    if odd := odd_character(text, position):
+        return f": {odd}"
+    return '; text needs quotes, as in "500ms"' if re.search("Invalid value|after a statement|Unclosed", error) else ""
 
 
 def read_variables(env: Mapping[str, str]) -> list[Entry]:

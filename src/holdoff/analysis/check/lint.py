@@ -12,6 +12,7 @@ from holdoff.analysis.check.packing import Cap
 from holdoff.analysis.check.report import Note, quoted
 from holdoff.analysis.unread import why_unread
 from holdoff.analysis.words import counted
+from holdoff.config.characters import odd_character
 from holdoff.core.backoff import Delay, reset_time, wait_range, yields_to_hints
 from holdoff.core.classify import CLEAN_EXIT, ENDING, matcher_of
 from holdoff.core.matcher import INTERRUPT, names_interrupt
@@ -31,6 +32,7 @@ def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries
     yield from _timeouts(policy, adversary)
     yield from _dead_patterns(policy, adversary)
     yield from _unread_codes(policy)
+    yield from _invisible_characters(policy)
     for kind in adversary.kinds:
         if adversary.is_known(kind) and (reason := _why_no_delay(adversary, kind)):
             brake = " Only the limiter slows it." if "limiter" in policy.gates else ""
@@ -106,6 +108,14 @@ def _unread_codes(policy: Policy) -> Iterator[Note]:
         if reason := why_unread(pattern.namespace, pattern.name):
             text = f"The pattern '{pattern}' matches only a Failure that your own code makes: {reason}."
             yield Note("unread_code", str(pattern), text)
+
+
+def _invisible_characters(policy: Policy) -> Iterator[Note]:
+    for pattern in map(str, matcher_of(policy.classify).patterns):
+        hidden = (at for at, each in enumerate(pattern) if not each.isascii() and not each.isprintable())
+        if (at := next(hidden, None)) is not None:
+            text = f"The pattern {pattern!r} needs a character that few errors have: {odd_character(pattern, at)}."
+            yield Note("odd_character", pattern, text)
 
 
 def _why_no_delay(adversary: Adversary, kind: str) -> str | None:
