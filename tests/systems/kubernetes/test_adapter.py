@@ -106,6 +106,17 @@ def test_a_save_leaves_the_rest_of_the_status_alone(namespace, replica):
     assert one.run(one.store.read(key))["status"] == {"theirs": 7, "holdoff": {"record": "any text"}}
 
 
+def test_the_status_holds_no_secret_from_a_failure(namespace, replica):
+    def template(owner, attempt):
+        raise ValueError("no spec at https://app:hunter2@specs.invalid/task?key=hunter2")
+
+    key, one = key_of(namespace.add_task("task")), replica(template=template)
+    one.finish(key)
+    status = one.run(one.store.read(key))["status"]["holdoff"]
+    assert "hunter2" not in json.dumps(status)
+    assert "https://app:***@specs.invalid/task?key=***" in status["message"]
+
+
 def test_an_object_made_again_is_another_key(namespace, replica):
     old, one = key_of(namespace.add_task("task")), replica()
     version = one.run(one.store.load(old)).version
