@@ -150,7 +150,7 @@ def for_storage(failure: Failure) -> Failure:
     if type(failure) is Failure and failure.cause is None and (origin is None or origin.is_shared):
         text = failure.code + failure.message + failure.where
         is_small = len(text) <= _SURELY_SMALL or (len(text) <= _SMALL_IF_ASCII and text.isascii())
-        if is_small and not may_hold_secret(text):
+        if is_small and not (may_hold_secret(text) and _has_secret(failure)):
             return failure
     links = list(failure.chain())
     del links[_STORED_OUTER:-_STORED_INNER]
@@ -172,6 +172,10 @@ def for_storage(failure: Failure) -> Failure:
         if room < 8 or _json_size(to_dict(cut)) <= STORED_BYTES:
             return cut
         room = room * 3 // 4
+
+
+def _has_secret(link: Failure) -> bool:
+    return any(masked(text) != text for text in (link.code, link.message, link.where))
 
 
 def _cut(text: str, size: int) -> str:
