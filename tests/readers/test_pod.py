@@ -1,5 +1,6 @@
 """Pods as the kubelet and the control plane leave them, and what the shipped policies make of each."""
 
+import json
 import re
 from datetime import UTC, datetime
 from types import MappingProxyType, SimpleNamespace
@@ -29,7 +30,11 @@ def exited(code, reason="Error", name="main", start=10, end=70, **more):
     return {"name": name, "state": {"terminated": ending}}
 
 
-def pod(phase, *containers, init=(), deleted=None, grace=0, disruption=None, disrupted=60, **status):
+def looping(last, reason="CrashLoopBackOff"):
+    return {**waiting(reason, name=last["name"]), "lastState": last["state"], "restartCount": 5}
+
+
+def pod(phase, *containers, init=(), deleted=None, grace=0, disruption=None, disrupted=60, spec=None, **status):
     metadata = {"name": "p", "creationTimestamp": at(0)}
     if deleted is not None:
         metadata |= {"deletionTimestamp": at(deleted + grace), "deletionGracePeriodSeconds": grace}
@@ -37,7 +42,7 @@ def pod(phase, *containers, init=(), deleted=None, grace=0, disruption=None, dis
         condition = {"type": "DisruptionTarget", "status": "True", "reason": disruption}
         status["conditions"] = [{"type": "Ready", "status": "True"}, {**condition, "lastTransitionTime": at(disrupted)}]
     status |= {"phase": phase, "containerStatuses": list(containers), "initContainerStatuses": list(init)}
-    return {"metadata": metadata, "status": status}
+    return {"metadata": metadata, "spec": spec, "status": status}
 
 
 def read(pod, now=1000, **options):
@@ -52,8 +57,20 @@ KILL, TERM = "exit:137 < signal:KILL", "exit:143 < signal:TERM"
 UNKNOWN = exited(137, "ContainerStatusUnknown", startedAt=None, finishedAt=None)
 NO_START = exited(128, "StartError", startedAt="1970-01-01T00:00:00Z", message="executable file not found")
 TIMED_OUT = 'failed to resolve reference "r.example/a:1": dial tcp: i/o timeout'
+NO_CACHE = "failed to sync configmap cache: timed out waiting for the condition"
+HELPER = running(name="helper")
+WITH_SIDECAR = {
+    "restartPolicy": "Never",
+    "initContainers": [{"name": "sidecar", "restartPolicy": "Always"}, {"name": "fetch"}],
+}
+NOT_YET = waiting("PodInitializing")
+OVER_STORAGE_LIMIT = [
+    'Container main exceeded its local ephemeral storage limit "1Gi". ',
+    "Pod ephemeral local storage usage exceeds the total limit of containers 1Gi. ",
+    'Usage of EmptyDir volume "scratch" exceeds the limit "1Gi". ',
+]
 
-# The pod, its chain, and its kinds in flyte-backend and kubernetes-pod where they differ.
+# The pod, its chain, and its kind in both flyte-backend and kubernetes-pod.
 FAILED = [
     (pod("Failed", exited(3)), "exit:3", "user"),
     (pod("Failed", exited(255)), "exit:255", "user"),
@@ -70,10 +87,10 @@ FAILED = [
     (pod("Failed", UNKNOWN, deleted=60), "pod:Deleted", "system"),
     (pod("Failed", exited(143), deleted=60, grace=30), f"pod:Deleted < {TERM}", "system"),
     (pod("Failed", exited(143), deleted=72), f"pod:Deleted < {TERM}", "system"),
-    (pod("Failed", running(), disruption="DeletionByPodGC", deleted=60), "pod:DeletionByPodGC", "system"),
+    (pod("Failed", running(), disruption="DeletionByPodGC", deleted=60), "pod:DeletionByPodGC", "preempted"),
     *(
         (pod("Failed", exited(137), deleted=60, disruption=reason), f"pod:{reason} < {KILL}", "preempted")
-        for reason in ("PreemptionByScheduler", "EvictionByEvictionAPI", "DeletionByTaintManager")
+        for reason in ("PreemptionByScheduler", "EvictionByEvictionAPI", "DeletionByTaintManager", "SpotReclaimed")
     ),
     (
         pod("Failed", exited(137), reason="Evicted", disruption="TerminationByKubelet"),
@@ -92,10 +109,101 @@ FAILED = [
     (pod("Pending", waiting("ErrImageNeverPull")), "pod:ErrImageNeverPull", "fatal"),
     (pod("Pending", waiting("CreateContainerConfigError")), "pod:CreateContainerConfigError", "fatal"),
     (pod("Pending", waiting("ErrImagePull", "manifest unknown")), "pod:ImageNotFound", "user"),
-    (pod("Pending", waiting("ErrImagePull", TIMED_OUT)), "pod:ErrImagePull", "user system"),
-    (pod("Pending", init=[waiting("ImagePullBackOff")]), "pod:ImagePullBackOff", "user system"),
-    (pod("Pending", waiting("CreateContainerError")), "pod:CreateContainerError", "user system"),
+    (pod("Pending", waiting("ErrImagePull", "401 Unauthorized")), "pod:ErrImagePull", "user"),
+    (pod("Pending", init=[waiting("ImagePullBackOff")]), "pod:ImagePullBackOff", "user"),
+    *(
+        (pod("Pending", waiting(reason)), f"pod:{reason}", "user")
+        for reason in ("CreateContainerError", "RunContainerError", "PostStartHookError")
+    ),
+    *(
+        (pod("Pending", waiting(reason)), f"pod:{reason}", "system")
+        for reason in ("PreCreateHookError", "PreStartHookError", "ImageInspectError", "SignatureValidationFailed")
+    ),
     (pod("Pending", waiting("RegistryUnavailable")), "pod:RegistryUnavailable", "system"),
+    # The registry, the node or its runtime is at fault.
+    *(
+        (pod("Pending", waiting("ErrImagePull", message)), "pod:RegistryUnavailable < pod:ErrImagePull", "system")
+        for message in (TIMED_OUT, "toomanyrequests: slow down", "503 Service Unavailable", "pull QPS exceeded")
+    ),
+    *(
+        (pod("Pending", waiting(reason, message)), f"pod:NodeError < pod:{reason}", "system")
+        for reason, message in [
+            ("CreateContainerConfigError", NO_CACHE),
+            ("CreateContainerError", "context deadline exceeded"),
+            ("ErrImagePull", "failed to extract layer: write /var/lib/a: no space left on device"),
+        ]
+    ),
+    (pod("Failed", exited(255, "Unknown")), "pod:ContainerLost < exit:255", "system"),
+    (pod("Failed", exited(143)), TERM, "system"),
+    (
+        pod("Failed", reason="Evicted", message="The node was low on resource: ephemeral-storage. "),
+        "pod:Evicted",
+        "system",
+    ),
+    # It passed its own limits, even if it was then removed.
+    *(
+        (
+            pod("Failed", reason="Evicted", message=message, deleted=deleted),
+            "pod:StorageLimitExceeded < pod:Evicted",
+            "user",
+        )
+        for message in OVER_STORAGE_LIMIT
+        for deleted in (None, 500)
+    ),
+    (pod("Failed", running(), reason="DeadlineExceeded", deleted=500), "pod:DeadlineExceeded", "user"),
+    (pod("Succeeded", exited(0, "OOMKilled")), "pod:OOMKilled", "user"),
+    # It cannot succeed, whatever its phase says.
+    (pod("Running", exited(1), HELPER), "exit:1", "user"),
+    (pod("Running", exited(1), HELPER, spec={"restartPolicy": "Never"}), "exit:1", "user"),
+    (
+        pod(
+            "Running",
+            exited(1),
+            HELPER,
+            spec={"restartPolicy": "Always", "containers": [{"name": "main", "restartPolicy": "Never"}]},
+        ),
+        "exit:1",
+        "user",
+    ),
+    (pod("Running", exited(137, "OOMKilled"), HELPER), f"pod:OOMKilled < {KILL}", "user"),
+    (pod("Running", UNKNOWN, HELPER), "pod:Failed", "system"),
+    (pod("Running", exited(1), init=[running(name="sidecar")], spec=WITH_SIDECAR), "exit:1", "user"),
+    (pod("Pending", exited(1), waiting("ContainerCreating", name="helper")), "exit:1", "user"),
+    (
+        pod("Pending", NOT_YET, init=[running(name="sidecar"), exited(2, name="fetch")], spec=WITH_SIDECAR),
+        "exit:2",
+        "user",
+    ),
+    (
+        pod("Running", exited(143), HELPER, deleted=60, grace=3600, disruption="EvictionByEvictionAPI"),
+        f"pod:EvictionByEvictionAPI < {TERM}",
+        "preempted",
+    ),
+    # Its helper ran on until a drain, long after it had failed.
+    (
+        pod(
+            "Failed",
+            exited(1),
+            exited(143, name="helper", end=900),
+            deleted=890,
+            disruption="EvictionByEvictionAPI",
+            disrupted=890,
+        ),
+        "exit:1",
+        "user",
+    ),
+    # A sidecar that never comes up keeps the rest from starting.
+    (
+        pod("Pending", NOT_YET, init=[looping(exited(1, name="sidecar", end=990))], spec=WITH_SIDECAR),
+        "pod:CrashLoopBackOff < exit:1",
+        "system",
+    ),
+    (
+        pod("Pending", NOT_YET, init=[looping(exited(137, "OOMKilled", "sidecar"))], spec=WITH_SIDECAR),
+        f"pod:OOMKilled < {KILL}",
+        "user",
+    ),
+    (pod("Failed", looping(exited(3)), reason="Evicted"), "pod:Evicted < exit:3", "system"),
 ]
 
 
@@ -104,11 +212,38 @@ def tables():
     return [holdoff.load(env={}).policy(name).classify for name in ("flyte-backend", "kubernetes-pod")]
 
 
-@pytest.mark.parametrize(("body", "expected", "kinds"), FAILED, ids=[row[1] for row in FAILED])
-def test_a_failed_pod_gives_its_chain_and_the_shipped_policies_know_it(tables, body, expected, kinds):
+@pytest.mark.parametrize(("body", "expected", "kind"), FAILED, ids=[row[1] for row in FAILED])
+def test_a_failed_pod_gives_its_chain_and_the_shipped_policies_know_it(tables, body, expected, kind):
     failure = read(body)
     assert chain(failure) == expected
-    assert [table.kind(failure) for table in tables] == [kinds.split()[0], kinds.split()[-1]]
+    assert [table.kind(failure) for table in tables] == [kind, kind]
+
+
+def test_pods_from_public_reports_get_their_kinds(tables, shared):
+    cases = {path.stem: json.loads(path.read_text()) for path in (shared / "pods").glob("*.json")}
+    assert len(cases) >= 21
+    failures = {
+        name: read_pod(case["pod"], now=datetime.fromisoformat(case["now"]).timestamp()) for name, case in cases.items()
+    }
+    for table in tables:
+        kinds = {name: failure and table.kind(failure) for name, failure in failures.items()}
+        assert kinds == {name: case["kind"] for name, case in cases.items()}
+
+
+@pytest.mark.parametrize("condition", ["DisruptionTarget", "TerminationTarget"])
+@pytest.mark.parametrize("reason", ["WorkloadEvictedDueToPreempted", "Rebalanced", None])
+def test_any_disruption_is_a_preemption(tables, condition, reason):
+    conditions = [{"type": condition, "status": "True", "reason": reason, "message": "to make room"}]
+    failure = read(pod("Failed", exited(1), deleted=60, conditions=conditions))
+    assert (failure.code, failure.message) == (f"pod:{reason or 'Disrupted'}", "disruption target: to make room")
+    assert [table.kind(failure) for table in tables] == ["preempted", "preempted"]
+
+
+def test_a_policy_that_names_only_kubernetes_reason_still_matches():
+    table = holdoff.Classify(system="pod:ErrImagePull ~ timeout", preempted="pod:Evicted", user="exit:*")
+    assert table.kind(read(pod("Pending", waiting("ErrImagePull", TIMED_OUT)))) == "system"
+    assert table.kind(read(pod("Failed", reason="Evicted", message=OVER_STORAGE_LIMIT[0]))) == "preempted"
+    assert table.kind(read(pod("Failed", exited(255, "Unknown")))) == "user"
 
 
 @pytest.mark.parametrize(
@@ -119,7 +254,26 @@ def test_a_failed_pod_gives_its_chain_and_the_shipped_policies_know_it(tables, b
         pod("Pending", waiting("ContainerCreating")),
         pod("Running", running()),
         pod("Unknown", running()),
-        pod("Running", exited(1), running(name="other")),
+        pod("Running", exited(0, "Completed"), HELPER),
+        # The kubelet restarts these.
+        pod("Running", exited(1), HELPER, spec={"restartPolicy": "OnFailure"}),
+        pod("Running", looping(exited(137, "OOMKilled")), spec={"restartPolicy": "Always"}),
+        pod("Pending", NOT_YET, init=[looping(exited(1, name="fetch"))], spec={"restartPolicy": "OnFailure"}),
+        pod("Running", {**exited(1), "restartCount": 2}, HELPER),
+        pod("Running", exited(1), HELPER, spec={"containers": [{"name": "main", "restartPolicy": "OnFailure"}]}),
+        pod(
+            "Running",
+            exited(1),
+            HELPER,
+            spec={"containers": [{"name": "main", "restartPolicyRules": [{"action": "Restart"}]}]},
+        ),
+        pod("Running", exited(137, "RestartingAllContainers"), HELPER),
+        pod("Pending", NOT_YET, init=[exited(1, name="sidecar")], spec=WITH_SIDECAR),
+        # A sidecar's trouble does not decide how the pod ends.
+        pod("Running", running(), init=[exited(1, name="sidecar")]),
+        pod("Running", running(), init=[looping(exited(137, "OOMKilled", "sidecar"))], spec=WITH_SIDECAR),
+        pod("Running", running(), init=[looping(exited(1, name="sidecar"), "ErrImagePull")], spec=WITH_SIDECAR),
+        pod("Succeeded", exited(0, "Completed"), init=[exited(137, "OOMKilled", "sidecar")]),
         pod("Running", running(), disruption="PreemptionByScheduler"),
         pod("Running", running(), deleted=60, grace=30, disruption="EvictionByEvictionAPI"),
         pod("Succeeded", exited(0, "Completed")),
@@ -163,6 +317,25 @@ def test_patience_runs_from_when_the_container_could_have_started():
         assert read(body, now=since + 180, patience="10m") is None
 
 
+def test_a_node_that_stumbles_after_a_long_pull_gets_five_times_the_patience():
+    body = pod("Pending", waiting("CreateContainerConfigError", NO_CACHE))
+    assert read(body, now=899) is None
+    assert read(body, now=900).code == "pod:NodeError"
+
+
+def test_a_sidecars_restarts_do_not_renew_the_patience():
+    flapping = {**running(since=170, name="proxy"), "restartCount": 4}
+    body = pod("Pending", NOT_YET, init=[flapping, looping(exited(1, name="sidecar", end=170))])
+    assert read(body, now=179) is None
+    assert read(body, now=180).where == "p/sidecar"
+
+
+def test_once_nothing_runs_the_kubelet_has_a_moment_to_say_why():
+    assert read(pod("Running", exited(1, end=70), HELPER), now=70).code == "exit:1"
+    assert read(pod("Running", exited(1, end=70)), now=99) is None
+    assert read(pod("Running", exited(1, end=70)), now=100).code == "exit:1"
+
+
 def test_the_time_is_the_clocks_by_default(clock):
     body = pod("Pending", waiting("ErrImagePull"))
     body["metadata"]["creationTimestamp"] = datetime.fromtimestamp(clock.utc(), UTC)
@@ -176,6 +349,8 @@ def test_the_time_is_the_clocks_by_default(clock):
     [
         (pod("Failed", exited(3)), 60),
         (pod("Failed", exited(3, start=10, end=10)), 0),
+        (pod("Running", exited(3), HELPER), 60),
+        (pod("Failed", exited(3), exited(0, "Completed", "helper", end=900)), 60),
         (pod("Running", running(since=10), deleted=40), 30),
         (pod("Running", running(since=50), deleted=40), 0),  # two clocks
         (pod("Pending", deleted=40), None),
@@ -194,6 +369,17 @@ def test_the_container_that_failed_first_is_blamed_and_a_sidecar_last():
     failure = read(pod("Failed", *containers, init=[exited(1, name="sidecar", end=30)]))
     assert str(failure) == "exit:3 in p/main (no input)"
     assert read(pod("Failed", UNKNOWN, init=[exited(1, name="fetch")])).where == "p/fetch"
+
+
+def test_of_two_containers_that_end_in_one_second_the_one_out_of_memory_is_blamed():
+    hungry = exited(137, "OOMKilled", "hungry")
+    for body in (
+        pod("Failed", exited(1), hungry),
+        pod("Failed", hungry, exited(1)),
+        pod("Failed", exited(1), init=[hungry]),
+    ):
+        assert (read(body).code, read(body).cause.where) == ("pod:OOMKilled", "p/hungry")
+    assert read(pod("Failed", hungry, exited(1, end=69))).code == "exit:1"
 
 
 def respelt(value, build):

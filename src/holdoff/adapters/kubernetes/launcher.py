@@ -128,8 +128,7 @@ def _manifest(key: str, attempt: int, owner: Json, template: Mapping[str, Any]) 
     if not isinstance(template, Mapping) or not isinstance(template.get("spec"), Mapping):
         raise ValueError(f"the pod template must be a mapping with a spec, not {values.shown(template)}")
     metadata, spec = template.get("metadata") or {}, template["spec"]
-    if spec.get("restartPolicy", "Never") != "Never":
-        raise ValueError("the pod template's restartPolicy must be Never: the policy cannot count a kubelet's restarts")
+    _refuse_restarts(spec)
     if spec.get("nodeName"):
         raise ValueError("the pod template may not set nodeName, which skips the scheduling gate; use a nodeSelector")
     _, name, uid = owner_of(key)
@@ -146,6 +145,22 @@ def _manifest(key: str, attempt: int, owner: Json, template: Mapping[str, Any]) 
         },
         "spec": {**spec, "restartPolicy": "Never", "schedulingGates": [*(spec.get("schedulingGates") or ()), GATE]},
     }
+
+
+def _refuse_restarts(spec: Mapping[str, Any]) -> None:
+    why = "the policy cannot count a kubelet's restarts"
+    if spec.get("restartPolicy", "Never") != "Never":
+        raise ValueError(f"the pod template's restartPolicy must be Never: {why}")
+    # Always makes an init container a sidecar, whose exits do not decide how the pod ends.
+    for field, allowed in (("containers", ("Never",)), ("initContainers", ("Never", "Always"))):
+        for container in spec.get(field) or ():
+            if not isinstance(container, Mapping):
+                continue  # the server says what is wrong with it
+            which = f"container {values.shown(container.get('name'))} of the pod template"
+            if container.get("restartPolicy") not in (None, *allowed):
+                raise ValueError(f"in {which}, restartPolicy must be {' or '.join(allowed)}: {why}")
+            if container.get("restartPolicyRules"):
+                raise ValueError(f"{which} may not set restartPolicyRules: {why}")
 
 
 def _pods(key: str) -> str:

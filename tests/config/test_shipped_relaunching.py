@@ -1,0 +1,94 @@
+"""What the shipped policies make of a killed process, and of a refusal to create a pod."""
+
+import pytest
+
+import holdoff
+from holdoff import Failed, Failure, State, read_exit
+from tests.support import ROOT
+
+SHIPPED = sorted(path.stem for path in (ROOT / "policies").glob("*.toml"))
+RELAUNCHING = ["flyte-backend", "kubernetes-pod"]
+
+
+def shipped(name):
+    return holdoff.load(env={}).policy(name)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_signal_and_the_exit_status_that_reports_it_agree(name):
+    kind = shipped(name).classify.kind
+    numbers = range(1, 65)
+    assert {n: kind(Failure(f"signal:{n}")) for n in numbers} == {n: kind(read_exit(128 + n)) for n in numbers}
+
+
+@pytest.mark.parametrize("name", RELAUNCHING)
+@pytest.mark.parametrize(
+    ("kind", "codes"),
+    [
+        ("system", "signal:KILL exit:137 exit:247 signal:TERM exit:143 exit:241 signal:HUP signal:INT"),
+        ("user", "signal:SEGV signal:ABRT signal:BUS signal:XCPU exit:1 exit:128 exit:255"),
+        ("fatal", "signal:PIPE exit:141"),
+    ],
+)
+def test_a_kill_is_the_platforms_a_crash_the_users_and_a_broken_pipe_final(name, kind, codes):
+    table = shipped(name).classify
+    assert {code: table.kind(Failure(code)) for code in codes.split()} == dict.fromkeys(codes.split(), kind)
+
+
+def forbidden(why):
+    return Failure("http:403", f'pods "p" is forbidden: {why}')
+
+
+FULL_QUOTA = forbidden("exceeded quota: team, requested: pods=1, used: pods=10, limited: pods=10")
+PASSING = [
+    FULL_QUOTA,
+    forbidden('error looking up service account a/default: serviceaccount "default" not found'),
+    forbidden("status unknown for quota: team, resources: pods"),
+    forbidden('User "operator" cannot create resource "pods" in API group "" in the namespace "a"'),
+    Failure("http:401", "Unauthorized"),
+]
+
+
+def play(policy, failures):
+    """Each decision, with the shortest waits that the jitter allows."""
+    state = State()
+    for failure in failures:
+        state, decision = policy.step(state, Failed(failure), 0, lambda: 0)
+        yield decision
+        if decision.final:
+            break
+
+
+@pytest.mark.parametrize("name", RELAUNCHING)
+@pytest.mark.parametrize("refusal", PASSING, ids=str)
+def test_a_refusal_that_may_pass_is_waited_out_but_not_for_ever(name, refusal):
+    *retries, last = play(shipped(name), [refusal] * 250)
+    assert last.action == "give_up"
+    assert sum(retry.delay for retry in retries) >= (40 * 60 if refusal is FULL_QUOTA else 5 * 60)
+
+
+@pytest.mark.parametrize("name", RELAUNCHING)
+@pytest.mark.parametrize("refusal", PASSING, ids=str)
+@pytest.mark.parametrize("code", ["exit:1", "signal:KILL"])
+def test_a_refusal_spends_none_of_the_tasks_retries(name, refusal, code):
+    failures = [Failure(code, ran_for=1)] * 30
+    alone, after_refusals = (list(play(shipped(name), before + failures)) for before in ([], [refusal] * 10))
+    assert (len(after_refusals), after_refusals[-1].rule) == (10 + len(alone), alone[-1].rule)
+
+
+@pytest.mark.parametrize("name", RELAUNCHING)
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        forbidden('violates PodSecurity "baseline:latest": host namespaces (hostPID=true)'),
+        forbidden("failed quota: team: must specify limits.memory for: main"),
+        forbidden("maximum cpu usage per Container is 1, but limit is 2"),
+        forbidden("cpu max limit to request ratio per Container is 2, but provided ratio is 4.000000"),
+        forbidden("ValidatingAdmissionPolicy 'tags' with binding 'tags' denied request: no latest"),
+        forbidden("unable to create new content in namespace a because it is being terminated"),
+        Failure("http:403", 'admission webhook "check.example.com" denied the request: no latest'),
+    ],
+    ids=str,
+)
+def test_a_refusal_of_the_pod_itself_is_final(name, refusal):
+    assert shipped(name).classify.kind(refusal) == "fatal"
