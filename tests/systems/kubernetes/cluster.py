@@ -65,7 +65,6 @@ class Cluster:
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",
-            "--disable-admission-plugins=ServiceAccount",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             "--authorization-mode=RBAC",
             f"--etcd-servers={etcd}",
@@ -153,12 +152,12 @@ class Namespace:
         self.core = f"/api/v1/namespaces/{self.name}"
         self.pods_path = f"{self.core}/pods"
         self.tasks_path, self.runs_path = self.path("tasks"), self.path("runs")
+        self.add_default_account()
         self.kubectl("apply", "--validate=false", "-f", EXAMPLE / "rbac.yaml")
-        token = self.request("POST", f"{self.core}/serviceaccounts/task-operator/token", {"spec": {}})["status"][
-            "token"
-        ]
-        self.kubeconfig = cluster.write_kubeconfig(self.name, token)
-        until(lambda: cluster.serves(self.tasks_path, token), "the role is in force")
+        granted = self.request("POST", f"{self.core}/serviceaccounts/task-operator/token", {"spec": {}})
+        self.token = granted["status"]["token"]
+        self.kubeconfig = cluster.write_kubeconfig(self.name, self.token)
+        until(lambda: cluster.serves(self.tasks_path, self.token), "the role is in force")
         self.add_run("run")
 
     def path(self, plural):
@@ -170,6 +169,19 @@ class Namespace:
     async def client(self, admin=False):
         """By default it has the operator's rights and no more."""
         return await config.new_client_from_config(str(self.cluster.kubeconfig if admin else self.kubeconfig))
+
+    def add_default_account(self):
+        """As the controller manager does, which the test cluster lacks."""
+        self.request("POST", f"{self.core}/serviceaccounts", {"metadata": {"name": "default"}})
+
+    def refusal_of_a_pod(self):
+        """The status with which the server would refuse the operator a pod just now, or None."""
+        pod = {"metadata": {"name": "probe"}, "spec": {"containers": [{"name": "main", "image": "none"}]}}
+        try:
+            self.request("POST", f"{self.pods_path}?dryRun=All", pod, token=self.token)
+        except Refused as refusal:
+            return refusal.status
+        return None
 
     def add_run(self, name):
         self.request("POST", self.runs_path, {"apiVersion": API_VERSION, "kind": "Run", "metadata": {"name": name}})

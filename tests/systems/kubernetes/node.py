@@ -12,6 +12,8 @@ from datetime import UTC, datetime
 
 from tests.systems.kubernetes.cluster import Refused, until
 
+CONTAINER = {"name": "main", "image": "busybox", "imageID": "", "ready": False, "restartCount": 0}
+
 
 class Node:
     def __init__(self, namespace):
@@ -147,12 +149,19 @@ class Node:
         ending = {"exitCode": exit_code, "reason": reason, "startedAt": now(), "finishedAt": now()}
         self._report(pod, "Failed" if exit_code else "Succeeded", terminated=ending)
 
+    def crash_one(self, pod, field, name):
+        """Report that a container beside the main one has exited with 1. The phase stays as it is."""
+        statuses = self.request("GET", self._path(pod))["status"].get(field, [])
+        ending = {"exitCode": 1, "reason": "Error", "startedAt": now(), "finishedAt": now()}
+        crashed = {**CONTAINER, "name": name, "state": {"terminated": ending}}
+        self.request("PATCH", f"{self._path(pod)}/status", {"status": {field: [*statuses, crashed]}})
+
     def _report(self, pod, phase, **state):
-        container = {"name": "main", "image": "busybox", "imageID": "", "ready": False, "restartCount": 0}
         while (current := self.request("GET", self._path(pod)))["status"]["phase"] not in ("Failed", "Succeeded"):
+            others = [each for each in current["status"].get("containerStatuses", ()) if each["name"] != "main"]
             patch = {
                 "metadata": {"resourceVersion": current["metadata"]["resourceVersion"]},
-                "status": {"phase": phase, "containerStatuses": [{**container, "state": state}]},
+                "status": {"phase": phase, "containerStatuses": [{**CONTAINER, "state": state}, *others]},
             }
             try:
                 self.request("PATCH", f"{self._path(pod)}/status", patch)

@@ -17,7 +17,7 @@ from holdoff import FailureError, Reconciler, State, StateError
 from holdoff.adapters.kubernetes import PodLauncher, ResourceStore, key_of
 from holdoff.readers.pod import read_pod
 from holdoff.testing import check_launcher, check_store
-from tests.systems.kubernetes.cluster import API_VERSION, EXAMPLE, ROOT, Refused, until
+from tests.systems.kubernetes.cluster import API_VERSION, EXAMPLE, ROOT, until
 
 NO_WAIT = {"HOLDOFF_POLICY__TASK__BACKOFF": "0"}
 POLICY = holdoff.load(EXAMPLE / "retry.toml", env=NO_WAIT).policy("task")
@@ -359,10 +359,39 @@ def test_a_copy_of_a_pod_under_another_name_is_left_alone(namespace, replica):
     assert [pod["metadata"]["name"] for pod in namespace.pods()] == ["debug-1"]
 
 
+MAIN, SIDE = {"name": "main", "image": "busybox"}, {"name": "side", "image": "busybox"}
+ON_42 = {"action": "Restart", "exitCodes": {"operator": "In", "values": [42]}}
+
+
+def test_a_sidecar_is_allowed_and_its_crash_does_not_fail_the_pod(namespace, node, replica):
+    key, one = key_of(namespace.add_task("task", initContainers=[{**SIDE, "restartPolicy": "Always"}])), replica()
+    until(lambda: one.reconcile(key) and namespace.status("task")["phase"] == "Running", "it runs")
+    [pod] = namespace.pods()
+    node.crash_one(pod, "initContainerStatuses", "side")
+    assert one.run(one.launcher.observe(key, 1)).phase == "running"
+
+
+def test_a_pod_with_one_failed_container_is_stopped_and_replaced(namespace, node, replica):
+    key, one = key_of(namespace.add_task("task", "runs", "succeeds", containers=[MAIN, SIDE])), replica()
+    until(lambda: one.reconcile(key) and namespace.status("task")["phase"] == "Running", "it runs")
+    node.crash_one(namespace.pods()[0], "containerStatuses", "side")
+    assert one.run(one.launcher.observe(key, 1)).phase == "failed"
+    state = one.finish(key)
+    assert (state.decision.action, state.tallies) == ("done", {"user": 1})
+    assert (node.released("task"), node.overlaps()) == ([1, 2], [])
+
+
 @pytest.mark.parametrize(
     ("spec", "code", "cause"),
     [
         ({"restartPolicy": "Always"}, "python:ValueError", "restartPolicy must be Never"),
+        ({"containers": [{**MAIN, "restartPolicy": "Always"}]}, "python:ValueError", "container 'main'"),
+        ({"initContainers": [{**SIDE, "restartPolicy": "OnFailure"}]}, "python:ValueError", "must be Never or Always"),
+        (
+            {"containers": [{**MAIN, "restartPolicyRules": [ON_42]}]},
+            "python:ValueError",
+            "may not set restartPolicyRules",
+        ),
         ({"nodeName": "node"}, "python:ValueError", "may not set nodeName"),
         ({"containers": [{"name": "Not A Name", "image": "busybox"}]}, "http:422", "spec.containers[0].name"),
         ({"containers": "main"}, "http:400", "cannot be handled as a Pod"),
@@ -382,18 +411,10 @@ def test_a_quota_refusal_reaches_the_policy_but_not_for_a_pod_that_exists(namesp
     first, second, one = key_of(namespace.add_task("first")), key_of(namespace.add_task("second")), replica()
     one.run(one.launcher.launch(first, 1))  # as a replica does that then dies before it saves
     namespace.request("PATCH", f"{quotas}/one/status", {"status": {"used": {"pods": "1"}}})
-
-    def is_refused():
-        pod = {"metadata": {"name": "probe"}, "spec": {"containers": [{"name": "main", "image": "none"}]}}
-        try:
-            namespace.request("POST", f"{namespace.pods_path}?dryRun=All", pod)
-        except Refused as refusal:
-            return refusal.status == 403
-
-    until(is_refused, "the quota is in force")
+    until(lambda: namespace.refusal_of_a_pod() == 403, "the quota is in force")
     assert one.reconcile(first).decision.attempts == 0
     decision = one.finish(second).decision
-    assert (decision.rule, decision.failure.code) == ("user", "http:403")
+    assert (decision.rule, decision.failure.code) == ("throttled", "http:403")
     assert "exceeded quota" in decision.failure.message
 
 
