@@ -2,6 +2,7 @@
 
 The wrappers take a short cut: they ask the gates and make the first attempt with no `Run`, which is made only for a
 wait or a failure. They reach shared objects through modules, since cloudpickle copies whatever else a closure names.
+They pass no `**kwargs` when there are none, which saves a copy, and so pays for the look at the arguments.
 """
 
 import functools
@@ -116,6 +117,10 @@ class _Calls:
     def may_have_deadline(self) -> bool:
         return self.source is not self.source.current or plan_of(self.source.current).has_deadline
 
+    def watches_attempts(self, policy: Policy) -> bool:
+        """Whether even the first attempt of an async call needs a run."""
+        return bool(self.options.read_result or policy.attempt_timeout or policy.progress_timeout)
+
     def new_run(self, arguments: Arguments, given: inputs.Inputs | None = None) -> Run:
         run = Run(self.source, self.options, self.name, self.group and self.group(*arguments[0], **arguments[1]))
         if given is not None:
@@ -139,10 +144,9 @@ class _Calls:
 def _wrap_async(function: Function, calls: _Calls) -> Function:
     source, timed, bound = calls.source, calls.may_have_deadline(), calls.bound
     quick: Policy | None = None  # the policy, once it is known to allow the short cut
-    bare = False  # and once it is known never to change, and to have no gates
 
     async def retrying(*args: Any, **kwargs: Any) -> Any:
-        nonlocal quick, bare
+        nonlocal quick
         for value in (*args, *kwargs.values(), *bound) if kwargs or bound else args:
             if type(value) not in inputs.PLAIN:
                 if (given := calls.inputs_of(args, kwargs)) is None:
@@ -151,25 +155,23 @@ def _wrap_async(function: Function, calls: _Calls) -> Function:
                     return await call_async(calls.new_run((args, kwargs), given), function, (args, kwargs))
         began, last_mark, admission = clock.current.now() if timed else None, marks.latest, None
         try:
-            if not bare:
-                policy: Any = source if source is quick else source.current
-                if policy is not quick:
-                    if calls.options.read_result or policy.attempt_timeout or policy.progress_timeout:
-                        return await call_async(calls.new_run((args, kwargs)), function, (args, kwargs))
-                    quick, bare = policy, not policy.gates and policy is source
-                if policy.gates:
-                    admission = Admission(policy, hosts.CALL, calls.name, calls.group and calls.group(*args, **kwargs))
-                    if (answer := admission.ask()) is not None:
-                        run = calls.after_short_cut((args, kwargs), admission, answer, began, last_mark)
-                        return await call_async(run, function, (args, kwargs))
+            policy: Any = source if source is quick else source.current
+            if policy is not quick:
+                if calls.watches_attempts(policy):
+                    return await call_async(calls.new_run((args, kwargs)), function, (args, kwargs))
+                quick = policy
+            if policy.gates:
+                admission = Admission(policy, hosts.CALL, calls.name, calls.group and calls.group(*args, **kwargs))
+                if (answer := admission.ask()) is not None:
+                    run = calls.after_short_cut((args, kwargs), admission, answer, began, last_mark)
+                    return await call_async(run, function, (args, kwargs))
             try:
-                if admission is None:
-                    return await function(*args, **kwargs)
-                value = await function(*args, **kwargs)
+                value = await (function(*args, **kwargs) if kwargs else function(*args))
             except Exception as error:
                 first = error
             else:
-                admission.release(SUCCESS)
+                if admission is not None:
+                    admission.release(SUCCESS)
                 return value
             run = calls.after_short_cut((args, kwargs), admission, None, began, last_mark)
             run.raised(first)
@@ -179,6 +181,28 @@ def _wrap_async(function: Function, calls: _Calls) -> Function:
             if admission is not None:
                 admission.cancel()
             raise
+
+    if timed or bound or source.current.gates or calls.watches_attempts(source.current):
+        return retrying
+    return _wrap_bare_async(function, calls, retrying)
+
+
+def _wrap_bare_async(function: Function, calls: _Calls, in_full: Function) -> Function:
+    """For a policy that never changes, and asks nothing of a first attempt. A smaller coroutine is quicker to make."""
+
+    async def retrying(*args: Any, **kwargs: Any) -> Any:
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if type(value) not in inputs.PLAIN:
+                return await in_full(*args, **kwargs)
+        last_mark = marks.latest
+        try:
+            return await (function(*args, **kwargs) if kwargs else function(*args))
+        except Exception as error:
+            first = error
+        run = calls.after_short_cut((args, kwargs), None, None, None, last_mark)
+        run.raised(first)
+        del first
+        return await call_async(run, function, (args, kwargs))
 
     return retrying
 
@@ -216,7 +240,7 @@ def _wrap_sync(function: Function, calls: _Calls, is_sync: bool = False) -> Func
                         calls.after_short_cut((args, kwargs), admission, answer, began, last_mark), (args, kwargs)
                     )
             try:
-                value = function(*args, **kwargs)
+                value = function(*args, **kwargs) if kwargs else function(*args)
             except Exception as error:
                 first = error
             else:
