@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 SRC = Path(__file__).parent.parent / "src"
-PUBLIC_PACKAGES = {"holdoff", "holdoff.cli", "holdoff.testing", "holdoff.adapters.grpc", "holdoff.adapters.kubernetes"}
+PUBLIC_PACKAGES = {"holdoff", "holdoff.cli", "holdoff.testing"} | {
+    f"holdoff.adapters.{name}" for name in ("grpc", "httpx", "kubernetes")
+}
 # Members of Flyte's controller and of a named tuple, which only share a name with something of ours.
 FOREIGN = {
     "holdoff.adapters.flyte uses _running",

@@ -42,11 +42,12 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body, answers = self.read_body(), self.server.answers
         seen = SimpleNamespace(method=self.command, headers=self.headers, body=body, port=self.client_address[1])
+        seen.path = self.path
         self.server.requests.append(seen)
         answer = answers.pop(0) if len(answers) > 1 else answers[0]
         (reply(answer) if isinstance(answer, int) else answer)(self)
 
-    do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
+    do_POST = do_PUT = do_PATCH = do_DELETE = do_CONNECT = do_GET
 
     def read_body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":

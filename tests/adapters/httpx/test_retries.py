@@ -1,66 +1,21 @@
-"""The httpx transports, sync and async, against a real server."""
+"""The transports, sync and async, against a real server. `httpx` is each library in turn."""
 
 import asyncio
 import gzip
 import io
 import logging
 
-import httpx
 import pytest
 from aiolimiter import AsyncLimiter
 
 import holdoff
 from holdoff.adapters.httpx import AsyncRetryTransport, RetryTransport
+from tests.adapters.httpx.clients import assert_none_in_use, failure_of, inner_settings, web_policy
 from tests.servers.http_server import hang, lose_reply, reply
 from tests.servers.relay import refusing_port
 from tests.support import policy
 
 LARGE = bytes(range(256)) * 2000
-ONE_CONNECTION = httpx.Limits(max_connections=1)  # so a response that is left open blocks the next attempt
-INNER = {"verify": False, "limits": ONE_CONNECTION}  # loading certificates is slow, and these servers have none
-
-
-def web_policy(*parts, **options):
-    table = holdoff.Classify(transient=["http:5xx", "http:403 ~ slow down", httpx.TransportError], success="http:409")
-    return policy(table, *parts, **options)
-
-
-@pytest.fixture(params=["sync", "async"])
-def style(request):
-    return request.param
-
-
-@pytest.fixture
-def send(style, web):
-    def send(policy, method="GET", url=web.url, settings=None, **request):
-        async def send_async():
-            inner = httpx.AsyncHTTPTransport(**INNER)
-            async with httpx.AsyncClient(transport=AsyncRetryTransport(policy, inner, **settings or {})) as client:
-                try:
-                    return await client.request(method, url, **{"timeout": 30} | request)
-                finally:
-                    assert_none_in_use(inner)
-
-        if style == "async":
-            return asyncio.run(send_async())
-        inner = httpx.HTTPTransport(**INNER)
-        with httpx.Client(transport=RetryTransport(policy, inner, **settings or {})) as client:
-            try:
-                return client.request(method, url, **{"timeout": 30} | request)
-            finally:
-                assert_none_in_use(inner)
-
-    return send
-
-
-def assert_none_in_use(transport):
-    assert all(connection.is_idle() or connection.is_closed() for connection in transport._pool.connections)
-
-
-def failure_of(kind, send, *args, **kwargs):
-    with pytest.raises(kind) as caught:
-        send(*args, **kwargs)
-    return holdoff.why(caught.value)
 
 
 def one_time_body(style):
@@ -117,7 +72,7 @@ def test_patterns_see_the_body_and_the_caller_still_gets_it(send, web, clock):
     assert (send(web_policy()).text, len(web.requests)) == ("Go away", 2)
 
 
-def test_the_status_counts_even_if_the_errors_body_is_cut_or_garbled(send, web, clock):
+def test_the_status_counts_even_if_the_errors_body_is_cut_or_garbled(httpx, send, web, clock):
     garbled = reply(503, b"not gzip", {"Content-Encoding": "gzip"})
     web.answer(reply(503, headers={"Retry-After": 9}, cut_after=1), garbled, reply(404, cut_after=1))
     with pytest.raises(httpx.RemoteProtocolError):
@@ -125,7 +80,7 @@ def test_the_status_counts_even_if_the_errors_body_is_cut_or_garbled(send, web, 
     assert (len(web.requests), clock.waits) == (3, [9, 2])
 
 
-def test_a_body_cut_midway_is_never_replayed(send, web):
+def test_a_body_cut_midway_is_never_replayed(httpx, send, web):
     web.answer(reply(200, cut_after=2))
     with pytest.raises(httpx.RemoteProtocolError):
         send(web_policy())
@@ -146,7 +101,7 @@ def test_a_body_cut_midway_is_never_replayed(send, web):
     ],
 )
 @pytest.mark.parametrize("trouble", [lose_reply, 503])
-def test_only_an_idempotent_request_is_sent_again(send, web, clock, method, told, sent, trouble):
+def test_only_an_idempotent_request_is_sent_again(httpx, send, web, clock, method, told, sent, trouble):
     web.answer(trouble, 200)
     if sent == 1 and trouble is lose_reply:
         assert failure_of(httpx.RemoteProtocolError, send, web_policy(), method, **told).rule == "not_idempotent"
@@ -155,14 +110,14 @@ def test_only_an_idempotent_request_is_sent_again(send, web, clock, method, told
     assert len(web.requests) == sent
 
 
-def test_any_request_is_retried_while_nothing_has_been_sent(send, style, clock):
+def test_any_request_is_retried_while_nothing_has_been_sent(httpx, send, style, clock):
     with refusing_port() as port:
         url = f"http://127.0.0.1:{port}/"
         gave_up = failure_of(httpx.ConnectError, send, web_policy(), "POST", url, content=one_time_body(style))
     assert (gave_up.rule, gave_up.attempts) == ("total", 4)
 
 
-def test_a_consumed_body_is_never_sent_again(send, style, web):
+def test_a_consumed_body_is_never_sent_again(httpx, send, style, web):
     web.answer(lose_reply)
     gave_up = failure_of(httpx.RemoteProtocolError, send, web_policy(), "PUT", content=one_time_body(style))
     assert (gave_up.rule, [seen.body for seen in web.requests]) == ("body_consumed", [b"data"])
@@ -184,26 +139,26 @@ def test_no_retry_starts_after_the_deadline(send, web, clock):
     assert (len(web.requests), clock.waits) == (3, [100, 200])
 
 
-def test_a_spent_deadline_ends_a_hanging_request(send, web):
+def test_a_spent_deadline_ends_a_hanging_request(httpx, send, web):
     web.answer(hang)
     gave_up = failure_of(httpx.TimeoutException, send, web_policy(holdoff.Deadline(0.1)), timeout=None)
     assert (gave_up.rule, gave_up.attempts) == ("deadline", 1)
 
 
-def test_attempt_timeout_is_retried_whatever_the_patterns_and_ends_as_httpxs_error(send, web):
+def test_attempt_timeout_is_retried_whatever_the_patterns_and_ends_as_httpxs_error(httpx, send, web):
     web.answer(hang)
     gave_up = failure_of(httpx.TimeoutException, send, policy(retries=1, wait=0, attempt_timeout=0.05))
     assert (gave_up.rule, gave_up.attempts, gave_up.failure.code) == ("total", 2, "timeout:attempt")
     assert failure_of(httpx.TimeoutException, send, policy(attempt_timeout=0.1), "POST").rule == "not_idempotent"
 
 
-def test_the_callers_own_timeouts_are_kept(send, web):
+def test_the_callers_own_timeouts_are_kept(httpx, send, web):
     web.answer(200, hang)
     assert send(policy(attempt_timeout=20)).request.extensions["timeout"]["read"] == 30
     assert failure_of(httpx.TimeoutException, send, policy(attempt_timeout=20), timeout=0.05).rule == "fatal"
 
 
-def test_an_open_breaker_is_a_connect_error(send, web, clock):
+def test_an_open_breaker_is_a_connect_error(httpx, send, web, clock):
     guarded = web_policy(holdoff.CircuitBreaker(min_calls=2))
     web.answer(503)
     assert send(guarded).status_code == 503
@@ -219,9 +174,9 @@ def test_logs_name_the_host_and_no_more_of_the_url(send, web, clock, caplog):
     assert "secret" not in line
 
 
-def test_cancelling_a_wait_closes_the_response(web):
+def test_cancelling_a_wait_closes_the_response(httpx, web):
     async def main():
-        waiting, inner = asyncio.Event(), httpx.AsyncHTTPTransport(**INNER)
+        waiting, inner = asyncio.Event(), httpx.AsyncHTTPTransport(**inner_settings(httpx))
         transport = AsyncRetryTransport(web_policy(wait=1000), inner, on_retry=lambda *_: waiting.set())
         async with httpx.AsyncClient(transport=transport, timeout=30) as client:
             task = asyncio.create_task(client.get(web.url))
@@ -235,7 +190,7 @@ def test_cancelling_a_wait_closes_the_response(web):
     asyncio.run(main())
 
 
-def test_the_default_transport_and_a_mock_both_fit(web, clock):
+def test_the_default_transport_and_a_mock_both_fit(httpx, web, clock):
     web.answer(503, 200)
     with httpx.Client(transport=RetryTransport(holdoff.load().policy("http"))) as client:
         assert client.get(web.url).status_code == 200
@@ -244,20 +199,20 @@ def test_the_default_transport_and_a_mock_both_fit(web, clock):
     assert httpx.Client(transport=RetryTransport(web_policy(), mock)).get(web.url).status_code == 200
 
 
-def test_mistakes_are_refused():
+def test_mistakes_are_refused(httpx):
     with pytest.raises(TypeError, match="expected a Policy"):
         RetryTransport("http")
     with pytest.raises(TypeError, match="not a sync transport"):
-        RetryTransport(policy(), httpx.AsyncHTTPTransport(**INNER))
+        RetryTransport(policy(), httpx.AsyncHTTPTransport(**inner_settings(httpx)))
     with pytest.raises(TypeError, match="not an async transport"):
-        AsyncRetryTransport(policy(), httpx.HTTPTransport(**INNER))
+        AsyncRetryTransport(policy(), httpx.HTTPTransport(**inner_settings(httpx)))
     with pytest.raises(TypeError, match="only in async code"):
         RetryTransport(policy(AsyncLimiter(1)))
     with pytest.raises(ValueError, match="also_methods"):
         RetryTransport(policy(), also_methods="POST, PATCH")
 
 
-def test_hooks_can_tell_which_request_failed(send, web, clock):
+def test_hooks_can_tell_which_request_failed(httpx, send, web, clock):
     web.answer(503, lose_reply, 200)
     seen = []
     send(web_policy(), settings={"on_retry": lambda last, decision: seen.append((type(last), last.request.url))})

@@ -1,0 +1,108 @@
+"""Whether a request's body can be sent again, and reading a response's without taking it from the caller."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from holdoff.adapters.httpx.libraries import with_bases
+
+
+def can_be_sent_again(library: Any, body: Any) -> bool:
+    if hasattr(body, "boundary"):  # multipart, whose files httpx rewinds if it can
+        files = [field.file for field in body.fields if hasattr(field, "file")]
+        return all(isinstance(file, bytes | str) or (hasattr(file, "seekable") and file.seekable()) for file in files)
+    return isinstance(body, library.ByteStream)
+
+
+class KeptBody:
+    """The body of a response, read ahead and still whole for a caller who ends up with it.
+
+    That lets patterns see its text, and frees its connection during the wait. A body that is longer than what was
+    read keeps its connection until the next attempt.
+    """
+
+    def __init__(self, library: Any, stream: Any) -> None:
+        self.start = bytearray()
+        self.error: Exception | None = None  # that cut it
+        self._library, self._stream = library, stream  # None once it is closed
+        self._rest: Any = None
+
+    def read_ahead(self, most: float) -> None:
+        chunks = iter(self._stream)
+        try:
+            for chunk in chunks:
+                if self._is_enough(chunk, chunks, most):
+                    return
+        except self._library.TransportError as error:
+            self.error = error
+        self.close()
+
+    async def read_ahead_async(self, most: float) -> None:
+        chunks = aiter(self._stream)
+        try:
+            async for chunk in chunks:
+                if self._is_enough(chunk, chunks, most):
+                    return
+        except self._library.TransportError as error:
+            self.error = error
+        await self.aclose()
+
+    def _is_enough(self, chunk: bytes, rest: object, most: float) -> bool:
+        self.start += chunk
+        self._rest = rest if len(self.start) > most else None
+        return self._rest is not None
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield bytes(self.start)
+        if self.error is not None:
+            raise self.error
+        yield from self._rest or ()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        yield bytes(self.start)
+        if self.error is not None:
+            raise self.error
+        if self._rest is not None:
+            async for chunk in self._rest:
+                yield chunk
+
+    def close(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.close()
+
+    async def aclose(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            await stream.aclose()
+
+
+class _UnreadBody:
+    """Reading it raises what asking for an unread response's `content` does."""
+
+    def __init__(self, library: Any) -> None:
+        self._library = library
+
+    def __iter__(self) -> Iterator[bytes]:
+        raise self._library.ResponseNotRead
+
+
+def keep_body(library: Any, response: Any) -> KeptBody:
+    body: KeptBody = _as_stream(library, KeptBody)(library, response.stream)
+    response.stream = body
+    return body
+
+
+def copy_to_read(library: Any, response: Any) -> Any:
+    """The response as a reader may have it: with what has been kept of its body, uncompressed, and no more."""
+    if response.is_closed:
+        return response
+    parts = {"headers": response.headers, "extensions": response.extensions, "request": response.request}
+    if isinstance(response.stream, KeptBody):
+        with contextlib.suppress(library.DecodingError):
+            return library.Response(response.status_code, content=bytes(response.stream.start), **parts)
+    return library.Response(response.status_code, stream=_as_stream(library, _UnreadBody)(library), **parts)
+
+
+def _as_stream(library: Any, cls: type) -> Any:
+    return with_bases(cls, library.SyncByteStream, library.AsyncByteStream)

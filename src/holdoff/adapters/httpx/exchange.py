@@ -1,0 +1,161 @@
+"""One request over all of its attempts. The sync and async transports share this; nothing here waits."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from holdoff import marks
+from holdoff.adapters.httpx import bodies, signing
+from holdoff.adapters.httpx.libraries import library_of
+from holdoff.core.failure import Failure, FailureError
+from holdoff.core.policy import PolicySource
+from holdoff.drivers.calls.run import Hook, Options, Run
+from holdoff.drivers.raising import raise_as_it_was
+from holdoff.engine.timeouts import AttemptTimeout, next_timeout
+from holdoff.readers.http import read_response
+
+ReadResult = Callable[[Any], Failure | bool | None]
+Sent = tuple[Any, int]  # the response or error of the short cut's attempt, and `marks.latest` before it
+
+_PHASES = {"connect": "ConnectTimeout", "read": "ReadTimeout", "write": "WriteTimeout", "pool": "PoolTimeout"}
+_ERROR_BODY_BYTES = 65_536
+
+
+class Settings(NamedTuple):
+    """What a transport's user gave it."""
+
+    source: PolicySource
+    methods: frozenset[str]
+    statuses: frozenset[int]
+    auth: Any
+    read_result: ReadResult | None
+    on_retry: Hook | None
+    on_give_up: Hook | None
+
+
+class Exchange:
+    def __init__(self, settings: Settings, request: Any, sent: list[Sent]) -> None:
+        self.library, self.request, self.sent = library_of(request), request, sent
+        self.auth = settings.auth and signing.auth_for(self.library, settings.auth, request)
+        self._settings = settings
+        self._verdict: Failure | bool | None = None  # of the user's `read_result`, on this attempt's response
+        self._was_answered = False  # in this attempt, which may go on to another request
+        host = request.url.netloc.decode()  # the rest of a URL may hold a secret
+        options = Options(settings.on_retry, settings.on_give_up, _unchanged, self._read)
+        self.run = Run(settings.source, options, f"{request.method} {host}", host)
+        self.run.veto = self._veto
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        self._verdict, self._was_answered = None, False
+        with self._time_limit():
+            try:
+                yield
+            except self.library.RequestError as error:
+                error.request = self.request  # the client sets it too late for the hooks
+                raise
+
+    def outcome_of_short_cut(self) -> Any:
+        last, self.run.last_mark = self.sent.pop()
+        if isinstance(last, Exception):
+            raise_as_it_was(last)
+        return last
+
+    def timed(self, outgoing: Any) -> Any:
+        """A request that `auth` makes for itself has no time-outs, and would otherwise hang the attempt."""
+        outgoing.extensions.setdefault("timeout", self.request.extensions.get("timeout", {}))
+        return outgoing
+
+    def answered(self, outgoing: Any, response: Any) -> Any:
+        response.request = outgoing
+        self._was_answered |= (outgoing.method, outgoing.url.path) == (self.request.method, self.request.url.path)
+        return response
+
+    def bytes_wanted(self, response: Any) -> float:
+        """How much of the body to read ahead, before `judge`. A stream is not held up for a reader that ignores it."""
+        response.request = self.request
+        read_result, is_unread_error = (
+            self._settings.read_result,
+            response.status_code >= 400 and not response.is_closed,
+        )
+        if read_result is None:
+            return _ERROR_BODY_BYTES if is_unread_error else 0
+        if not is_unread_error:
+            with contextlib.suppress(self.library.ResponseNotRead):
+                self._verdict = read_result(bodies.copy_to_read(self.library, response))
+                return 0
+        return math.inf
+
+    def judge(self, response: Any, body: bodies.KeptBody) -> None:
+        """Ask `read_result`, now that the body is there. An error's status counts even if its body is unreadable."""
+        if (read_result := self._settings.read_result) is None:
+            return
+        if body.error is None:
+            with contextlib.suppress(self.library.ResponseNotRead):  # it cannot be uncompressed, as the caller will see
+                self._verdict = read_result(bodies.copy_to_read(self.library, response))
+        elif response.status_code < 400:
+            raise body.error
+
+    @contextlib.contextmanager
+    def with_httpx_errors(self) -> Iterator[None]:
+        """Turn holdoff's own failures into the errors that an httpx caller catches."""
+        run, library = self.run, self.library
+        try:
+            yield
+        except FailureError as own:
+            is_late = own.failure.code.startswith("timeout:")
+            if run.decision is None or (run.number and not is_late):  # or else a gate refused it
+                raise
+            kind = library.TimeoutException if is_late else library.ConnectError
+            if isinstance(own.__cause__, library.TimeoutException):
+                kind = type(own.__cause__)
+            error = kind(str(own.failure), request=self.request)
+            marks.mark(error, run.policy.name, run.decision)
+            raise error from own.__cause__
+        finally:
+            del self.run  # which refers to this, so that the response would wait for the collector
+
+    def _read(self, response: Any) -> Failure | bool | None:
+        if self._verdict or response.status_code < 400:
+            return self._verdict
+        return read_response(bodies.copy_to_read(self.library, response))
+
+    def _veto(self, last: Any) -> str | None:
+        library, request, settings = self.library, self.request, self._settings
+        # A proxy's error is its refusal to open a tunnel.
+        unsent = library.ConnectError, library.ConnectTimeout, library.PoolTimeout, library.ProxyError
+        if isinstance(last.__cause__ if isinstance(last, AttemptTimeout) else last, unsent) and not self._was_answered:
+            return None
+        is_safe = request.method in settings.methods or "Idempotency-Key" in request.headers
+        is_safe |= isinstance(last, library.Response) and last.status_code in settings.statuses
+        if not request.extensions.get("idempotent", is_safe):
+            return "not_idempotent"
+        return None if bodies.can_be_sent_again(library, request.stream) else "body_consumed"
+
+    @contextlib.contextmanager
+    def _time_limit(self) -> Iterator[None]:
+        """Cap each of httpx's time-outs at the attempt's. The caller's own apply again to the body that it reads."""
+        run, request = self.run, self.request
+        if (timeout := run.timeout) is None:
+            yield
+            return
+        limit = min(max(timeout, 0.001), 1e9)  # a socket takes neither 0 nor a huge number
+        own = request.extensions.get("timeout", {})
+        capped = [phase for phase in _PHASES if own.get(phase) is None or limit < own[phase]]
+        request.extensions["timeout"] = own | dict.fromkeys(capped, limit)
+        try:
+            yield
+        except tuple(getattr(self.library, _PHASES[phase]) for phase in capped) as error:
+            if timeout != run.policy.attempt_timeout:
+                raise
+            raise next_timeout(run.policy, progressed=True).error() from error
+        finally:
+            request.extensions["timeout"] = own
+
+
+def _unchanged(last: Any) -> Any:
+    """A failure classed `success` only ends the retries: a transport has nothing else to give."""
+    if isinstance(last, Exception):
+        raise last
+    return last

@@ -1,0 +1,223 @@
+"""The two transports."""
+
+import contextlib
+import inspect
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from holdoff import marks
+from holdoff.adapters.httpx import bodies, libraries, proxies, signing
+from holdoff.adapters.httpx.exchange import Exchange, ReadResult, Sent, Settings
+from holdoff.core import values
+from holdoff.core.policy import Policy, PolicySource, plan_of
+from holdoff.drivers.arguments import refuse_async_limiter, source_of
+from holdoff.drivers.calls.functions import call, call_async
+from holdoff.drivers.calls.run import Hook
+
+if TYPE_CHECKING:
+    import httpx
+    import httpx2
+
+    class _Sync(httpx.BaseTransport, httpx2.BaseTransport): ...  # type: ignore[misc]
+
+    class _Async(httpx.AsyncBaseTransport, httpx2.AsyncBaseTransport): ...  # type: ignore[misc]
+
+else:  # `OfEachLibrary` adds those of the libraries that are in use
+    _Sync = _Async = object
+
+_IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY")
+
+
+class _Retrying(libraries.OfEachLibrary, proxies.Watched):
+    """What the two transports share."""
+
+    # What the libraries call the default transport and the client, and what a message calls the sort.
+    _DEFAULT: ClassVar[str]
+    _CLIENT: ClassVar[str]
+    _SORT: ClassVar[str]
+
+    def __init__(
+        self,
+        policy: PolicySource,
+        transport: object = None,
+        *,
+        also_methods: str | Iterable[str] = (),
+        also_statuses: int | Iterable[int] = (),
+        auth: object = None,
+        read_result: ReadResult | None = None,
+        on_retry: Hook | None = None,
+        on_give_up: Hook | None = None,
+    ) -> None:
+        self._source, in_use = source_of(policy), libraries.imported()
+        if self._BASE == "BaseTransport":
+            refuse_async_limiter(policy.current)
+        if transport is not None and not any(isinstance(transport, getattr(each, self._BASE)) for each in in_use):
+            raise TypeError(f"{type(transport).__name__} is not {self._SORT} transport, such as httpx.{self._DEFAULT}")
+        if inspect.iscoroutinefunction(read_result) or not (read_result is None or callable(read_result)):
+            raise TypeError("read_result must be a plain function of the response")
+        signing.check(auth)
+        also = map(values.named("also_methods", values.name), values.listed(also_methods))
+        methods = frozenset([*_IDEMPOTENT, *(method.upper() for method in also)])
+        statuses = frozenset(map(values.named("also_statuses", _status), values.listed(also_statuses)))
+        self._settings = Settings(self._source, methods, statuses, auth, read_result, on_retry, on_give_up)
+        self._bare: Policy | None = None  # the policy, once it is known to need nothing for a first attempt
+        self._transport = transport
+        self._senders: dict[type, Any] = {}  # by the class of the request
+        for library in in_use:
+            proxies.watch(getattr(library, self._CLIENT))
+        if transport is None and len(in_use) == 1:  # now, since loading certificates would hold up an event loop
+            self._senders[in_use[0].Request] = getattr(in_use[0], self._DEFAULT)()
+
+    def _sender_for(self, request: object) -> Any:
+        library, sender = libraries.library_of(request), self._transport
+        if sender is None:
+            sender = getattr(library, self._DEFAULT)()
+        elif not isinstance(sender, getattr(library, self._BASE)):
+            name = library.__name__
+            raise TypeError(
+                f"a client of {name} needs a transport of {name} to send with, such as {name}.{self._DEFAULT}"
+            )
+        return self._senders.setdefault(type(request), sender)
+
+    def _open(self) -> list[Any]:
+        return list(self._senders.values()) if self._transport is None else [self._transport]
+
+    def _may_start_bare(self, policy: Policy) -> bool:
+        """Whether to take the short cut, on which a run is made only once the first attempt has failed."""
+        if policy.gates or policy.attempt_timeout or policy.progress_timeout or plan_of(policy).has_deadline:
+            return False
+        if self._settings.auth or self._settings.read_result:
+            return False
+        self._bare = policy
+        return True
+
+
+class RetryTransport(_Retrying, _Sync):
+    """Retries the requests of a `Client` of httpx or httpx2, through `transport` or else a default `HTTPTransport`.
+
+    A request that may have reached the server is sent again only if it is idempotent: by its method, by
+    `also_methods`, by an `Idempotency-Key` header, or by `extensions={"idempotent": True}`. Or else if its answer is
+    one of `also_statuses`, such as 429. On giving up, the caller gets the last response or error.
+
+    `auth` is what a client's `auth=` would be, and signs each attempt afresh. `read_result(response)` can make more
+    responses failures than their status does. It and the hooks are those of `holdoff.retry`.
+    """
+
+    _BASE, _DEFAULT, _CLIENT, _SORT = "BaseTransport", "HTTPTransport", "Client", "a sync"
+
+    def handle_request(self, request: Any) -> Any:
+        sender = self._senders.get(type(request)) or self._sender_for(request)
+        sent: list[Sent] = []
+        if (policy := self._source.current) is self._bare or self._may_start_bare(policy):
+            last_mark = marks.latest
+            try:
+                response = sender.handle_request(request)
+                if response.status_code < 400:
+                    response.request = request
+                    return response
+                sent.append((response, last_mark))
+            except Exception as error:
+                sent.append((error, last_mark))
+        return self._retry(Exchange(self._settings, request, sent), sender)
+
+    def _retry(self, exchange: Exchange, sender: Any) -> Any:
+        def send(outgoing: Any) -> Any:
+            return exchange.answered(outgoing, sender.handle_request(exchange.timed(outgoing)))
+
+        def attempt() -> Any:
+            discard.close()
+            with exchange.attempt():
+                if exchange.sent:
+                    response = exchange.outcome_of_short_cut()
+                elif exchange.auth:
+                    response = signing.send_signed(exchange.library, exchange.auth, exchange.request, send)
+                else:
+                    response = sender.handle_request(exchange.request)
+                discard.callback(response.close)
+                if most := exchange.bytes_wanted(response):
+                    (body := bodies.keep_body(exchange.library, response)).read_ahead(most)
+                    exchange.judge(response, body)
+            return response
+
+        with contextlib.ExitStack() as discard, exchange.with_httpx_errors():
+            response = call(exchange.run, attempt, ((), {}))
+            discard.pop_all()
+            return response
+
+    def close(self) -> None:
+        for sender in self._open():
+            sender.close()
+
+    def __enter__(self) -> Self:
+        for sender in self._open():
+            sender.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        for sender in self._open():
+            sender.__exit__(*error)
+
+
+class AsyncRetryTransport(_Retrying, _Async):
+    """`RetryTransport` for an `AsyncClient`, on asyncio."""
+
+    _BASE, _DEFAULT, _CLIENT, _SORT = "AsyncBaseTransport", "AsyncHTTPTransport", "AsyncClient", "an async"
+
+    async def handle_async_request(self, request: Any) -> Any:
+        sender = self._senders.get(type(request)) or self._sender_for(request)
+        sent: list[Sent] = []
+        if (policy := self._source.current) is self._bare or self._may_start_bare(policy):
+            last_mark = marks.latest
+            try:
+                response = await sender.handle_async_request(request)
+                if response.status_code < 400:
+                    response.request = request
+                    return response
+                sent.append((response, last_mark))
+            except Exception as error:
+                sent.append((error, last_mark))
+        return await self._retry(Exchange(self._settings, request, sent), sender)
+
+    async def _retry(self, exchange: Exchange, sender: Any) -> Any:
+        async def send(outgoing: Any) -> Any:
+            return exchange.answered(outgoing, await sender.handle_async_request(exchange.timed(outgoing)))
+
+        async def attempt() -> Any:
+            await discard.aclose()
+            with exchange.attempt():
+                if exchange.sent:
+                    response = exchange.outcome_of_short_cut()
+                elif exchange.auth:
+                    response = await signing.send_signed_async(exchange.library, exchange.auth, exchange.request, send)
+                else:
+                    response = await sender.handle_async_request(exchange.request)
+                discard.push_async_callback(response.aclose)
+                if most := exchange.bytes_wanted(response):
+                    await (body := bodies.keep_body(exchange.library, response)).read_ahead_async(most)
+                    exchange.judge(response, body)
+            return response
+
+        async with contextlib.AsyncExitStack() as discard:
+            with exchange.with_httpx_errors():
+                response = await call_async(exchange.run, attempt, ((), {}))
+            discard.pop_all()
+            return response
+
+    async def aclose(self) -> None:
+        for sender in self._open():
+            await sender.aclose()
+
+    async def __aenter__(self) -> Self:
+        for sender in self._open():
+            await sender.__aenter__()
+        return self
+
+    async def __aexit__(self, *error: Any) -> None:
+        for sender in self._open():
+            await sender.__aexit__(*error)
+
+
+def _status(value: int) -> int:
+    if not (isinstance(value, int) and 100 <= value <= 599):
+        raise ValueError(f"{values.shown(value)} is not an HTTP status")
+    return value
