@@ -269,7 +269,11 @@ class StreamCall(Call, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
             )
 
     async def _read_first(self, attempt: Any) -> None:
-        await attempt.wait_for_connection()  # raises if it could not be sent, when no headers would ever come
+        try:
+            await attempt.wait_for_connection()  # raises if it could not be sent, when no headers would ever come
+        except grpc.RpcError:
+            await anext(aiter(attempt), None)  # an interceptor learns of the error, and ends its span, only by a read
+            raise
         headers, messages = await attempt.initial_metadata(), aiter(attempt)
         offer = asyncio.get_running_loop().call_later(0 if headers else EMPTY_HEADERS_SECONDS, self._offer, headers)
         try:

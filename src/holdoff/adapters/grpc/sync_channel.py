@@ -1,5 +1,6 @@
 """A sync channel, and its stub methods."""
 
+import functools
 import threading
 import weakref
 from typing import Any, Self
@@ -7,6 +8,7 @@ from typing import Any, Self
 import grpc
 
 from holdoff.adapters.grpc.channel import Method, Retries, Wrapper
+from holdoff.adapters.grpc.intercepted import open_stream, tap
 from holdoff.adapters.grpc.rpc import Rpc
 from holdoff.adapters.grpc.sync_calls import Call, StreamCall
 from holdoff.adapters.grpc.sync_worker import LocalError, StreamWorker, Worker
@@ -75,7 +77,7 @@ class _UnaryStream(_Method, grpc.UnaryStreamMultiCallable):  # type: ignore[type
     def __call__(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         if (rpc := self._rpc(request, args, kwargs, streams=True)) is None:
             return self._inner(request, *args, **kwargs)
-        self._start(worker := StreamWorker(rpc, self._inner))
+        self._start(worker := StreamWorker(rpc, functools.partial(open_stream, self._inner)))
         return StreamCall(worker)
 
 
@@ -83,6 +85,7 @@ class Channel(Wrapper, grpc.Channel):
     _unary_unary, _unary_stream = _UnaryUnary, _UnaryStream
 
     def __init__(self, channel: grpc.Channel, retries: Retries) -> None:
+        tap(channel)
         super().__init__(channel, retries)
         self._closed = Stop(lambda: LocalError(grpc.StatusCode.CANCELLED, _CLOSED_DETAILS))
         self._lock = threading.RLock()  # a signal handler may close the channel
