@@ -53,6 +53,21 @@ def clock():
 
 
 @pytest.fixture
+def fresh_readers(monkeypatch):
+    """What the test registers or installs is found, and is forgotten afterwards."""
+    from holdoff.readers import registry
+
+    def forget():
+        for cached in (registry.about, registry.installed, registry._built_in):
+            cached.cache_clear()
+
+    monkeypatch.setattr(registry, "_registered", [])
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
 def shared():
     """Other projects' files, which are kept beside the checkout. CI must have them."""
     path = Path(__file__).parents[2] / "shared"

@@ -19,10 +19,10 @@ def install(monkeypatch, folder, groups, name="plugins", version="1"):
     _add_to_path(monkeypatch, folder)
 
 
-def install_example(monkeypatch, folder):
-    project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
+def install_example(monkeypatch, folder, example=EXAMPLE):
+    project = tomllib.loads((example / "pyproject.toml").read_text())["project"]
     install(monkeypatch, folder, project["entry-points"], project["name"], project["version"])
-    _add_to_path(monkeypatch, EXAMPLE)
+    _add_to_path(monkeypatch, example)
 
 
 def _address(target):

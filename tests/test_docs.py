@@ -35,7 +35,7 @@ def page(request):
     return request.param
 
 
-def test_examples_run(page, tmp_path, tmp_path_factory, monkeypatch, clock):
+def test_examples_run(page, tmp_path, tmp_path_factory, monkeypatch, clock, fresh_readers):
     if "maintenance_window" in page.read_text():
         install_example(monkeypatch, tmp_path_factory.mktemp("site"))
     monkeypatch.chdir(tmp_path)

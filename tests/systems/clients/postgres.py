@@ -1,0 +1,53 @@
+"""A PostgreSQL on loopback."""
+
+import os
+import pwd
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import psycopg
+
+
+class Postgres:
+    def __enter__(self):
+        program = shutil.which("initdb")
+        assert program, "needs initdb on PATH; tests/systems/run clients installs one"
+        self.folder = tempfile.TemporaryDirectory()
+        self.home, self.bin, self.user = Path(self.folder.name), Path(program).parent, {}
+        if os.geteuid() == 0:  # it refuses to run as root, and another user may not be let into the checkout
+            nobody = pwd.getpwnam("nobody")
+            self.user = {"user": nobody.pw_uid, "group": nobody.pw_gid}
+            self.bin = shutil.copytree(self.bin.parent, self.home / "copy", symlinks=True) / "bin"
+            os.chown(self.home, nobody.pw_uid, nobody.pw_gid)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        assert self._run("initdb", "-A", "trust", "-U", "test", "-E", "UTF8", "--no-locale", "--no-sync").wait() == 0
+        settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "fsync=off", "deadlock_timeout=50ms"]
+        self.process = self._run("postgres", f"--port={self.port}", *(f"--{setting}" for setting in settings))
+        self._wait_until_ready()
+        return self
+
+    def __exit__(self, *error):
+        self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
+        self.folder.cleanup()
+
+    def url(self, user="test"):
+        return f"postgresql://{user}@127.0.0.1:{self.port}/postgres"
+
+    def _run(self, program, *arguments):
+        command = [self.bin / program, "-D", self.home / "data", *arguments]
+        return subprocess.Popen(command, cwd=self.home, stdout=subprocess.DEVNULL, **self.user)
+
+    def _wait_until_ready(self):
+        while True:
+            assert self.process.poll() is None, "the server did not start"
+            try:
+                return psycopg.connect(self.url()).close()
+            except psycopg.OperationalError:
+                time.sleep(0.05)

@@ -1,0 +1,252 @@
+"""The status, the service's own code and the hint, from each real client."""
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import boto3
+import google.api_core.exceptions
+import grpc
+import grpclib.client
+import kubernetes
+import openai
+import pytest
+from google.api_core import grpc_helpers
+from google.auth.credentials import AnonymousCredentials
+from google.cloud import storage
+from google.protobuf.empty_pb2 import Empty
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+import holdoff
+from tests.servers.http_server import reply
+from tests.systems.clients.faults import FAULTS, JSON, Target
+from tests.systems.clients.http_clients import CHAT, CLIENTS, aws_client, kubernetes_client, model_settings
+
+CONFIG = holdoff.load(env={})
+
+
+@pytest.fixture
+def target(web):
+    return Target(web.url.rstrip("/"))
+
+
+def as_json(status, body, **headers):
+    return reply(status, json.dumps(body).encode(), JSON | headers)
+
+
+def raised_by(call, *arguments, **keywords):
+    with pytest.raises(Exception) as raised:  # noqa: PT011
+        call(*arguments, **keywords)
+    return raised.value
+
+
+def reading(error, policy):
+    """The status and the service's code, then the kind."""
+    failure = holdoff.read(error)
+    codes = [failure.code, *(link.code for link in failure.chain() if link.code.startswith("service:"))]
+    return *dict.fromkeys(codes), CONFIG.policy(policy).classify.kind(failure)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_429_is_retried_after_its_hint_and_the_caller_keeps_its_error(web, target, client, clock):
+    web.answer(as_json(429, {}, **{"Retry-After": "7"}))
+    own_class = type(raised_by(CLIENTS[client], target))
+    assert len(web.requests) == 1, "the client's own retries are off"
+    error = raised_by(holdoff.retry(CONFIG.policy("http"))(CLIENTS[client]), target)
+    assert (type(error), holdoff.why(error).failure.code, len(web.requests)) == (own_class, "http:429", 5)
+    assert clock.now() >= 21 or client == "urllib3"  # whose error keeps nothing but the status
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_policy_that_names_the_class_and_its_text_still_matches(web, target, client):
+    web.answer(as_json(400, {}))
+    error = raised_by(CLIENTS[client], target)
+    failure, name = holdoff.read(error), f"python:{type(error).__module__}.{type(error).__name__}"
+    assert holdoff.Classify(transient=name).kind(failure) == "transient"
+    if client not in ("urllib", "requests", "httpx", "httpx async", "aiohttp"):  # these are a status and no more
+        assert holdoff.Classify(transient=f"{name} ~ {error}", fatal="http:4xx").kind(failure) == "transient"
+
+
+def openai_error(code, message="", type="requests"):
+    return {"error": {"message": message, "type": type, "param": None, "code": code}}
+
+
+def anthropic_error(type):
+    return {"type": "error", "error": {"type": type, "message": ""}}
+
+
+def s3_error(status, code):
+    return reply(status, f"<Error><Code>{code}</Code><Message>no</Message></Error>".encode())
+
+
+def dynamodb_error(code):
+    return as_json(400, {"__type": f"com.amazonaws.dynamodb.v20120810#{code}", "message": "no"})
+
+
+def status_object(status, reason, message="", **details):
+    body = {"kind": "Status", "status": "Failure", "message": message, "reason": reason, "code": status}
+    return as_json(status, body | {"details": details})
+
+
+TOO_LARGE = openai_error("rate_limit_exceeded", "Request too large for made-up on tokens per min")
+ANSWERS = [
+    ("openai", "llm", as_json(429, openai_error("rate_limit_exceeded")), "429 rate_limit_exceeded throttled"),
+    ("openai", "llm", as_json(429, openai_error("insufficient_quota")), "429 insufficient_quota fatal"),
+    ("openai", "llm", as_json(429, TOO_LARGE), "429 rate_limit_exceeded fatal"),
+    ("openai", "llm", as_json(500, openai_error(500, type="server_error")), "500 server_error transient"),
+    ("openai", "llm", as_json(400, openai_error("context_length_exceeded")), "400 context_length_exceeded fatal"),
+    ("anthropic", "llm", as_json(529, anthropic_error("overloaded_error")), "529 overloaded_error throttled"),
+    ("anthropic", "llm", as_json(401, anthropic_error("authentication_error")), "401 authentication_error fatal"),
+    ("s3", "aws", s3_error(503, "SlowDown"), "503 SlowDown throttled"),
+    ("s3", "aws", s3_error(400, "RequestTimeout"), "400 RequestTimeout transient"),
+    ("s3", "aws", s3_error(404, "NoSuchKey"), "404 NoSuchKey fatal"),
+    ("dynamodb", "aws", dynamodb_error("ThrottlingException"), "400 ThrottlingException throttled"),
+    ("dynamodb", "aws", dynamodb_error("ValidationException"), "400 ValidationException fatal"),
+    *(
+        (client, "kubernetes-pod", answer, expected)
+        for client in ("kubernetes", "kubernetes_asyncio")
+        for answer, expected in [
+            (status_object(409, "AlreadyExists", 'pods "a" already exists'), "409 AlreadyExists success"),
+            (status_object(422, "Invalid"), "422 Invalid fatal"),
+        ]
+    ),
+]
+
+
+@pytest.mark.parametrize(("client", "policy", "answer", "expected"), ANSWERS)
+def test_a_services_own_code(web, target, client, policy, answer, expected):
+    web.answer(answer)
+    status, name, kind = expected.split()
+    assert reading(raised_by(CLIENTS[client], target), policy) == (f"http:{status}", f"service:{name}", kind)
+
+
+@pytest.mark.parametrize("client", ["openai", "anthropic", "s3", "kubernetes", "kubernetes_asyncio", "google"])
+def test_a_proxys_page_is_read_by_its_status_alone(web, target, client, caplog):
+    web.answer(reply(502, b"<html>Bad Gateway</html>", {"Content-Type": "text/html"}))
+    assert reading(raised_by(CLIENTS[client], target), "http") == ("http:502", "transient")
+    assert not caplog.messages
+
+
+def test_retrying_on_openais_class_keeps_to_its_hint(web, target, clock):
+    web.answer(as_json(429, {}, **{"retry-after-ms": "20000", "Retry-After": "50"}), as_json(200, {}))
+    holdoff.retry(on=openai.RateLimitError)(CLIENTS["openai"])(target)
+    assert 20 <= clock.now() <= 22
+
+
+def test_a_server_that_forbids_a_retry_gets_none(web, target):
+    web.answer(as_json(500, {}, **{"x-should-retry": "false"}))
+    error = raised_by(holdoff.retry(CONFIG.policy("llm"))(CLIENTS["anthropic"]), target)
+    assert (holdoff.why(error).rule, len(web.requests)) == ("server", 1)
+
+
+def test_an_error_in_the_middle_of_a_stream_has_the_services_code_alone(web, target):
+    def event(body):
+        web.answer(
+            reply(200, f"event: error\ndata: {json.dumps(body)}\n\n".encode(), {"Content-Type": "text/event-stream"})
+        )
+
+    with anthropic.Anthropic(**model_settings(target)) as client:
+        event(anthropic_error("overloaded_error"))
+        error = raised_by(list, client.messages.create(**CHAT, max_tokens=1, stream=True))
+        assert reading(error, "llm") == ("service:overloaded_error", "throttled")
+    with openai.OpenAI(**model_settings(target)) as client:
+        event(openai_error(None, type="server_error"))
+        error = raised_by(list, client.chat.completions.create(**CHAT, stream=True))
+        assert reading(error, "llm") == ("service:server_error", "transient")
+
+
+def test_boto3s_upload_is_read_by_the_error_that_it_hides(web, target, tmp_path):
+    web.answer(s3_error(503, "SlowDown"))
+    (tmp_path / "file").write_text("x")
+    error = raised_by(aws_client("s3", target).upload_file, str(tmp_path / "file"), "bucket", "key")
+    assert isinstance(error, boto3.exceptions.S3UploadFailedError)
+    assert reading(error, "aws") == ("http:503", "service:SlowDown", "throttled")
+
+
+@pytest.mark.parametrize("client", ["kubernetes", "kubernetes_asyncio"])
+def test_a_kubernetes_status_has_a_hint_of_its_own(web, target, client):
+    web.answer(status_object(504, "Timeout", "Too large resource version", retryAfterSeconds=3))
+    failure = holdoff.read(raised_by(CLIENTS[client], target))
+    assert (failure.retry_after, failure.message) == (3, "Gateway Timeout: Too large resource version")
+
+
+def test_the_end_of_a_kubernetes_watch(web, target):
+    gone = {"kind": "Status", "code": 410, "reason": "Expired", "message": "too old resource version"}
+    web.answer(reply(200, json.dumps({"type": "ERROR", "object": gone}).encode() + b"\n", JSON))
+    with kubernetes_client(kubernetes, target) as client:
+        events = kubernetes.watch.Watch().stream(kubernetes.client.CoreV1Api(client).list_namespace, timeout_seconds=5)
+        assert holdoff.read(raised_by(list, events)) == holdoff.Failure("http:410", "Expired: too old resource version")
+
+
+def test_google_storage(web, target):
+    web.answer(as_json(403, {"error": {"message": "Rate Limit Exceeded", "errors": [{"reason": "rateLimitExceeded"}]}}))
+    client = storage.Client("made-up", AnonymousCredentials(), client_options={"api_endpoint": target.url})
+    error = raised_by(client.get_bucket, "bucket", retry=None)
+    assert reading(error, "http") == ("http:403", "service:rateLimitExceeded", "throttled")
+
+
+def test_google_over_rest(web, target):
+    details = [
+        {"@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": "RATE_LIMIT_EXCEEDED"},
+        {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "7.5s"},
+    ]
+    web.answer(as_json(429, {"error": {"message": "no", "details": details}}))
+    error = raised_by(CLIENTS["google"], target)
+    assert reading(error, "http") == ("http:429", "service:RATE_LIMIT_EXCEEDED", "throttled")
+    assert holdoff.read(error).retry_after == 7.5
+
+
+def test_a_google_error_that_was_made_by_hand():
+    assert reading(google.api_core.exceptions.ServiceUnavailable("no"), "http") == ("http:503", "transient")
+
+
+@pytest.fixture
+def exhausted():
+    """The port of a grpcio server that answers every call with RESOURCE_EXHAUSTED, a reason and a wait of 7 s."""
+    status = status_pb2.Status(code=grpc.StatusCode.RESOURCE_EXHAUSTED.value[0], message="slow down")
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason="RATE_LIMIT_EXCEEDED"))
+    status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": 7}))
+    method = grpc.unary_unary_rpc_method_handler(lambda _, call: call.abort_with_status(rpc_status.to_status(status)))
+    with ThreadPoolExecutor(1) as pool:
+        server = grpc.server(pool, [grpc.method_handlers_generic_handler("test", {"Call": method})])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        yield port
+        server.stop(0).wait()
+
+
+def test_google_over_grpc(exhausted):
+    with grpc.insecure_channel(f"127.0.0.1:{exhausted}") as channel:
+        error = raised_by(grpc_helpers.wrap_errors(channel.unary_unary("/test/Call")), b"")
+    assert isinstance(error, google.api_core.exceptions.ResourceExhausted)
+    assert reading(error, "grpc") == ("grpc:RESOURCE_EXHAUSTED", "service:RATE_LIMIT_EXCEEDED", "throttled")
+    assert holdoff.read(error).retry_after == 7
+
+
+async def with_grpclib(port):
+    async with grpclib.client.Channel("127.0.0.1", port) as channel:
+        await grpclib.client.UnaryUnaryMethod(channel, "/test/Call", Empty, Empty)(Empty())
+
+
+def test_grpclib(exhausted):
+    failure = holdoff.read(raised_by(asyncio.run, with_grpclib(exhausted)))
+    assert failure == holdoff.Failure("grpc:RESOURCE_EXHAUSTED", "slow down", retry_after=7)
+
+
+@pytest.mark.parametrize("fault", ["refused", "reset"])
+def test_grpclib_and_grpcio_agree_on_a_fault_of_the_network(fault):
+    with FAULTS[fault][0]() as target, grpc.insecure_channel(address := target.url.removeprefix("http://")) as channel:
+        errors = [raised_by(channel.unary_unary("/test/Call"), b"")]
+        errors.append(raised_by(asyncio.run, with_grpclib(int(address.partition(":")[2]))))
+    assert [reading(error, "grpc")[-1] for error in errors] == ["transient", "transient"]
+
+
+def test_grpcio_does_not_retry_a_bad_certificate_either():
+    with (
+        FAULTS["bad certificate"][0]() as target,
+        grpc.secure_channel(target.url.removeprefix("https://"), grpc.ssl_channel_credentials()) as channel,
+    ):
+        error = raised_by(channel.unary_unary("/test/Call"), b"")
+    assert reading(error, "grpc") == ("grpc:UNAVAILABLE", "fatal"), error
