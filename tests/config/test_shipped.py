@@ -15,11 +15,11 @@ def shipped(name, **env):
     return holdoff.load(env=env).policy(name)
 
 
-def until_the_end(policy, *failures):
+def until_the_end(policy, *failures, draw=1):
     """Repeats the failures. Returns the longest possible waits, and the last decision."""
     state, waits = State(), []
     while len(waits) < 2000:
-        state, decision = policy.step(state, Failed(failures[len(waits) % len(failures)]), 0, lambda: 1)
+        state, decision = policy.step(state, Failed(failures[len(waits) % len(failures)]), 0, lambda: draw)
         if decision.final:
             break
         waits.append(decision.delay)
@@ -98,3 +98,36 @@ def test_option_b_works_as_the_file_shows_it(tmp_path):
 def test_the_general_defaults(name, retried, not_retried):
     ended_by = {code: until_the_end(shipped(name), Failure(code))[1].rule for code in retried + not_retried}
     assert ended_by == dict.fromkeys(retried, "total") | dict.fromkeys(not_retried, "fatal")
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "attempts", "least", "most"),
+    [
+        ("llm", "http:500", 4, 3.5, 7),
+        ("llm", "http:429", 9, 91.5, 183),
+        ("aws", "http:500", 3, 0.75, 1.5),
+        ("aws", "service:SlowDown", 9, 35.75, 71.5),
+        ("postgres", "sqlstate:40001", 11, 6.55, 13.1),
+    ],
+)
+def test_the_numbers_for_each_service(name, code, attempts, least, most):
+    waits, decision = until_the_end(shipped(name), Failure(code))
+    assert (decision.attempts, sum(waits)) == (attempts, pytest.approx(most))
+    assert sum(until_the_end(shipped(name), Failure(code), draw=0)[0]) == pytest.approx(least)
+
+
+@pytest.mark.parametrize(
+    ("variables", "retried"),
+    [
+        ({"TOTAL": "9"}, ["http:429", "http:500"]),
+        ({"TOTAL": "9", "CLASSIFY__FATAL": "http:500"}, ["http:429"]),
+        ({"TOTAL": "9", "CLASSIFY__TRANSIENT": "...,UNAVAILABLE"}, ["http:429", "http:500", "UNAVAILABLE"]),
+        ({"TOTAL": "9", "CLASSIFY__TRANSIENT": "UNAVAILABLE"}, ["UNAVAILABLE"]),
+        ({"EXTENDS": "grpc"}, ["UNAVAILABLE"]),
+    ],
+)
+def test_variables_that_make_a_whole_policy_called_llm_take_nothing_from_the_shipped_one(variables, retried):
+    classify = shipped("llm", **{f"HOLDOFF_POLICY__LLM__{key}": value for key, value in variables.items()}).classify
+    assert [
+        code for code in ("http:429", "http:500", "UNAVAILABLE") if classify.kind(Failure(code)) != "fatal"
+    ] == retried

@@ -21,6 +21,8 @@ _WITHOUT_STATE = {
 
 
 def read_driver_error(error: Any) -> Failure | None:
+    if text_of(error) == "connection already closed" and hasattr(error.__context__, "pgcode"):
+        error = error.__context__  # psycopg2's `with connection` could not roll back, and hides the reason
     # The detail that follows the first line quotes the row's values.
     state, text = first_of(error, "sqlstate", "pgcode"), text_of(error)
     message = text.partition("\n")[0]

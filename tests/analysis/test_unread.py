@@ -1,0 +1,52 @@
+"""What `check` and `explain` say of the readers' codes."""
+
+import pytest
+
+import holdoff
+from holdoff.config.sources import shipped_names
+
+
+def warnings_for(*patterns):
+    policy = holdoff.Policy(holdoff.Classify(transient=patterns), holdoff.TotalLimit(1))
+    return {note.subject: note.text for note in holdoff.check(policy).warnings}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "advice"),
+    [
+        ("aws:Throttling", "no reader gives aws: codes."),
+        ("netwrok:*", "though one gives network:"),
+        ("network:reset", "refused, unreachable, lookup, broken"),
+        ("sqlstate:40", "five characters"),
+    ],
+)
+def test_a_code_that_no_reader_gives_is_warned_of(pattern, advice):
+    assert advice in warnings_for(pattern)[pattern]
+
+
+def test_the_readers_codes_are_not():
+    assert not warnings_for(
+        "network:*", "network:tls", "service:X", "sqlstate:08xxx", "sqlstate:08000", "result:*", "*"
+    )
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_no_shipped_pattern_is_dead(name):
+    warnings = holdoff.check(holdoff.load(env={}).policy(name)).warnings
+    assert not [note for note in warnings if note.code in ("unread_code", "dead_pattern")]
+
+
+@pytest.mark.parametrize(
+    ("policy", "error", "kind", "said"),
+    [
+        ("aws", "http:503, service:SlowDown", "throttled", "a service's own code comes first"),
+        ("postgres", "sqlstate:40p01", "transient", "it names the code"),
+        ("http", "network:certificate", "fatal", "it names the code"),
+        ("http", "python:httpx.ConnectError,python:socket.gaierror", "transient", "gaierror is read as network:lookup"),
+        ("http", "network:reset", "fatal", "the network's codes are refused"),
+    ],
+)
+def test_explain_takes_them(policy, error, kind, said):
+    explanation = holdoff.explain(policy, error=error, env={})
+    assert explanation.to_dict()["error"]["kind"] == kind
+    assert said in " ".join(str(explanation).split())
