@@ -66,7 +66,8 @@ LAUNCH_ERROR, DELETED = Failure("UNAVAILABLE"), Failure("pod:Deleted")
     ("failures", "rule", "attempts"),
     [
         ([DELETED], "consecutive", 4),
-        ([LAUNCH_ERROR, DELETED], "consecutive", 4),
+        ([LAUNCH_ERROR, DELETED], "consecutive", 8),
+        ([LAUNCH_ERROR], "launch", 31),
         ([Failure("signal:KILL", ran_for=60)], "total", 21),
         ([Failure("pod:PreemptionByScheduler", cause=Failure("signal:KILL"), ran_for=60)], "lifetime", 1001),
         ([Failure("exit:1", ran_for=60)], "user", 4),
@@ -79,12 +80,12 @@ def test_flyte_backend(failures, rule, attempts):
     assert (decision.rule, decision.attempts) == (rule, attempts)
 
 
-def test_option_b_works_as_the_file_shows_it(tmp_path):
+def test_option_a_works_as_the_file_shows_it(tmp_path):
     text = (ROOT / "policies" / "flyte-backend.toml").read_text()
     (tmp_path / "b.toml").write_text(re.sub(r"(?m)^#   (\S+ = )", r"\1", re.sub(r"(?m)^consecutive = .*", "", text)))
     policy = holdoff.load(tmp_path / "b.toml").policy("flyte-backend")
-    assert until_the_end(policy, LAUNCH_ERROR, DELETED)[1].attempts == 8
-    assert until_the_end(policy, LAUNCH_ERROR)[1].rule == "launch"
+    assert until_the_end(policy, LAUNCH_ERROR, DELETED)[1].attempts == 4
+    assert until_the_end(policy, LAUNCH_ERROR)[1].rule == "consecutive"
 
 
 @pytest.mark.parametrize(

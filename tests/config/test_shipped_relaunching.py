@@ -46,6 +46,8 @@ PASSING = [
     forbidden("status unknown for quota: team, resources: pods"),
     forbidden('User "operator" cannot create resource "pods" in API group "" in the namespace "a"'),
     Failure("http:401", "Unauthorized"),
+    Failure("http:500", 'Internal error occurred: failed calling webhook "check.example.com": connection refused'),
+    Failure("python:ConnectionRefusedError"),
 ]
 
 
@@ -62,9 +64,9 @@ def play(policy, failures):
 @pytest.mark.parametrize("name", RELAUNCHING)
 @pytest.mark.parametrize("refusal", PASSING, ids=str)
 def test_a_refusal_that_may_pass_is_waited_out_but_not_for_ever(name, refusal):
-    *retries, last = play(shipped(name), [refusal] * 250)
-    assert last.action == "give_up"
-    assert sum(retry.delay for retry in retries) >= (40 * 60 if refusal is FULL_QUOTA else 5 * 60)
+    *retries, last = play(shipped(name), [refusal] * 1001)
+    assert last.rule in ("launch", "throttled")
+    assert sum(retry.delay for retry in retries) >= (4 * 3600 if refusal is FULL_QUOTA else 10 * 60)
 
 
 @pytest.mark.parametrize("name", RELAUNCHING)
@@ -72,8 +74,8 @@ def test_a_refusal_that_may_pass_is_waited_out_but_not_for_ever(name, refusal):
 @pytest.mark.parametrize("code", ["exit:1", "signal:KILL"])
 def test_a_refusal_spends_none_of_the_tasks_retries(name, refusal, code):
     failures = [Failure(code, ran_for=1)] * 30
-    alone, after_refusals = (list(play(shipped(name), before + failures)) for before in ([], [refusal] * 10))
-    assert (len(after_refusals), after_refusals[-1].rule) == (10 + len(alone), alone[-1].rule)
+    alone, after_refusals = (list(play(shipped(name), before + failures)) for before in ([], [refusal] * 30))
+    assert (len(after_refusals), after_refusals[-1].rule) == (30 + len(alone), alone[-1].rule)
 
 
 @pytest.mark.parametrize("name", RELAUNCHING)

@@ -32,6 +32,7 @@ def on_purpose(reason, policies, kind):
 NOT_APART = "it has no limits of its own for throttling"
 LIKE_THE_SDK = "it retries what the SDK retries"
 CLUSTER = "a cluster renews its own certificates, and work should outlast that"
+API_SERVER = "most of an API server's refusals pass, and giving up loses a task"
 MAY_HAVE_RUN = "the server may have done the work"
 
 
@@ -87,10 +88,11 @@ TABLE = {
         on_purpose(CLUSTER, GRPC - {"grpc"}, "transient"),
     ),
     **{f"a {status}": (response(status), "transient", HTTP, {}) for status in (408, 500, 502, 503, 504)},
-    **{f"a {status}": (response(status), "fatal", HTTP, {}) for status in (400, 404, 413, 422, 501)},
+    **{f"a {status}": (response(status), "fatal", HTTP, {}) for status in (400, 404, 413, 422)},
+    "a 501": (response(501), "fatal", HTTP, on_purpose(API_SERVER, PODS, "transient")),
     "a 429": (response(429), "throttled", HTTP, THROTTLING),
     "a 413 with a hint": (response(413, **{"Retry-After": "5"}), "throttled", WEB, {}),
-    "GitHub's 403": (response(403, "API rate limit exceeded"), "throttled", {"http"}, {}),
+    "GitHub's 403": (response(403, "API rate limit exceeded"), "throttled", {"http"}, on_purpose(API_SERVER, PODS, "transient")),
     "a spent account": (answer(429, "insufficient_quota"), "fatal", {"llm"}, ONLY_A_429),
     "a spent account, unread": (response(429, '{"code": "insufficient_quota"}'), "fatal", {"llm"}, ONLY_A_429),
     "overload in a stream": (Failure("service:overloaded_error"), "throttled", {"llm"}, {}),
