@@ -68,6 +68,28 @@ def fresh_readers(monkeypatch):
 
 
 @pytest.fixture
+def points(monkeypatch):
+    """Reads a metric as its data points. The global provider can be set only once, so this stands in for it."""
+    from opentelemetry import metrics
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+    from holdoff import telemetry
+
+    reader = InMemoryMetricReader()
+    monkeypatch.setattr(metrics, "get_meter", MeterProvider([reader], shutdown_on_exit=False).get_meter)
+    monkeypatch.setattr(telemetry, "_active", None)
+    monkeypatch.setattr(telemetry, "_keys", type(telemetry._keys)())
+
+    def points(name):
+        data = reader.get_metrics_data()
+        found = data.resource_metrics[0].scope_metrics[0].metrics if data else ()
+        return [point for metric in found if metric.name == name for point in metric.data.data_points]
+
+    return points
+
+
+@pytest.fixture
 def shared():
     """Other projects' files, which are kept beside the checkout. CI must have them."""
     path = Path(__file__).parents[2] / "shared"

@@ -22,7 +22,7 @@ NAMES = {
         TokenBucket RetryBudget GrpcBudget CircuitBreaker ConcurrencyLimit
         Gate Request Permit Wait Refusal Outcome Gatekeeper
         SharedTokenBucket SharedRetryBudget SharedGrpcBudget
-        read read_exit register_reader read_pod read_response why GiveUp
+        read read_exit register_reader History read_pod read_response why GiveUp
         retry attempts Attempt stream Resume Tracker RetryQueue
         Reconciler Reconciled Store Stored Launcher Observation
         load Config ConfigError check explain simulate Outage Fleet
@@ -42,16 +42,18 @@ MEMBERS = {
     "Decision": "action final failure kind attempts delay retry_at rule count limit",
     "Failure": "code message cause where retry_after no_retry ran_for chain",
     "Gate": "name role refuses admit withdraw retuned wake_all simulated",
-    "Gatekeeper": "admit admit_async adopt progress release close",
+    "Gatekeeper": "admit admit_async held_by adopt progress release close",
     "Outcome": "healthy kind failure hint",
     "Permit": "lasting wants_outcome release progress",
     "Refusal": "retry_after reason scope",
     "Wait": "seconds in_line pending scope",
-    "Policy": "name classify rules gates endless attempt_timeout progress_timeout max_hint long_hint step current",
+    "Policy": """
+        name classify rules gates endless attempt_timeout progress_timeout max_hint long_hint step current replace
+    """,
     "Reconciler": "reconcile abort revive run",
     "RetryQueue": "add submit cancel attempt join",
     "Rule": "name only exempt type_name bounds paces sees vote after_progress cutoff",
-    "State": "attempt counted started started_at since progress tallies memory decision to_json from_json",
+    "State": "attempt counted started started_at since progress tallies memory decision history to_json from_json",
     "Stored": "data version state is_current",
     "TokenBucket": """
         name role refuses rate burst try_acquire reserve acquire acquire_sync admit withdraw retuned wake_all simulated

@@ -7,32 +7,14 @@ import subprocess
 import sys
 
 import pytest
-from opentelemetry import metrics
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode, get_current_span
 
 import holdoff
-from holdoff import telemetry
 from holdoff.testing import MemoryLauncher, MemoryStore
 from tests.support import Flaky, Handler, error, policy, virtual
-
-
-@pytest.fixture
-def points(monkeypatch):
-    """Reads a metric as its data points. The global provider can be set only once, so this stands in for it."""
-    reader = InMemoryMetricReader()
-    monkeypatch.setattr(metrics, "get_meter", MeterProvider([reader], shutdown_on_exit=False).get_meter)
-    monkeypatch.setattr(telemetry, "_active", None)
-
-    def points(name):
-        (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
-        return [point for metric in scope.metrics if metric.name == name for point in metric.data.data_points]
-
-    return points
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from holdoff.core.events import Succeeded as Succeeded
     from holdoff.core.failure import Failure as Failure
     from holdoff.core.failure import FailureError as FailureError
+    from holdoff.core.history import History as History
     from holdoff.core.outcome import GiveUp as GiveUp
     from holdoff.core.outcome import why as why
     from holdoff.core.policy import Policy as Policy
@@ -87,6 +88,7 @@ _MODULES = {
     "core.decision": "Decision",
     "core.events": "Aborted Failed Progress Started Succeeded",
     "core.failure": "Failure FailureError",
+    "core.history": "History",
     "core.outcome": "GiveUp why",
     "core.policy": "Policy",
     "core.rule": "Exceeded Rule Turn",

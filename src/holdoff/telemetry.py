@@ -46,7 +46,13 @@ class Queue(Protocol):
         """The policy's name and the items in each state. Called from the exporter's thread."""
 
 
+class Keys(Protocol):
+    def standings(self) -> Iterator[tuple[str, str, float, float]]:
+        """For each key: its policy, its phase, the seconds that it has been failing, and its nearness to a limit."""
+
+
 _queues: "weakref.WeakSet[Queue]" = weakref.WeakSet()
+_keys: "weakref.WeakSet[Keys]" = weakref.WeakSet()
 
 
 class _Instruments:
@@ -70,6 +76,16 @@ class _Instruments:
         )
         meter.create_observable_up_down_counter(
             "holdoff.queue.items", [_count_items], "{item}", "Items in retry queues: ready, waiting or running."
+        )
+        meter.create_observable_gauge("holdoff.keys", [_count_keys], "{key}", "A reconciler's unfinished keys.")
+        meter.create_observable_gauge(
+            "holdoff.keys.oldest_failing",
+            [functools.partial(_worst, 2)],
+            "s",
+            "The longest that a key has been failing.",
+        )
+        meter.create_observable_gauge(
+            "holdoff.keys.nearest_limit", [functools.partial(_worst, 3)], "1", "The largest share of a limit used."
         )
         # The API's stand-in has None here until a provider is set, which lets the hot paths skip their metrics.
         # With a real instrument, or should that internal change, they are always recorded.
@@ -154,6 +170,11 @@ def watch(queue: Queue) -> None:
     _queues.add(queue)
 
 
+def watch_keys(keys: Keys) -> None:
+    _instruments()
+    _keys.add(keys)
+
+
 def unwatch(queue: Queue) -> None:
     _queues.discard(queue)
 
@@ -218,3 +239,22 @@ def _count_items(options: object) -> Iterator["Observation"]:
         totals.update({(policy, state): count for state, count in stats.items()})
     for (policy, state), count in totals.items():
         yield Observation(count, {"holdoff.policy": policy, "holdoff.state": state})
+
+
+def _count_keys(options: object) -> Iterator["Observation"]:
+    from opentelemetry.metrics import Observation
+
+    totals = Counter(standing[:2] for keys in _keys.copy() for standing in keys.standings())
+    for (policy, phase), count in totals.items():
+        yield Observation(count, {"holdoff.policy": policy, "holdoff.phase": phase})
+
+
+def _worst(column: int, options: object) -> Iterator["Observation"]:
+    from opentelemetry.metrics import Observation
+
+    worst: dict[str, Any] = {}
+    for keys in _keys.copy():
+        for standing in keys.standings():
+            worst[standing[0]] = max(worst.get(standing[0], 0.0), standing[column])
+    for policy, value in worst.items():
+        yield Observation(value, {"holdoff.policy": policy})

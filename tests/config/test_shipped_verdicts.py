@@ -92,7 +92,12 @@ TABLE = {
     "a 501": (response(501), "fatal", HTTP, on_purpose(API_SERVER, PODS, "transient")),
     "a 429": (response(429), "throttled", HTTP, THROTTLING),
     "a 413 with a hint": (response(413, **{"Retry-After": "5"}), "throttled", WEB, {}),
-    "GitHub's 403": (response(403, "API rate limit exceeded"), "throttled", {"http"}, on_purpose(API_SERVER, PODS, "transient")),
+    "GitHub's 403": (
+        response(403, "API rate limit exceeded"),
+        "throttled",
+        {"http"},
+        on_purpose(API_SERVER, PODS, "transient"),
+    ),
     "a spent account": (answer(429, "insufficient_quota"), "fatal", {"llm"}, ONLY_A_429),
     "a spent account, unread": (response(429, '{"code": "insufficient_quota"}'), "fatal", {"llm"}, ONLY_A_429),
     "overload in a stream": (Failure("service:overloaded_error"), "throttled", {"llm"}, {}),

@@ -55,9 +55,9 @@ def test_what_is_no_record_raises(record):
 def test_limits_and_versions():
     with pytest.raises(StateError, match="larger than"):
         State.from_json(RECORD + " " * 5_000_000)
-    with pytest.raises(StateError, match="has version 2, not 1; upgrade holdoff"):
-        State.from_json('{"version": 2}')
-    with pytest.raises(StateError, match="has version 0, not 1; no holdoff wrote it"):
+    with pytest.raises(StateError, match="has version 3, not 1 or 2; upgrade holdoff"):
+        State.from_json('{"version": 3}')
+    with pytest.raises(StateError, match="has version 0, not 1 or 2; no holdoff wrote it"):
         State.from_json('{"version": 0}')
 
 

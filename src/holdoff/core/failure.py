@@ -144,10 +144,10 @@ def first_hint(failure: Failure) -> Failure:
     return failure
 
 
-def for_storage(failure: Failure) -> Failure:
+def for_storage(failure: Failure, size: int = STORED_BYTES) -> Failure:
     """The failure masked and cut to a bounded size, holding on to no exception. Both ends of a long chain are kept."""
-    origin = failure._origin
-    if type(failure) is Failure and failure.cause is None and (origin is None or origin.is_shared):
+    origin, is_lone = failure._origin, failure.cause is None and type(failure) is Failure
+    if is_lone and size >= STORED_BYTES and (origin is None or origin.is_shared):
         text = failure.code + failure.message + failure.where
         is_small = len(text) <= _SURELY_SMALL or (len(text) <= _SMALL_IF_ASCII and text.isascii())
         if is_small and not (may_hold_secret(text) and _has_secret(failure)):
@@ -155,7 +155,7 @@ def for_storage(failure: Failure) -> Failure:
     links = list(failure.chain())
     del links[_STORED_OUTER:-_STORED_INNER]
     texts = [(link, masked(link.code), masked(link.message), masked(link.where)) for link in reversed(links)]
-    room = STORED_BYTES
+    room = size
     while True:
         cut = None
         for link, code, message, where in texts:
@@ -169,7 +169,7 @@ def for_storage(failure: Failure) -> Failure:
                 ran_for=link.ran_for,
             )
         assert cut is not None
-        if room < 8 or _json_size(to_dict(cut)) <= STORED_BYTES:
+        if room < 8 or _json_size(to_dict(cut)) <= size:
             return cut
         room = room * 3 // 4
 

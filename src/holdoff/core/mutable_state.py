@@ -38,7 +38,8 @@ class MutableState(Turn):
     def freeze(self, before: State, attempt: int | None) -> State:
         """The state after the attempt's failure. It takes over the tables, so this copy must not be used again."""
         counted, launch = attempt or before.counted, (before.started, before.started_at)
-        return State(counted, *launch, self.since, self.progress, self.tallies, self.memory, self.retry())
+        counts = self.tallies, self.memory
+        return State(counted, *launch, self.since, self.progress, *counts, self.retry(), before.history)
 
     @property
     def failure(self) -> Failure | None:  # type: ignore[override]

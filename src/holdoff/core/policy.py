@@ -9,7 +9,7 @@ import operator
 import random as random_module
 from collections.abc import Callable, Iterable, Mapping
 from math import inf, isfinite
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict, Unpack
 
 import attrs
 
@@ -29,6 +29,18 @@ LONG_HINTS = ("cut", "give_up")
 
 def long_hint_name(value: str) -> str:
     return values.choice(value, LONG_HINTS)
+
+
+class Options(TypedDict, total=False):
+    name: str
+    attempt_timeout: values.Duration | None
+    progress_timeout: values.Duration | None
+    max_hint: values.Duration | None
+    long_hint: str
+    endless: bool | str | Iterable[str]
+
+
+_OPTIONS = tuple(Options.__annotations__)
 
 
 @attrs.frozen(init=False, field_transformer=values.settings)
@@ -110,11 +122,22 @@ class Policy:
         options = attempt_timeout, progress_timeout, max_hint, long_hint
         self.__attrs_init__(name, classify, tuple(rules), gates, kinds, *options, Plan(classify, rules))
 
+    def replace(
+        self, *parts: Classify | Rule | gate.GateBase | gate.AsyncLimiter, **options: Unpack[Options]
+    ) -> "Policy":
+        """A copy in which each part takes the place of the one with its name or role, or else is added.
+
+        The copy shares the gates that it keeps, so both policies count against the same limits.
+        """
+        taken = set(map(_slot, parts))
+        own: tuple[Any, ...] = self.classify, *self.rules, *self.gates.values()
+        kept = (part for part in own if _slot(part) not in taken)
+        return Policy(*kept, *parts, **{**{option: getattr(self, option) for option in _OPTIONS}, **options})
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled or deep copy has the same settings, and gates with fresh counts."""
         parts = self.classify, *self.rules, *map(gate.picklable, self.gates.values())
-        options = "name", "attempt_timeout", "progress_timeout", "max_hint", "long_hint", "endless"
-        return _rebuild, (parts, {option: getattr(self, option) for option in options})
+        return _rebuild, (parts, {option: getattr(self, option) for option in _OPTIONS})
 
     def __copy__(self) -> "Policy":
         return self
@@ -223,7 +246,8 @@ def _end(state: State, attempt: int | None, decision: Decision) -> State:
     counted = attempt or state.counted
     # Unless a numbered attempt ended the work, the next one may have been launched and not yet recorded.
     started = max(state.started, attempt or counted + 1)
-    return State(counted, started, state.started_at, state.since, None, state.tallies, state.memory, decision)
+    counts = state.tallies, state.memory
+    return State(counted, started, state.started_at, state.since, None, *counts, decision, state.history)
 
 
 def _use_progress(state: MutableState, attempt: int | None, ran_for: float | None) -> float | None:
@@ -245,6 +269,15 @@ def drawer(random: Random) -> Callable[[], float]:
 
 def _rebuild(parts: tuple[Any, ...], options: dict[str, Any]) -> Policy:
     return Policy(*parts, **options)
+
+
+def _slot(part: object) -> tuple[str, str]:
+    """A policy has one part in each."""
+    if isinstance(part, Rule):
+        return "rule", values.fold(part.name)
+    if isinstance(part, gate.GateBase | gate.AsyncLimiter):
+        return "gate", gate.place(part)
+    return "classify" if isinstance(part, Classify) else "unknown", ""
 
 
 def _sort_parts(parts: Iterable[object]) -> tuple[Classify, list[Rule], dict[str, Any]]:

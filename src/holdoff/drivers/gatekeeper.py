@@ -6,7 +6,8 @@ from math import inf
 
 from holdoff.core import values
 from holdoff.core.decision import DONE, Decision
-from holdoff.core.policy import PolicySource
+from holdoff.core.gate import label
+from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers import hosts
 from holdoff.drivers.arguments import refuse_async_limiter, source_of
 from holdoff.engine.admission import SUCCESS, Admission
@@ -34,13 +35,14 @@ class Gatekeeper:
         self._admissions: dict[Hashable, Admission] = {}  # of keys that wait at a gate, or have an attempt running
         weakref.finalize(self, _cancel_all, self._admissions).atexit = False
 
-    def admit(self, key: Hashable, attempt: int = 1, *, group: Hashable = None) -> float:
+    def admit(self, key: Hashable, attempt: int = 1, *, group: Hashable = None, policy: Policy | None = None) -> float:
         """0 if the key's next attempt may start now, and otherwise the seconds after which to ask again.
 
         An `attempt` above 1 is a retry. A gate that counts on a server blocks this for one round trip.
+        `policy` is the key's own, if it has one.
         """
-        refuse_async_limiter(self._source.current)
-        admission = self._take(key, attempt, group)
+        refuse_async_limiter(policy := policy or self._source.current)
+        admission = self._take(key, attempt, group, policy)
         try:
             while isinstance(answer := admission.ask(), Wait) and answer.pending:
                 waiting.block(admission, answer)
@@ -49,9 +51,11 @@ class Gatekeeper:
             admission.cancel()
             raise
 
-    async def admit_async(self, key: Hashable, attempt: int = 1, *, group: Hashable = None) -> float:
+    async def admit_async(
+        self, key: Hashable, attempt: int = 1, *, group: Hashable = None, policy: Policy | None = None
+    ) -> float:
         """As `admit`, but a round trip does not block the event loop."""
-        admission = self._take(key, attempt, group)
+        admission = self._take(key, attempt, group, policy or self._source.current)
         try:
             while isinstance(answer := admission.ask(), Wait) and answer.pending:
                 await waiting.suspend(admission, answer)
@@ -60,11 +64,16 @@ class Gatekeeper:
             admission.cancel()
             raise
 
-    def adopt(self, key: Hashable, *, group: Hashable = None) -> None:
+    def held_by(self, key: Hashable) -> str | None:
+        """The gate that held the key back when it last asked, such as `breaker` or `limiter.api`."""
+        admission = self._admissions.get(key)
+        return None if admission is None or admission.gate is None else label(admission.gate)
+
+    def adopt(self, key: Hashable, *, group: Hashable = None, policy: Policy | None = None) -> None:
         """Give a slot to an attempt that is already running, such as one from before a restart. Safe to repeat."""
         if (known := self._admissions.get(key)) is None or not known.started:
             self.release(key)
-            self._adopt(key, group)
+            self._adopt(key, group, policy or self._source.current)
 
     def progress(self, key: Hashable) -> None:
         """The key's attempt has done real work, so it shows a healthy service however it ends."""
@@ -82,7 +91,7 @@ class Gatekeeper:
             return
         try:
             if stopping and admission.started:
-                self._adopt(key, admission.group)
+                self._adopt(key, admission.group, admission.policy)
             if decision is None or decision.rule == "aborted" or not admission.started:
                 return
             if decision.action is DONE:
@@ -96,9 +105,9 @@ class Gatekeeper:
         """Release every key."""
         _cancel_all(self._admissions)
 
-    def _take(self, key: Hashable, attempt: int, group: Hashable) -> Admission:
+    def _take(self, key: Hashable, attempt: int, group: Hashable, policy: Policy) -> Admission:
         """The key's admission, out of the table while it asks, so that a second caller cannot share it."""
-        policy, attempt = self._source.current, values.named("attempt", values.positive_count)(attempt)
+        attempt = values.named("attempt", values.positive_count)(attempt)
         if (known := self._admissions.pop(key, None)) is not None:
             if not known.started and (known.attempt, known.group) == (attempt, group):
                 if known.policy is not policy:
@@ -119,8 +128,8 @@ class Gatekeeper:
         seconds = answer.seconds if isinstance(answer, Wait) else answer.retry_after or inf
         return max(seconds, SHORTEST_WAIT) if seconds < inf else self._poll
 
-    def _adopt(self, key: Hashable, group: Hashable) -> None:
-        if (policy := self._source.current).gates:
+    def _adopt(self, key: Hashable, group: Hashable, policy: Policy) -> None:
+        if policy.gates:
             admission = self._admissions[key] = Admission(policy, hosts.POLLER, key, group)
             admission.adopt()
 

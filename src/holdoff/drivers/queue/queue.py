@@ -143,3 +143,7 @@ class RetryQueue(Generic[T, R]):
         if self._group_of:
             hash(group := self._group_of(item))  # here, where the caller sees the error
         return Entry(key, item, group, tracing.get_current(), clock.current.now() + _after(after) if after else 0.0)
+
+
+def leave_out_of_gauges(queue: RetryQueue[Any, Any]) -> None:
+    telemetry.unwatch(queue._pool)

@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from typing import Any
 
 from holdoff import telemetry
 from holdoff.core.backoff import Backoff
 from holdoff.core.classify import Classify
-from holdoff.core.decision import Decision
+from holdoff.core.decision import GIVE_UP, Decision
 from holdoff.core.policy import Policy
 from holdoff.core.state import StateError
 from holdoff.drivers.arguments import settle
-from holdoff.drivers.queue.queue import RetryQueue
-from holdoff.drivers.reconciler.ports import Reconciled, key_text
+from holdoff.drivers.queue.queue import RetryQueue, leave_out_of_gauges
+from holdoff.drivers.reconciler.feeds import Feed
+from holdoff.drivers.reconciler.ports import Launcher, Reconciled, key_text, only_our_own_cancels
+from holdoff.drivers.reconciler.records import state_of
 
 # For the controller's own troubles, such as a store that is down. They are no key's fault, and may outlast any cap.
 _CONTROLLER_ERRORS = Policy(
@@ -21,65 +24,100 @@ _CONTROLLER_ERRORS = Policy(
 
 
 class Loop:
-    """One `Reconciler.run`."""
+    """One `Reconciler.run`. `look(key, is_watched)` reconciles a key, and is told whether changes are reported."""
 
     def __init__(
         self,
-        reconcile: Callable[[str], Awaitable[Reconciled]],
+        look: Callable[[str, bool], Awaitable[Reconciled]],
+        store: Any,
+        launcher: Launcher,
         workers: int,
         on_end: Callable[[str, Decision], object] | None,
     ) -> None:
-        self._reconcile, self._on_end = reconcile, on_end
+        self._look, self._store, self._on_end = look, store, on_end
+        self._records, self._attempts = Feed("store", store), Feed("launcher", launcher)
         self._queue: RetryQueue[str, None] = RetryQueue(
             _CONTROLLER_ERRORS, self._handle, workers, on_retry=_warn, on_give_up=self._leave_alone
         )
-        self._event_loop, self._is_open = asyncio.get_running_loop(), False
+        self._event_loop, self._is_open, self._takes_any_key = asyncio.get_running_loop(), False, False
         self._given: set[str] = set()  # by the caller, since their last look
         self.unfinished: set[str] = set()
+        self._revivable: set[str] = set()  # they gave up
+        self._changed: set[str] = set()  # in the store, while they were not unfinished
         self._damaged: set[str] = set()  # which no wake disturbs
         self._damage: BaseException | None = None  # the first
 
-    async def run(self, keys: Iterable[str] | AsyncIterable[str]) -> None:
+    async def run(self, keys: Iterable[str] | AsyncIterable[str], for_ever: bool = False) -> None:
+        """`for_ever` also takes up every key that the store gains."""
         async with self._queue:
+            leave_out_of_gauges(self._queue)  # to it, a healthy key between two polls is waiting
+            self._is_open, self._takes_any_key = True, for_ever
+            feeds = [
+                asyncio.create_task(self._records.follow(self._record_changed, self._any_record_changed)),
+                asyncio.create_task(self._attempts.follow(self._look_again, self._look_at_all)),
+            ]
             try:
-                self._is_open = True
                 if isinstance(keys, AsyncIterable):
                     async for key in keys:
                         self._give(key_text(key))
                 else:
                     for key in keys:
                         self._give(key)
-                await self._queue.join()
+                await (feeds[0] if for_ever else self._queue.join())
             finally:
                 self._is_open = False
+                for feed in feeds:
+                    feed.cancel()
+                await asyncio.wait(feeds)
         if self._damage is not None:
             raise self._damage
 
     def wake(self, key: str) -> None:
-        """Look at an unfinished key at once. Safe from any thread."""
+        """Look at a key at once, if it is unfinished or has been revived. Safe from any thread."""
         with contextlib.suppress(RuntimeError):  # its event loop has closed
-            self._event_loop.call_soon_threadsafe(self._look_again, key)
+            self._event_loop.call_soon_threadsafe(self._record_changed, key, False)
 
     def _look_again(self, key: str) -> None:
         if self._is_open and key in self.unfinished and key not in self._damaged:
             self._queue.add(key)
+
+    async def _look_at_all(self) -> None:
+        for key in list(self.unfinished):
+            self._look_again(key)
+
+    def _record_changed(self, key: str, may_be_mended: bool = True) -> None:
+        if may_be_mended:
+            self._damaged.discard(key)
+        if key in self.unfinished:
+            self._look_again(key)
+        elif self._is_open and (self._takes_any_key or key in self._revivable):
+            self._changed.add(key)
+            self._queue.add(key)
+
+    async def _any_record_changed(self) -> None:
+        await self._look_at_all()
+        for key in await self._store.keys() if self._takes_any_key else list(self._revivable):
+            self._record_changed(key, False)
 
     def _give(self, key: str) -> None:
         self._given.add(key)
         self._queue.add(key)
 
     async def _handle(self, key: str) -> None:
-        if key not in self._given and key not in self.unfinished:
-            return  # it was woken during the look that ended it
-        self._given.discard(key)
-        self._damaged.discard(key)
-        self.unfinished.add(key)
         with only_our_own_cancels():
-            result = await self._reconcile(key)
+            if key not in self._given and key not in self.unfinished and not await self._is_live_again(key):
+                return
+            for keys in (self._given, self._changed, self._damaged, self._revivable):
+                keys.discard(key)
+            self.unfinished.add(key)
+            result = await self._look(key, self._records.is_live and self._attempts.is_live)
         if result.requeue_after is not None:
             self._queue.add(key, after=max(result.requeue_after, 1e-3))
             return
         self.unfinished.discard(key)
+        if result.decision.action is GIVE_UP:
+            self._revivable.add(key)
+            self._changed.add(key)  # a revival during that look has queued it again
         if self._on_end is not None:
             try:
                 with only_our_own_cancels():
@@ -87,20 +125,23 @@ class Loop:
             except Exception as error:
                 telemetry.hook_failed(_CONTROLLER_ERRORS.name, error)
 
+    async def _is_live_again(self, key: str) -> bool:
+        """For a key that has ended or is new. It may only have been woken during the look that ended it."""
+        if key not in self._changed:
+            return False
+        self._changed.discard(key)
+        try:
+            stored = await self._store.load(key)
+        except BaseException:
+            self._changed.add(key)
+            raise
+        if stored is None:
+            self._revivable.discard(key)
+        return stored is not None and not state_of(key, stored).decision.final
+
     def _leave_alone(self, key: str, error: BaseException) -> None:
         self._damaged.add(key)
         self._damage = self._damage or error
-
-
-@contextlib.contextmanager
-def only_our_own_cancels() -> Iterator[None]:
-    """Make an ordinary error of a `CancelledError` that a backend let out, since the queue would drop the key."""
-    try:
-        yield
-    except asyncio.CancelledError as error:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-        raise RuntimeError("something that it awaited was cancelled") from error
 
 
 def _warn(key: str, error: Exception, decision: Decision) -> None:

@@ -1,6 +1,9 @@
 """Where a `Reconciler` meets a backend: somewhere to keep a record, a way to run an attempt, and what it answers."""
 
+import asyncio
+import contextlib
 import math
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Protocol
 
@@ -18,6 +21,17 @@ def key_text(key: str) -> str:
     if not isinstance(key, str):
         raise TypeError(f"a key must be text, not {type(key).__name__}")
     return key
+
+
+@contextlib.contextmanager
+def only_our_own_cancels() -> Iterator[None]:
+    """Make an ordinary error of a `CancelledError` that a backend let out, since the queue would drop the key."""
+    try:
+        yield
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("something that it awaited was cancelled") from error
 
 
 @attrs.frozen
@@ -69,14 +83,24 @@ class Observation:
 
 @attrs.frozen
 class Reconciled:
-    """The standing decision, and the seconds until the next look: None once final and cleaned up."""
+    """The standing decision, and the seconds until the next look: None once final and cleaned up.
+
+    `phase` is `waiting` for a retry, `held` by the gate `held_by`, `pending` until its attempt makes progress,
+    `running`, `stopping` an attempt, or `ended`.
+    """
 
     decision: Decision
     requeue_after: float | None
+    phase: str = attrs.field(default="ended", eq=False)
+    held_by: str | None = attrs.field(default=None, eq=False)
 
 
 class Store(Protocol):
-    """Keeps one record for each key."""
+    """Keeps one record for each key.
+
+    It may also have an async generator `changes()`, as a launcher may. That yields None once it is listening, and
+    from then on each key that changes. It yields None again if it may have missed one.
+    """
 
     async def load(self, key: str) -> Stored | None:
         """None if the key is deleted."""
@@ -86,7 +110,7 @@ class Store(Protocol):
 
 
 class Launcher(Protocol):
-    """Every call is safe to repeat."""
+    """Every call is safe to repeat. It may have `changes()`, as a store may."""
 
     async def launch(self, key: str, attempt: int) -> None:
         """Start the attempt at most once. Finish a launch that was left half made."""

@@ -7,6 +7,7 @@ between any two calls. `_advance` is the whole algorithm: each save or conflict 
 import asyncio
 import contextlib
 import functools
+import random
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
 from math import inf
 from typing import Any
@@ -16,35 +17,52 @@ import attrs
 from holdoff import clock as clocks
 from holdoff import telemetry
 from holdoff.core import values
-from holdoff.core.classify import judges_clean_exit
+from holdoff.core.classify import Classify, judges_clean_exit
 from holdoff.core.decision import DONE, GIVE_UP, NOTHING, Decision
-from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
+from holdoff.core.events import Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, Random, give_up, plan_of
 from holdoff.core.state import State, StateError
 from holdoff.drivers.arguments import source_of
 from holdoff.drivers.gatekeeper import Gatekeeper
-from holdoff.drivers.reconciler.loop import Loop, only_our_own_cancels
-from holdoff.drivers.reconciler.ports import Launcher, Observation, Reconciled, Store, Stored, key_text
+from holdoff.drivers.reconciler import records
+from holdoff.drivers.reconciler.census import Census
+from holdoff.drivers.reconciler.feeds import changes_of
+from holdoff.drivers.reconciler.loop import Loop
+from holdoff.drivers.reconciler.ports import (
+    Launcher,
+    Observation,
+    Reconciled,
+    Store,
+    Stored,
+    key_text,
+    only_our_own_cancels,
+)
+from holdoff.drivers.reconciler.records import state_of
 from holdoff.engine.admission import counts_running
 from holdoff.engine.timeouts import next_timeout
 from holdoff.readers.exceptions import read
 
-_ROUNDS = 50  # saves and conflicts in one call, so that one key cannot keep its caller for ever
+_RESYNC = 3600.0  # the longest that a live attempt goes unobserved while changes are reported
+_LONGEST_HISTORY = 1000
 _GONE = Failure("launch:gone", "the attempt was launched, and has vanished")
 _CLEAN_EXIT = Failure("exit:0")
+_UNWANTED = "it is no longer wanted"
+
+PolicyForKey = Callable[[str], PolicySource | Awaitable[PolicySource]]
 
 
 class Reconciler:
     """Keeps at most one attempt of each key alive, and counts each failure once.
 
-    `wanted(key)` says whether the work is still needed. `poll` is how often to look at a live attempt, and
-    `group(key)` names a key's group for a concurrency limit. `clock` gives UTC seconds.
+    `policy` may be a function, sync or async, from a key to its own. `wanted(key)` says whether the work is still
+    needed. `poll` is how often to look at a live attempt, and `group(key)` names a key's group for the gates.
+    `history` is how many recent attempts a key's record keeps. `clock` gives UTC seconds.
     """
 
     def __init__(
         self,
-        policy: PolicySource,
+        policy: PolicySource | PolicyForKey,
         *,
         store: Store,
         launcher: Launcher,
@@ -53,86 +71,135 @@ class Reconciler:
         rng: Random = None,
         poll: values.Duration = 1.0,
         group: Callable[[str], Hashable] | None = None,
+        history: int = records.KEPT,
     ) -> None:
         _require_methods("store", store, "load", "save")
         _require_methods("launcher", launcher, "launch", "observe", "discard")
-        self._source, self._store, self._launcher, self._wanted = source_of(policy), store, launcher, wanted
+        self._policy_for: Any = policy if callable(policy) and not hasattr(policy, "current") else None
+        self._source = Policy(Classify(), endless=True) if self._policy_for else source_of(policy)
+        self._store, self._launcher, self._wanted = store, launcher, wanted
         self._now, self._rng = clock or (lambda: clocks.current.utc()), rng
         self._poll: float = values.named("poll", values.positive_duration)(poll)
+        self._kept: int = values.named("history", _history_length)(history)
         self._loops: list[Loop] = []  # one for each `run` under way
         self._wake = functools.partial(_wake, self._loops)  # not a method, which would keep a dropped one alive
-        self._gates, self._group_of = Gatekeeper(policy, poll=poll, on_wake=self._wake), group or (lambda key: None)
+        self._gates = Gatekeeper(self._source, poll=poll, on_wake=self._wake)
+        self._group_of, self._census = group or (lambda key: None), Census(self._now)
 
     async def reconcile(self, key: str) -> Reconciled:
         """Do whatever is due for the key. Errors of the store, `observe` and `discard` propagate, and cost no retry."""
-        for _ in range(_ROUNDS):
-            if (stored := await self._store.load(key)) is None:
-                return await self._clean_up(key, NOTHING, through=None)
-            state = _state_of(key, stored)
-            try:
-                outcome = await self._advance(self._source.current, key, state)
-                if isinstance(outcome, Reconciled):
-                    return outcome
-                await self._save(key, stored, state, outcome)
-            except BaseException:
-                if state.started < state.attempt:  # no launch is on record, so the next look passes the gates again
-                    self._gates.release(key)
-                raise
-        return Reconciled(state.decision, 0.0)
+        return await self._look(key, is_watched=False)
 
-    async def abort(self, key: str) -> Reconciled:
-        """Give up on the key with rule `aborted`, unless it has already ended, and discard what runs."""
-        await self._update(key, lambda state: self._step(self._source.current, state, Aborted()))
+    async def abort(self, key: str, reason: str = "") -> Reconciled:
+        """Give up on the key with rule `aborted`, unless it has ended or just succeeded, and discard what runs."""
+        _require_text("reason", reason)
+        for _ in range(records.ROUNDS):
+            if (stored := await self._store.load(key)) is None or (state := state_of(key, stored)).decision.final:
+                break
+            policy = await self._policy(key)
+            try:
+                after = await self._called_off(policy, key, state, reason)
+            except Exception:  # a launcher that is down must not keep the abort from being recorded
+                after = records.aborted(state, self._now(), reason, self._kept)
+            if await self._save(policy, key, stored, state, after):
+                break
+        else:
+            raise records.too_many_conflicts(key)
         self._wake(key)  # or it would sleep out its backoff
         return await self.reconcile(key)
 
-    async def revive(self, key: str) -> bool:
+    async def revive(self, key: str, reason: str = "") -> bool:
         """Undo a give-up: counts are cleared, and attempt numbers keep rising. False if it had not given up."""
-
-        def revived(state: State) -> State:
-            return State(state.attempt, state.attempt) if state.decision.action is GIVE_UP else state
-
-        return await self._update(key, revived)
+        _require_text("reason", reason)
+        is_revived = await records.update(
+            self._store, key, lambda state: records.revived(state, self._now(), reason, self._kept)
+        )
+        if is_revived:
+            self._wake(key)
+        return is_revived
 
     async def run(
         self,
-        keys: Iterable[str] | AsyncIterable[str],
+        keys: Iterable[str] | AsyncIterable[str] | None = None,
         *,
         workers: int = 20,
         on_end: Callable[[str, Decision], object] | None = None,
     ) -> None:
         """Keep keys reconciled until all have ended and are cleaned up, calling `on_end` for each.
 
-        `keys` may be a watch: each key that it yields is looked at at once. A key whose `reconcile` raises is
-        tried again with backoff. One whose record is damaged is left alone, and its error raised at the end.
+        `keys` may be a watch: each key that it yields is looked at at once. With no `keys`, it serves all that the
+        store has and gains, until it is cancelled. A key whose `reconcile` raises is tried again with backoff. One
+        whose record is damaged is left alone, and its error raised at the end.
         """
         if isinstance(keys, str):
             raise TypeError("keys must be a collection of keys, not one string")
-        loop, listed = Loop(self.reconcile, workers, on_end), list[str]()
+        store: Any = self._store
+        if (for_ever := keys is None) and not (hasattr(store, "keys") and changes_of(store)):
+            raise TypeError(f"run needs keys, since a {type(store).__name__} has no keys() and changes() to name them")
+        loop, listed = Loop(self._look, self._store, self._launcher, workers, on_end), list[str]()
         self._loops.append(loop)
         try:
             if not isinstance(keys, AsyncIterable):
-                keys = listed = list(map(key_text, keys))
+                keys = listed = list(map(key_text, await store.keys() if keys is None else keys))
                 await self._adopt_live_attempts(listed)
-            await loop.run(keys)
+            await loop.run(keys, for_ever)
         finally:
             self._loops.remove(loop)
             for key in (*listed, *loop.unfinished):  # their attempts go on, for the next controller to count
                 if not any(key in other.unfinished for other in self._loops):
                     self._gates.release(key)
+                    self._census.forget(key)
 
-    async def _advance(self, policy: Policy, key: str, state: State) -> State | Reconciled:
+    async def _look(self, key: str, is_watched: bool) -> Reconciled:
+        try:
+            policy, state, result = await self._rounds(key, _RESYNC * random.uniform(0.5, 1) if is_watched else 0.0)
+        except Exception as error:
+            self._census.note_error(key, is_damaged=isinstance(error, StateError))
+            raise
+        self._census.note(key, policy, state, result)
+        return result
+
+    async def _rounds(self, key: str, patience: float) -> tuple[Policy | None, State, Reconciled]:
+        for _ in range(records.ROUNDS):
+            if (stored := await self._store.load(key)) is None:
+                return None, State(), await self._clean_up(key, NOTHING, through=None)
+            if (state := state_of(key, stored)).decision.final:
+                return None, state, await self._clean_up(key, state.decision, through=state.attempt)
+            try:
+                policy = await self._policy(key)
+                outcome = await self._advance(policy, key, state, max(self._poll, patience))
+                if isinstance(outcome, Reconciled):
+                    return policy, state, outcome
+                await self._save(policy, key, stored, state, outcome)
+            except BaseException:
+                if state.started < state.attempt:  # no launch is on record, so the next look passes the gates again
+                    self._gates.release(key)
+                raise
+        return policy, state, Reconciled(state.decision, 0.0, "waiting")
+
+    async def _policy(self, key: str) -> Policy:
+        if self._policy_for is None:
+            return self._source.current
+        found = self._policy_for(key)
+        return source_of(await found if isinstance(found, Awaitable) else found).current
+
+    async def _advance(self, policy: Policy, key: str, state: State, poll: float) -> State | Reconciled:
         """The state to save, or else when to look again."""
         n = state.attempt
-        if state.decision.final:
-            return await self._clean_up(key, state.decision, through=n)
         if n > 1 and not await self._launcher.discard(key, through=n - 1):
-            return Reconciled(state.decision, self._poll)
+            return Reconciled(state.decision, self._poll, "stopping")
         if self._wanted is not None and not await self._wanted(key):
-            return self._step(policy, state, Aborted())
+            return await self._called_off(policy, key, state, _UNWANTED)
         if state.started < n:
             return await self._launch(policy, key, state)
-        return self._judge(policy, key, state, await self._launcher.observe(key, n))
+        return self._judge(policy, key, state, await self._launcher.observe(key, n), poll)
+
+    async def _called_off(self, policy: Policy, key: str, state: State, reason: str) -> State:
+        """Aborted, unless the attempt has succeeded while nobody was looking."""
+        seen = await self._launcher.observe(key, state.attempt)
+        if seen is not None and seen.phase == "succeeded" and not judges_clean_exit(policy.classify):
+            return self._step(policy, state, Succeeded(state.attempt))
+        return records.aborted(state, self._now(), reason, self._kept)
 
     async def _launch(self, policy: Policy, key: str, state: State) -> State | Reconciled:
         now, standing, n, plan = self._now(), state.decision, state.attempt, plan_of(policy)
@@ -142,14 +209,14 @@ class Reconciler:
             # A deadline interrupts no attempt, not even one whose launch a crash kept from being recorded.
             missed = plan.missed(standing.kind, state.since, max(now, standing.retry_at))
             if missed and await self._launcher.observe(key, n) is None:
-                return give_up(state, *missed)
+                return self._noted(policy, state, give_up(state, *missed))
             if _stepped_back(key, standing.retry_at - standing.delay, now):
                 return attrs.evolve(state, decision=attrs.evolve(standing, retry_at=now + standing.delay))
             if standing.retry_at > now:
-                return Reconciled(standing, min(standing.retry_at - now, standing.delay or 1e-3))
-        if wait := await self._gates.admit_async(key, standing.attempts + 1, group=self._group_of(key)):
+                return Reconciled(standing, min(standing.retry_at - now, standing.delay or 1e-3), "waiting")
+        if wait := await self._gates.admit_async(key, standing.attempts + 1, group=self._group_of(key), policy=policy):
             left = plan.cutoff(standing.kind, state.since) - now
-            return Reconciled(standing, left if 0 < left < wait else wait)
+            return Reconciled(standing, left if 0 < left < wait else wait, "held", self._gates.held_by(key))
         limit = asyncio.timeout(policy.attempt_timeout)
         try:
             async with limit:
@@ -162,7 +229,9 @@ class Reconciler:
                 return failed
         return self._step(policy, state, Started(n))
 
-    def _judge(self, policy: Policy, key: str, state: State, seen: Observation | None) -> State | Reconciled:
+    def _judge(
+        self, policy: Policy, key: str, state: State, seen: Observation | None, poll: float
+    ) -> State | Reconciled:
         n = state.attempt
         if seen is None:
             return self._step(policy, state, Failed(_GONE, n))
@@ -179,7 +248,7 @@ class Reconciler:
                 failure = attrs.evolve(failure, ran_for=max(0.0, seen.finished_at - seen.started_at))
             return self._step(policy, state, Failed(failure, n))
 
-        self._gates.adopt(key, group=self._group_of(key))  # an earlier controller may have launched it
+        self._gates.adopt(key, group=self._group_of(key), policy=policy)  # an earlier controller may have launched it
         if seen.phase == "running" or state.progress:
             self._gates.progress(key)
             if state.progress is None:
@@ -190,30 +259,34 @@ class Reconciler:
             return attrs.evolve(state, started_at=now)
         if age >= timeout.seconds:
             return self._step(policy, state, Failed(timeout.failure(), n))
-        return Reconciled(state.decision, min(self._poll, max(timeout.seconds - age, 1e-3)))
+        wait = min(poll, max(timeout.seconds - age, 1e-3))
+        return Reconciled(state.decision, wait, "running" if state.progress else "pending")
 
     async def _clean_up(self, key: str, decision: Decision, through: int | None) -> Reconciled:
         if not await self._launcher.discard(key, through=through):
-            return Reconciled(decision, self._poll)
+            return Reconciled(decision, self._poll, "stopping")
         self._gates.release(key)
         return Reconciled(decision, None)
 
     async def _adopt_live_attempts(self, keys: Iterable[str]) -> None:
         """Give attempts that an earlier controller launched their slots, before any new one can take them."""
-        for key in keys if counts_running(self._source.current) else ():
+        for key in keys if self._policy_for or counts_running(self._source.current) else ():
             # Reconciling the key will meet any error again, and report it.
             with contextlib.suppress(Exception), only_our_own_cancels():
                 if (stored := await self._store.load(key)) and (state := stored.state).started > state.counted:
-                    self._gates.adopt(key, group=self._group_of(key))
+                    self._gates.adopt(key, group=self._group_of(key), policy=await self._policy(key))
 
     def _step(self, policy: Policy, state: State, event: Event) -> State:
-        return policy.step(state, event, self._now(), self._rng)[0]
+        return self._noted(policy, state, policy.step(state, event, self._now(), self._rng)[0])
 
-    async def _save(self, key: str, stored: Stored, before: State, after: State) -> bool:
+    def _noted(self, policy: Policy, before: State, after: State) -> State:
+        return records.with_history(before, after, self._now(), policy, kept=self._kept)
+
+    async def _save(self, policy: Policy, key: str, stored: Stored, before: State, after: State) -> bool:
         if not await self._store.save(key, after.to_json(), version=stored.version):
             return False
         # Only the replica whose write won reports it, so each decision is reported at most once.
-        policy, decision = self._source.current, after.decision
+        decision = after.decision
         counted = decision.attempts > before.decision.attempts
         if counted or decision.final:
             self._gates.release(key, decision if counted or decision.action is DONE else None, stopping=True)
@@ -223,18 +296,6 @@ class Reconciler:
             telemetry.retried(policy.name, decision, key)
             clocks.current.note_wait(decision.delay or 0.0)
         return True
-
-    async def _update(self, key: str, change: Callable[[State], State]) -> bool:
-        """Whether `change` had anything to change."""
-        for _ in range(_ROUNDS):
-            if (stored := await self._store.load(key)) is None:
-                return False
-            before = _state_of(key, stored)
-            if (after := change(before)) is before:
-                return False
-            if await self._save(key, stored, before, after):
-                return True
-        raise RuntimeError(f"key {key!r}: the store refused {_ROUNDS} writes in a row as conflicts")
 
 
 def _wake(loops: list[Loop], key: Any) -> None:
@@ -256,8 +317,12 @@ def _stepped_back(key: str, recorded_at: float, now: float) -> bool:
     return True
 
 
-def _state_of(key: str, stored: Stored) -> State:
-    try:
-        return stored.state
-    except StateError as error:
-        raise StateError(f"key {key!r}: {error}") from None
+def _require_text(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be text, not {type(value).__name__}")
+
+
+def _history_length(value: int) -> int:
+    if (length := values.count(value)) > _LONGEST_HISTORY:
+        raise ValueError(f"{length} is more than the {_LONGEST_HISTORY} entries that a record can hold")
+    return length

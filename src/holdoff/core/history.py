@@ -1,0 +1,90 @@
+"""What a reconciled key's record keeps for people to read. No decision depends on it."""
+
+from typing import Any
+
+import attrs
+
+from holdoff.core import failure, record
+from holdoff.core.failure import Failure
+
+EVENTS = ("failed", "succeeded", "aborted", "expired", "revived")
+
+
+@attrs.frozen
+class Entry:
+    """How one attempt ended, or that the key was aborted, passed its deadline (`expired`), or was revived."""
+
+    event: str
+    at: float
+    attempt: int
+    started_at: float | None = None  # None if it was never launched
+    progress_at: float | None = None
+    failure: Failure | None = None
+    kind: str | None = None
+    delay: float | None = None  # if it was retried
+    rule: str | None = None  # if the key gave up
+    reason: str | None = None  # of an abort or a revival
+    # Launches that fail alike, one after another, share an entry. It has the last one's values.
+    times: int = 1
+    first_at: float | None = None
+
+
+@attrs.frozen
+class History:
+    """A key's recent attempts, oldest first, and how it stood against its policy when it was last saved."""
+
+    entries: tuple[Entry, ...] = ()
+    dropped: int = 0  # older entries, which are no longer kept
+    policy: str | None = None
+    failing_since: float | None = None  # the first of the failures that it has not yet recovered from
+    retries_left: int | None = None  # after the current attempt, if it goes on failing as it last did
+    nearest_rule: str | None = None  # which allows only those
+    deadline_at: float | None = None
+
+
+def to_dict(history: History) -> dict[str, Any]:
+    entries = [_given(entry) | _failure_of(entry) for entry in history.entries]
+    return _given(history) | {"entries": entries}
+
+
+def from_dict(data: object) -> History:
+    return History(**record.read(data, _HISTORY_FIELDS, required=["entries"]))
+
+
+def _given(part: History | Entry) -> dict[str, Any]:
+    fields = attrs.fields(type(part))
+    return {field.name: value for field in fields if (value := getattr(part, field.name)) != field.default}
+
+
+def _failure_of(entry: Entry) -> dict[str, Any]:
+    return {"failure": failure.to_dict(entry.failure)} if entry.failure else {}
+
+
+def _entry(data: object) -> Entry:
+    needs = ["failure"] if record.table(data).get("event") == "failed" else []
+    return Entry(**record.read(data, _ENTRY_FIELDS, required=["event", "at", "attempt", *needs]))
+
+
+_ENTRY_FIELDS: record.Fields = {
+    "event": record.expect("an event", EVENTS.__contains__),
+    "at": record.time,
+    "attempt": record.count,
+    "started_at": record.time,
+    "progress_at": record.time,
+    "failure": failure.from_dict,
+    "kind": record.name,
+    "delay": record.delay,
+    "rule": record.name,
+    "reason": record.name,
+    "times": record.count,
+    "first_at": record.time,
+}
+_HISTORY_FIELDS: record.Fields = {
+    "entries": lambda value: tuple(map(_entry, record.array(value))),
+    "dropped": record.count,
+    "policy": record.name,
+    "failing_since": record.time,
+    "retries_left": record.count,
+    "nearest_rule": record.name,
+    "deadline_at": record.time,
+}

@@ -1,0 +1,159 @@
+"""Changes to a key's stored record, and the history that they leave. The shell makes them too, with no launcher."""
+
+from collections.abc import Callable
+from math import inf
+
+import attrs
+
+from holdoff.core.decision import DONE, GIVE_UP
+from holdoff.core.failure import for_storage
+from holdoff.core.history import Entry, History
+from holdoff.core.masking import for_log
+from holdoff.core.policy import Policy, give_up, plan_of
+from holdoff.core.state import State, StateError
+from holdoff.drivers.reconciler.ports import Store, Stored
+from holdoff.rules.limits import CountLimit, retries_used
+
+ROUNDS = 50  # saves and conflicts in one call, so that one key cannot keep its caller for ever
+KEPT = 25  # entries of history: more than the 21 attempts that flyte-backend's total allows
+RECOVERED_AFTER = 600.0  # seconds of progress, as in the kubelet's crash-loop backoff
+_FAILURE_BYTES, _REASON_LENGTH = 500, 200
+
+
+def state_of(key: str, stored: Stored) -> State:
+    try:
+        return stored.state
+    except StateError as error:
+        raise StateError(f"key {key!r}: {error}") from None
+
+
+async def update(store: Store, key: str, change: Callable[[State], State]) -> bool:
+    """False if the key is deleted, or `change` gave the state back."""
+    for _ in range(ROUNDS):
+        if (stored := await store.load(key)) is None:
+            return False
+        before = state_of(key, stored)
+        if (after := change(before)) is before:
+            return False
+        if await store.save(key, after.to_json(), version=stored.version):
+            return True
+    raise too_many_conflicts(key)
+
+
+def too_many_conflicts(key: str) -> RuntimeError:
+    return RuntimeError(f"key {key!r}: the store refused {ROUNDS} writes in a row as conflicts")
+
+
+def aborted(state: State, now: float, reason: str = "", kept: int | None = None) -> State:
+    if state.decision.final:
+        return state
+    after = give_up(attrs.evolve(state, since=now if state.since is None else state.since), "aborted")
+    return with_history(state, after, now, reason=reason, kept=kept)
+
+
+def revived(state: State, now: float, reason: str = "", kept: int | None = None) -> State:
+    if state.decision.action is not GIVE_UP:
+        return state
+    return with_history(state, State(state.attempt, state.attempt), now, reason=reason, kept=kept)
+
+
+def with_history(
+    before: State, after: State, now: float, policy: Policy | None = None, reason: str = "", kept: int | None = None
+) -> State:
+    """`after`, with the change from `before` added to its history, of which `kept` entries are kept.
+
+    With no `kept`, a record that has no history gets one only for a reason, since an older replica may be reading it.
+    """
+    if kept == 0 or (kept is None and before.history is None and not reason):
+        return attrs.evolve(after, history=None)
+    history = before.history or History(failing_since=failing_since(before, now))
+    if (entry := _entry(before, after, now, reason)) is not None:
+        history = _with_entry(history, entry, kept or max(KEPT, len(history.entries)))
+    if after.decision.final or policy is None:
+        history = attrs.evolve(history, retries_left=None, nearest_rule=None, deadline_at=None)
+    else:
+        history = _with_standing(history, after, policy, now)
+    return attrs.evolve(after, history=attrs.evolve(history, policy=policy.name) if policy else history)
+
+
+def failing_since(state: State, now: float) -> float | None:
+    """When the key began to fail. None if it has ended, has never failed, or has since run for long enough."""
+    if state.decision.final or not state.decision.attempts:
+        return None
+    if state.progress and now - state.progress[1] >= RECOVERED_AFTER:
+        return None
+    return state.since if state.history is None else state.history.failing_since
+
+
+def nearness(state: State, policy: Policy, now: float) -> float:
+    """The largest share of a limit that the key has used. At 1, that limit allows no more retries."""
+    if state.decision.final or not state.decision.attempts:
+        return 0.0
+    rules = (rule for rule in policy.rules if isinstance(rule, CountLimit) and rule.retries)
+    shares = [retries_used(rule, state, now) / rule.retries for rule in rules]
+    if state.since is not None and (allowed := plan_of(policy).cutoff(state.decision.kind, 0.0)) > 0:
+        shares.append((now - state.since) / allowed)
+    return min(1.0, max([0.0, *shares]))
+
+
+def _entry(before: State, after: State, now: float, reason: str) -> Entry | None:
+    decision, n = after.decision, before.attempt
+    said = for_log(reason)[:_REASON_LENGTH] or None
+    if before.decision.final:
+        return Entry("revived", now, n, reason=said)
+    if decision.action is DONE:
+        event = "succeeded"
+    elif decision.attempts > before.decision.attempts:
+        event = "failed"
+    elif decision.action is GIVE_UP:
+        event = "aborted" if decision.rule == "aborted" else "expired"
+    else:
+        return None
+    failure = decision.failure if event in ("failed", "succeeded") else None
+    return Entry(
+        event,
+        now,
+        n,
+        started_at=before.started_at if before.started >= n else None,
+        progress_at=before.progress and before.progress[1],
+        failure=failure and for_storage(failure, _FAILURE_BYTES),
+        kind=decision.kind if failure else None,
+        delay=decision.delay,
+        rule=decision.rule,
+        reason=said,
+    )
+
+
+def _with_entry(history: History, entry: Entry, kept: int) -> History:
+    entries, since = list(history.entries), history.failing_since
+    if entries and _is_same_failed_launch(entries[-1], entry):
+        last = entries.pop()
+        entry = attrs.evolve(entry, times=last.times + 1, first_at=last.at if last.first_at is None else last.first_at)
+    entries.append(entry)
+    if entry.event == "revived":
+        since = None
+    elif entry.event == "failed" and (since is None or _ran_for(entry) >= RECOVERED_AFTER):
+        since = entry.at
+    dropped = history.dropped + max(0, len(entries) - kept)
+    return attrs.evolve(history, entries=tuple(entries[-kept:]), dropped=dropped, failing_since=since)
+
+
+def _is_same_failed_launch(last: Entry, entry: Entry) -> bool:
+    def gist(each: Entry) -> object:
+        return each.event, each.attempt, each.started_at, each.kind, each.failure and each.failure.code
+
+    return entry.event == "failed" and entry.started_at is None and gist(last) == gist(entry)
+
+
+def _ran_for(entry: Entry) -> float:
+    if entry.failure and entry.failure.ran_for is not None:
+        return entry.failure.ran_for
+    return 0.0 if entry.progress_at is None else entry.at - entry.progress_at
+
+
+def _with_standing(history: History, state: State, policy: Policy, now: float) -> History:
+    kind = state.decision.kind
+    rules = (rule for rule in policy.rules if isinstance(rule, CountLimit) and (kind is None or rule.sees(kind)))
+    left, rule = min(((max(0, r.retries - retries_used(r, state, now)), r.name) for r in rules), default=(None, None))
+    deadline = plan_of(policy).cutoff(kind, state.since)
+    return attrs.evolve(history, retries_left=left, nearest_rule=rule, deadline_at=deadline if deadline < inf else None)
