@@ -23,3 +23,13 @@ conda_env() {
   "$conda" create -q -y -p "$dir" --override-channels -c conda-forge "$@" >/dev/null
   echo "$*" >"$dir/installed"
 }
+
+# debian_files NAME PACKAGE: the files of a Debian package in .systems/NAME. Nothing is installed, so no root is needed.
+debian_files() {
+  local dir=$PWD/.systems/$1
+  [ "$(cat "$dir/installed" 2>/dev/null)" != "$2" ] || return 0
+  rm -rf "$dir" && mkdir -p "$dir/lists/partial"
+  local apt=(apt-get -qq -o "Dir::State::Lists=$dir/lists" -o "Dir::Cache=$dir" -o "APT::Sandbox::User=$(id -un)")
+  (cd "$dir" && "${apt[@]}" update && "${apt[@]}" download "$2" && dpkg-deb --extract ./*.deb .)
+  echo "$2" >"$dir/installed"
+}
