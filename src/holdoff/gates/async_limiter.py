@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import attrs
 
 from holdoff.core.gate import AsyncLimiter
-from holdoff.gates.line import Line
+from holdoff.gates.line import Line, is_retry
 from holdoff.gates.protocol import Answer, Gate, Permit, Request, Wait
 
 _TOKEN = Permit()  # aiolimiter takes none back
@@ -41,7 +41,7 @@ class AsyncLimiterGate(Gate):
         if request in self._taken or (request not in self._acquiring and self._step(request, self.limiter.acquire())):
             self.withdraw(request, now)
             return _TOKEN
-        return Wait(scope=None)
+        return Wait(scope=is_retry(request))
 
     def withdraw(self, request: Request, now: float) -> None:
         self._pollers.leave(request)

@@ -53,13 +53,14 @@ class _Tokens(Permit):
             self.stamp = -math.inf
         self.refill(now)
         place = line.get(request)
-        is_turn = place is not None and (place is self.line.first() or place.due <= now + 1e-6)
-        if (is_turn or self.unclaimed or not self.line) and self.holds(request.cost):
+        is_turn = place is not None and (place is self.line.first() or line.is_due(place, now))
+        is_free = not self.line and (place is None or not line.is_overtaken(place))  # none is kept for a poller
+        if (is_turn or is_free or self.unclaimed) and self.holds(request.cost):
             self.balance, self.unclaimed = self.balance - request.cost, False
             if place is not None and place is not line.first():
                 self.line.drop_absent(now)
                 self.pollers.drop_absent(now)
-            line.leave(request)
+            line.serve(request)
             self.move_up()
             return self
         place = line.join(request)
@@ -78,7 +79,7 @@ class _Tokens(Permit):
         if on_credit and self.line:
             reservation = _Reservation()
             reservation.cost = n
-            self.line.join(reservation).due = now + wait
+            self.line.join_for(reservation, now + wait)
         elif on_credit:
             self.balance -= n
         return wait

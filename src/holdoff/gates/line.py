@@ -1,4 +1,8 @@
-"""The order in which requests get a limiter's tokens."""
+"""The order in which requests get a limiter's tokens.
+
+First attempts are served in the order in which they came, and so are retries. While both wait, retries get one token
+in five. So a backlog of either sort slows the other by a known factor, however long that backlog is.
+"""
 
 from collections import OrderedDict
 
@@ -7,6 +11,13 @@ import attrs
 from holdoff.gates.protocol import Request, Wait
 
 _ABSENT_SECONDS = 1.0
+_FIRSTS_PER_RETRY = 4  # in tokens. New work goes faster, since it is likelier to succeed.
+_ROUNDING = 1e-9
+
+
+def is_retry(request: Request) -> bool:
+    """Also the `scope` of a limiter's `Wait`, so that a queue keeps some of each sort in the line."""
+    return request.attempt > 1
 
 
 @attrs.define(eq=False)
@@ -14,16 +25,14 @@ class Place:
     request: Request
     position: float  # the tokens that all who joined before it wanted
     due: float = 0.0  # when it was told to come back
+    yields: float = 0.0  # what the other sort would have been served by then, in all
 
 
-class Line(OrderedDict[Request, Place]):
-    """Requests that want tokens, first come first served.
+class _Arrivals(OrderedDict[Request, Place]):
+    """Requests in the order in which they came."""
 
-    Each is told when its turn should be, and keeps its own time. So none depends on another thread or loop, which may
-    be stalled, or be the very one that is waiting.
-    """
-
-    wanted = 0.0  # tokens, by all who are in line
+    wanted = 0.0  # tokens, by all who are here
+    served = 0.0  # tokens, ever
     _joined = 0.0
 
     def first(self) -> Place | None:
@@ -44,15 +53,93 @@ class Line(OrderedDict[Request, Place]):
 
     def ahead_of(self, place: Place) -> float:
         """The tokens wanted ahead of a place. Some who have left may be counted, until it is first."""
-        first = self.first() or place
+        first = next(iter(self.values()), place)
         return max(0.0, min(place.position - first.position, self.wanted - place.request.cost))
+
+
+class Line(_Arrivals):
+    """Requests that want tokens.
+
+    Each is told when its turn should be, and keeps its own time. So none depends on another thread or loop, which may
+    be stalled, or be the very one that is waiting.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._firsts, self._retries = _Arrivals(), _Arrivals()
+        self._owed = 0.0  # tokens, to the retries that are waiting
+        self._fixed: set[Request] = set()
+
+    def first(self) -> Place | None:
+        if not self._takes_turns():
+            return super().first()
+        retry = next(iter(self._retries))
+        return self[retry if self._owed >= retry.cost - _ROUNDING else next(iter(self._firsts))]
+
+    def join(self, request: Request) -> Place:
+        place = super().join(request)
+        (self._retries if is_retry(request) else self._firsts).join(request)
+        return place
+
+    def join_for(self, request: Request, due: float) -> None:
+        """Join last, for a time that cannot be changed. Until it has left, nobody overtakes anybody."""
+        self.join(request).due = due
+        self._fixed.add(request)
+
+    def leave(self, request: Request) -> None:
+        (self._retries if is_retry(request) else self._firsts).leave(request)
+        super().leave(request)
+        self._fixed.discard(request)
+        if not self._retries:
+            self._owed = 0.0
+
+    def serve(self, request: Request) -> None:
+        """A request has got its tokens, with or without a place."""
+        if is_retry(request):
+            self._retries.served += request.cost
+            self._owed = max(0.0, self._owed - request.cost)
+        else:
+            self._firsts.served += request.cost
+            self._owed += 0.0 if self._fixed else request.cost / _FIRSTS_PER_RETRY
+        self.leave(request)
+
+    def ahead_of(self, place: Place) -> float:
+        if not self._takes_turns():
+            return super().ahead_of(place)
+        return self._own_sort_ahead(place.request) + self._other_sort_ahead(place.request)
 
     def come_back(self, place: Place, seconds: float, now: float) -> Wait:
         seconds = max(seconds, 1e-6)  # so that even virtual time moves
-        place.due = now + seconds
-        return Wait(seconds, in_line=True, scope=None)
+        place.due, place.yields = now + seconds, self._yields(place.request)
+        return Wait(seconds, in_line=True, scope=is_retry(place.request))
+
+    def is_due(self, place: Place, now: float) -> bool:
+        """Whether the time that it was told has come, and still holds."""
+        return place.due <= now + 1e-6 and not self.is_overtaken(place)
+
+    def is_overtaken(self, place: Place) -> bool:
+        """Whether more of the other sort go ahead of it than when it was told its time."""
+        return self._yields(place.request) > place.yields + 1e-6 and place is not self.first()
 
     def drop_absent(self, now: float) -> None:
         """Forget those at the front who are long overdue. If they do come back, they join again."""
         while (first := self.first()) is not None and first.due < now - _ABSENT_SECONDS:
             self.leave(first.request)
+
+    def _takes_turns(self) -> bool:
+        return bool(self._retries and self._firsts and not self._fixed)
+
+    def _yields(self, request: Request) -> float:
+        served = (self._firsts if is_retry(request) else self._retries).served
+        return served + self._other_sort_ahead(request) if self._takes_turns() else served
+
+    def _own_sort_ahead(self, request: Request) -> float:
+        own = self._retries if is_retry(request) else self._firsts
+        return own.ahead_of(own[request])
+
+    def _other_sort_ahead(self, request: Request) -> float:
+        ahead = self._own_sort_ahead(request)
+        if is_retry(request):
+            return min(max(0.0, ahead + request.cost - self._owed) * _FIRSTS_PER_RETRY, self._firsts.wanted)
+        earned, each = self._owed + ahead / _FIRSTS_PER_RETRY + _ROUNDING, next(iter(self._retries)).cost
+        return min(earned - earned % each if each else earned, self._retries.wanted)

@@ -66,3 +66,29 @@ def test_a_first_wait_for_a_token_ends_at_the_deadline(gate, style):
         retrying(work)() if style == "sync" else asyncio.run(retrying(work.later)())
     gave_up = holdoff.why(caught.value)
     assert (gave_up.rule, gave_up.attempts, work.calls) == ("deadline", 0, 0)
+
+
+def test_a_backlog_of_retries_does_not_starve_first_attempts(gate):
+    under = holdoff.Policy(
+        holdoff.Classify(transient=[ConnectionError]), holdoff.Backoff(0), gate(rate=200), endless=True
+    )
+    started = []
+
+    @holdoff.retry(under)
+    async def call(item):
+        started.append(item)
+        if item != "new":
+            raise ConnectionError
+
+    async def main():
+        failing = [asyncio.create_task(call(item)) for item in range(200)]
+        while len(set(started)) < len(failing):
+            await asyncio.sleep(0.01)
+        started.clear()
+        await asyncio.gather(*(call("new") for _ in range(80)))
+        for task in failing:
+            task.cancel()
+        await asyncio.wait(failing)
+
+    asyncio.run(main())
+    assert 20 <= len(started) - 80 < 100  # their fifth, and those that had a reservation already

@@ -13,7 +13,7 @@ import attrs
 from holdoff.core import values
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.limiter import BURST_DOC, RATE_DOC, Limiter, burst_size
-from holdoff.gates.line import Line
+from holdoff.gates.line import Line, is_retry
 from holdoff.gates.protocol import Answer, Outcome, Permit, Request, Wait, retune, settings_of
 from holdoff.gates.shared import scripts
 from holdoff.gates.shared.gate import PENDING, Question, SharedGate, server_key
@@ -64,7 +64,7 @@ class _Reservations:
     def hold(self, request: Request, reservation: _Reservation) -> None:
         self.held[request] = reservation
         self.tokens += reservation.tokens
-        self.line.leave(request)
+        self.line.serve(request)
 
     def let_go(self, request: Request) -> _Reservation | None:
         if (reservation := self.held.pop(request, None)) is not None:
@@ -117,7 +117,7 @@ class SharedTokenBucket(SharedGate, Limiter):
         early = reservation.due - now
         reservations.in_debt_until = max(reservations.in_debt_until, reservation.due)
         if early > 1e-6 and request.queues:
-            return Wait(early, in_line=True, scope=None)
+            return Wait(early, in_line=True, scope=is_retry(request))
         reservations.let_go(request)
         if reservation.reply is None:
             return self._own.admit(request, now)
@@ -128,7 +128,7 @@ class SharedTokenBucket(SharedGate, Limiter):
             return pollers.come_back(place, early + pollers.ahead_of(place) / self.rate, now)
         if early < -_HORIZON_SECONDS and not self._late.try_acquire(min(request.cost, self.burst), now=now):
             return self.admit(request, now)
-        reservations.pollers.leave(request)
+        reservations.pollers.serve(request)
         return reservation
 
     def withdraw(self, request: Request, now: float) -> None:
@@ -165,7 +165,7 @@ class SharedTokenBucket(SharedGate, Limiter):
             reservations.hold(request, spare)
         elif not (request.queues and (reservations.held or line)):
             self._ask_server(request)
-        elif request in line and line[request].due <= now + 1e-6:  # it depends on nobody ahead, who may be stalled
+        elif request in line and line.is_due(line[request], now):  # it depends on nobody ahead, who may be stalled
             self._ask_server(request)
             line.drop_absent(now)
         else:
