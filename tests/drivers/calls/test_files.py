@@ -232,13 +232,25 @@ def drain(source):
 
 
 @pytest.mark.parametrize("make", [lambda: (c for c in "ab"), lambda: iter("ab"), lambda: map(str, "ab"), parts, Body])
-def test_what_can_be_read_only_once_is_never_given_to_a_retry(fail_once, make):
-    assert rule_of(fail_once, drain, make()) == "body_consumed"
+def test_a_body_that_can_be_read_only_once_is_never_given_to_a_retry(fail_once, make):
+    assert rule_of(fail_once, lambda data: drain(data), data=make()) == "body_consumed"
+
+
+def test_a_body_is_known_by_its_parameter_when_it_is_given_by_position(web):
+    web.answer(503)
+    assert put(web.url, map(str.encode, "ab")).status_code == 503
+    assert [request.body for request in web.requests] == [b"ab"]
+
+
+@pytest.mark.parametrize("make", [lambda: (c for c in "ab"), lambda: iter("ab")])
+def test_another_iterator_moves_on_unless_it_is_used_up(fail_once, make):
+    assert fail_once(next, make()) == ["a", "b"]
+    assert rule_of(fail_once, list, make()) == "body_consumed"
 
 
 @pytest.mark.parametrize("make", [lambda: (c for c in "ab"), lambda: iter("ab"), parts])
 def test_an_iterator_that_is_plainly_unread_stops_no_retry(fail_once, make):
-    assert fail_once(bool, make()) == [True, True]
+    assert fail_once(lambda data: bool(data), data=make()) == [True, True]
 
 
 def test_a_pipe_and_a_file_that_the_attempt_closed_end_the_call(fail_once, file):

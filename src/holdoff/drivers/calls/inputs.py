@@ -17,6 +17,8 @@ from holdoff.core.pattern import class_names
 if TYPE_CHECKING:
     from holdoff.drivers.calls.rewinding import Input
 
+Named = Callable[[], Iterable[tuple[str, Any]]]  # the arguments with their parameters' names, which are slow to find
+
 # Classes that neither are nor hold an input. It grows as they are met, so most calls pay one look-up for an argument.
 PLAIN: set[type] = {str, bytes, int, float, bool, type(None), itertools.count, itertools.cycle}
 _MOST_PLAIN = 4096
@@ -43,16 +45,21 @@ _CARRIERS = {
 _SIZES = {"size", "n", "amt", "amount", "length", "nbytes", "num_bytes"}  # what the `read` of a body calls its argument
 
 
+# Parameters that take a body. An iterator elsewhere may be meant to move on, as one of hosts or of pages is.
+_BODIES = frozenset({"body", "chunks", "content", "data", "file", "files", "parts", "payload", "request_iterator"})
+
+
 class _Sort(NamedTuple):
     is_file: bool = False
+    is_body: bool = False  # whatever its parameter is called
     entries: Callable[[Any], Iterable[Any]] | None = None  # of a container
 
 
 class Inputs:
     """Those of one call. It is entered for as long as the call lasts."""
 
-    def __init__(self, function: object, noted: "list[Input]", unsearched: list[Any]) -> None:
-        self._function, self._noted, self._unsearched = function, noted, unsearched
+    def __init__(self, function: object, noted: "list[Input]", unsearched: list[Any], named: Named) -> None:
+        self._function, self._noted, self._unsearched, self._named = function, noted, unsearched, named
 
     def __enter__(self) -> Self:
         for each in self._noted:
@@ -66,11 +73,12 @@ class Inputs:
     def rewind(self, last: object) -> str | None:
         """A run's veto: make ready for a retry, or name the rule by which to give up."""
         if self._unsearched:
-            self._noted, self._unsearched = _note(_search(self._unsearched, sys.maxsize)[0], late=True), []
+            self._noted = _note(_search(self._unsearched, sys.maxsize)[0], self._named, late=True)
+            self._unsearched = []
         return None if all(each.rewind() for each in self._noted) else "body_consumed"
 
 
-def find(function: object, arguments: list[Any]) -> Inputs | None:
+def find(function: object, arguments: list[Any], named: Named) -> Inputs | None:
     """None if a retry needs no care."""
     for value in arguments:
         if type(value) not in PLAIN and not _is_flat(value):
@@ -79,9 +87,19 @@ def find(function: object, arguments: list[Any]) -> Inputs | None:
         return None
     found, is_all = _search(arguments, _GLANCE)
     if not found:
-        return None if is_all else Inputs(function, [], arguments)
-    noted = _note(found if is_all else _search(arguments, sys.maxsize)[0], late=False)
-    return Inputs(function, noted, []) if noted else None
+        return None if is_all else Inputs(function, [], arguments, named)
+    noted = _note(found if is_all else _search(arguments, sys.maxsize)[0], named, late=False)
+    return Inputs(function, noted, [], named) if noted else None
+
+
+def by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+    while isinstance(function, functools.partial):
+        function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
+    try:
+        names = list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):  # a built-in may have none
+        names = []
+    return [*itertools.zip_longest(names[: len(args)], args, fillvalue=""), *kwargs.items()]
 
 
 def _is_flat(value: Any) -> bool:
@@ -92,15 +110,23 @@ def _is_flat(value: Any) -> bool:
     return False
 
 
-def _note(found: list[tuple[Any, bool]], late: bool) -> "list[Input]":
+def _note(found: list[tuple[Any, _Sort]], named: Named, late: bool) -> "list[Input]":
     from holdoff.drivers.calls.rewinding import note_file, note_iterator  # most programs never need it
 
-    noted = [(note_file if is_file else note_iterator)(value, late) for value, is_file in found]
+    noted = [note_file(value, late) for value, sort in found if sort.is_file]
+    if iterators := [(value, sort) for value, sort in found if not sort.is_file]:
+        holders = [value for name, value in named() if name.lower() in _BODIES or _is_carrier(value)]
+        bodies = {id(value) for value, _ in _search(holders, sys.maxsize)[0]}
+        noted += [note_iterator(value, late, sort.is_body or id(value) in bodies) for value, sort in iterators]
     return [each for each in noted if each is not None]
 
 
-def _search(arguments: list[Any], most: int) -> tuple[list[tuple[Any, bool]], bool]:
-    """Each input, with whether it is a file. And whether those are all, with `most` as the limit of the search."""
+def _is_carrier(value: object) -> bool:
+    return not _CARRIERS.keys().isdisjoint(class_names(type(value)))
+
+
+def _search(arguments: list[Any], most: int) -> tuple[list[tuple[Any, _Sort]], bool]:
+    """Each input, with its sort. And whether those are all, with `most` as the limit of the search."""
     unseen, met, found, is_all = arguments.copy(), set(), [], True
     while unseen:
         value = unseen.pop()
@@ -109,7 +135,7 @@ def _search(arguments: list[Any], most: int) -> tuple[list[tuple[Any, bool]], bo
             continue
         met.add(id(value))
         if sort.entries is None:
-            found.append((value, sort.is_file))
+            found.append((value, sort))
         elif len(met) > most:
             is_all = False
         else:
@@ -130,7 +156,9 @@ def _sort_of(cls: Any) -> _Sort | None:
             return _Sort(entries=functools.partial(_carried, _CARRIERS[name]))
     if issubclass(cls, io.IOBase) or all(map(_is_plain_method, _members(cls, "read", "seek", "tell"))):
         return _Sort(is_file=True)
-    if any(_members(cls, "__next__", "__anext__")) or _reads_a_size(*_members(cls, "read")):
+    if _reads_a_size(*_members(cls, "read")):
+        return _Sort(is_body=True)
+    if any(_members(cls, "__next__", "__anext__")):
         return _Sort()
     if len(PLAIN) < _MOST_PLAIN:
         PLAIN.add(cls)

@@ -56,8 +56,8 @@ def retry(
     `recover(error)` gives the value for a failure classed `success`. The hooks get the error or value, and the
     `Decision`. `group` gets the call's arguments, and names its group for a concurrency limit.
 
-    A file among the arguments is rewound for a retry. If one cannot be, or an iterator may have been read, the call
-    gives up by rule `body_consumed`. `rewind=False` leaves both to the function.
+    A file among the arguments is rewound for a retry. If one cannot be, or a body that is an iterator has been read,
+    the call gives up by rule `body_consumed`. `rewind=False` leaves both to the function.
     """
     if callable(policy):
         raise TypeError("say what to retry: @retry(policy), or @retry(on=ConnectionError)")
@@ -99,7 +99,7 @@ class _Calls:
     ) -> None:
         self.source, self.options, self.group, self.rewind = source, options, group, rewind
         self.name: str | None = getattr(function, "__qualname__", None)
-        self.bound = _bound_arguments(function)
+        self.function, self.bound = function, _bound_arguments(function)
         self.is_method = _takes_self(function)
 
     def wrap(self, function: Function) -> Function:
@@ -112,7 +112,8 @@ class _Calls:
         if not self.rewind:
             return None
         # A method's own object is not its input, even if that is a file.
-        return inputs.find(self, [*(args[1:] if self.is_method else args), *kwargs.values(), *self.bound])
+        given = [*(args[1:] if self.is_method else args), *kwargs.values(), *self.bound]
+        return inputs.find(self, given, functools.partial(inputs.by_name, self.function, args, kwargs))
 
     def may_have_deadline(self) -> bool:
         return self.source is not self.source.current or plan_of(self.source.current).has_deadline

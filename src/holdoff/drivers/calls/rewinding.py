@@ -83,8 +83,13 @@ def note_file(file: Any, late: bool) -> Input | None:
     return _OneShot() if start is None or (late and start) else _File(file, start, is_output)
 
 
-def note_iterator(iterator: Any, late: bool) -> Input | None:
-    """None for a cursor or a connection, which can be iterated but is not the work's input."""
+def note_iterator(iterator: Any, late: bool, is_body: bool) -> Input | None:
+    """A body must be unread. Any other iterator only must not have been used up, since a retry would find it empty.
+
+    None for a cursor or a connection, which can be iterated but is not the work's input.
+    """
+    if not is_body:
+        return None if _is_used_up(iterator) else _OneShot(lambda: not _is_used_up(iterator))
     if inspect.isgenerator(iterator):
         return _OneShot(lambda: inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED)
     if inspect.isasyncgen(iterator):
@@ -93,6 +98,14 @@ def note_iterator(iterator: Any, late: bool) -> Input | None:
         return None
     left = -1 if late or not hasattr(iterator, "__length_hint__") else operator.length_hint(iterator, -1)
     return _OneShot(lambda: left >= 0 and operator.length_hint(iterator, -1) == left)
+
+
+def _is_used_up(iterator: Any) -> bool:
+    if inspect.isgenerator(iterator):
+        return iterator.gi_frame is None
+    if inspect.isasyncgen(iterator):
+        return iterator.ag_frame is None
+    return operator.length_hint(iterator, 1) == 0 if hasattr(iterator, "__length_hint__") else False
 
 
 def _has_not_begun(generator: Any) -> bool:
