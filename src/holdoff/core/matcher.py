@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import attrs
 
@@ -45,8 +46,7 @@ _OWN = Match("transient", reason="holdoff's own codes are transient unless a pat
 INTERRUPT = Match("fatal", reason="cancellation and exits are never retried")
 
 
-@attrs.frozen
-class _Code:
+class _Code(NamedTuple):
     """All that follows from a link's code and classes, before its message is read."""
 
     namespace: str

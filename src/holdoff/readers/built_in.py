@@ -1,18 +1,13 @@
 """The readers that come with holdoff. Like those of other packages, each is imported when its error first occurs."""
 
-from collections.abc import Callable, Hashable
-from typing import Any
-
-from holdoff.readers import grpc, http
-
 # Errors that are a status and nothing more, so a pattern for the code beats one for the class. Any other error is
 # matched by its class first, so that giving it a reader does not change a policy that names the class.
 # Beside some is a quick look at the status, which gives None if the error may carry a hint.
-ANSWERS: dict[str, Callable[[Any], Hashable] | None] = {
-    "grpc.RpcError": grpc.status_unless_hinted,
+ANSWERS: dict[str, str | None] = {
+    "grpc.RpcError": "grpc:status_unless_hinted",
     "connectrpc.errors.ConnectError": None,
-    "httpx.HTTPStatusError": http.status_unless_hinted,
-    "requests.exceptions.HTTPError": http.status_unless_hinted,
+    "httpx.HTTPStatusError": "http:status_unless_hinted",
+    "requests.exceptions.HTTPError": "http:status_unless_hinted",
     "aiohttp.client_exceptions.ClientResponseError": None,
     "urllib.error.HTTPError": None,
     "monarch._rust_bindings.monarch_hyperactor.supervision.SupervisionError": None,
@@ -44,3 +39,6 @@ READERS = {
     "urllib.HTTPError": "http:read_response_error",
     "urllib3.MaxRetryError": "http:read_spent_retries",
 }
+
+# For an error that no reader knows. One that has none of these attributes is not looked at.
+UNKNOWN, CARRIERS = "unknown:read_carried_response", frozenset({"response", "resp", "headers"})

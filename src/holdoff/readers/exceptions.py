@@ -10,9 +10,9 @@ from holdoff.core.outcome import ATTRIBUTE, why
 from holdoff.core.plan import Plan
 from holdoff.core.policy import Policy, plan_of
 from holdoff.marks import inner_give_up
+from holdoff.readers.built_in import CARRIERS
 from holdoff.readers.plain import cause_of, deepest_first, text_of
-from holdoff.readers.registry import ErrorClass, about
-from holdoff.readers.unknown import CARRIERS, read_carried_response
+from holdoff.readers.registry import LAST_RESORT, ErrorClass, about
 
 _MOST_OUTLINES = 1024
 
@@ -116,7 +116,7 @@ def _ask_readers(error: BaseException, known: ErrorClass) -> Failure | None:
     for entry in known.entries:
         if (found := entry.read(error)) is not None:
             return found
-    return None if known.is_answer else read_carried_response(error)
+    return None if known.is_answer else LAST_RESORT.read(error)
 
 
 def _given(failure: Failure, origin: Origin, cause: Failure | None) -> Failure:

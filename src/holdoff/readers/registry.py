@@ -1,5 +1,6 @@
 """Which readers an error's class has: those that were registered, installed or built in."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -15,24 +16,20 @@ from holdoff.core.failure import Failure, FailureError, Origin
 from holdoff.core.pattern import Pattern
 from holdoff.readers import built_in
 from holdoff.readers.plain import code_of
-from holdoff.readers.unknown import CARRIERS
 
 Reader = Callable[[Any], Failure | None]
-GROUP = "holdoff.readers"
+GROUP, _HOME = "holdoff.readers", "holdoff.readers."
 
 
-@attrs.define
 class Entry:
     """A reader, and the class that it is for. One that is given by its address is imported when it is needed."""
 
-    error_class: Pattern
-    reader: Reader | str
-    is_reported: bool = False
+    def __init__(self, error_class: Pattern, reader: Reader | str) -> None:
+        self.error_class, self.reader, self.is_reported = error_class, reader, False
 
     def load(self) -> Reader:
         if isinstance(self.reader, str):
-            module, _, path = self.reader.partition(":")
-            self.reader = operator.attrgetter(path)(importlib.import_module(module))
+            self.reader = _imported(self.reader)
         return self.reader
 
     def read(self, error: BaseException) -> Failure | None:
@@ -62,6 +59,7 @@ class ErrorClass:
 
 
 _registered: list[Entry] = []
+LAST_RESORT = Entry(Pattern("python", "Exception"), _HOME + built_in.UNKNOWN)
 
 
 def register_reader(error_class: type[BaseException] | str, reader: Reader) -> None:
@@ -74,6 +72,11 @@ def register_reader(error_class: type[BaseException] | str, reader: Reader) -> N
         raise TypeError(f"reader: {values.shown(reader)} is not a plain function from an error to a Failure or None")
     _registered.append(Entry(_class_named(error_class), reader))
     about.cache_clear()
+
+
+def _imported(address: str) -> Any:
+    module, _, path = address.partition(":")
+    return operator.attrgetter(path)(importlib.import_module(module))
 
 
 def _class_named(given: object) -> Pattern:
@@ -99,14 +102,17 @@ def about(cls: type) -> ErrorClass:
     known = [*reversed(_registered), *(() if cls.__module__ == "builtins" else (*installed(), *_built_in()))]
     entries = tuple(entry for name in classes for entry in known if entry.error_class.names_class(name))
     answer = next((name for name in classes if name in built_in.ANSWERS), None)
-    glance = built_in.ANSWERS[answer] if answer and len(entries) == 1 else None
-    needs_reading = bool(entries) or any(hasattr(cls, name) for name in CARRIERS)
+    glance = None
+    if answer and len(entries) == 1 and (address := built_in.ANSWERS[answer]):
+        with contextlib.suppress(OSError, ImportError):  # as when no file can be opened; it is only a short cut
+            glance = _imported(_HOME + address)
+    needs_reading = bool(entries) or any(hasattr(cls, name) for name in built_in.CARRIERS)
     return ErrorClass(code_of(cls), Origin(classes), entries, needs_reading, answer is not None, glance)
 
 
 @functools.cache
 def _built_in() -> tuple[Entry, ...]:
-    return tuple(Entry(_class_named(name), f"holdoff.readers.{path}") for name, path in built_in.READERS.items())
+    return tuple(Entry(_class_named(name), _HOME + path) for name, path in built_in.READERS.items())
 
 
 @functools.cache

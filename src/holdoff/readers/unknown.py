@@ -7,8 +7,6 @@ from holdoff.core.failure import Failure
 from holdoff.readers.http import answer, message_of
 from holdoff.readers.plain import first_of, text_of
 
-CARRIERS = frozenset({"response", "resp", "headers"})  # an error that has none of these is not looked at
-
 
 def read_carried_response(error: BaseException) -> Failure | None:
     """A status alone is not enough, since `status` means many things. It must be an error's, and come with headers."""
