@@ -61,6 +61,7 @@ def errors():
         query = f"v1?alt=json&key={SECRET}"
         closed, busy = f"http://127.0.0.1:{refusing.getsockname()[1]}/{query}", server.url + query
         login = busy.replace("//", f"//app:{SECRET}@")
+        pasted = {"Authorization": f"Bearer {SECRET}\n"}
         return {
             "requests, refused": raised(with_requests, closed),
             "requests, status": wrapped(raised(with_requests, login)),
@@ -71,6 +72,8 @@ def errors():
             "aiohttp, status": wrapped(raised(with_aiohttp, busy)),
             "aiohttp, bad URL": raised(with_aiohttp, f"http://app:{SECRET}@127.0.0.1:port/"),
             "aiohttp, repr": RuntimeError("failed", raised(with_aiohttp, busy, headers={"Authorization": SECRET})),
+            "requests, bad header": raised(requests.get, busy, headers=pasted),
+            "httpx, bad header": raised(httpx.get, busy, headers=pasted, trust_env=False),
             "a failure": holdoff.FailureError(Failure("db:down", where=f"postgres://app:{SECRET}@db/shop")),
         }
 

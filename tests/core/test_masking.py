@@ -39,6 +39,8 @@ MASKED = [
     ("jdbc:x://db?password=hunter2&ssl=true", "jdbc:x://db?password=***&ssl=***"),
     ("('Host': 'h', 'Authorization': 'Bearer hunter2')", "('Host': 'h', 'Authorization': ***)"),
     ('{"X-Api-Key":"hunter2","Cookie": "a=hunter2"}', '{"X-Api-Key":***,"Cookie": ***}'),
+    (r"Illegal header value b'Bearer hunter2\n'", "Illegal header value ***"),
+    (r"return character(s) in header value: ' hunter2'", "return character(s) in header value: ***"),
 ]
 KEPT = [
     "",
@@ -90,7 +92,7 @@ def seconds(text):
 def test_the_time_is_linear_in_the_length():
     """Each takes a few milliseconds. A search that began afresh at each repeat would take seconds."""
     units = [first + second for first in PIECES for second in ["", "a", ":", "@", "=", "a:"]]
-    units += ["a://b:", "a:b@", "pwd={", "pwd='", "cookie':'\\"]
+    units += ["a://b:", "a:b@", "pwd={", "pwd='", "cookie':'\\", "header value '\\"]
     texts = [
         f"{lead}{unit * (40_000 // len(unit))}/ ?=@':" for unit in units for lead in ("", "x://", "x://u:", "pwd=")
     ]

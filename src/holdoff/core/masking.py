@@ -30,15 +30,21 @@ _QUERY_VALUE = rf"([?&#][^\s?&#=\"<>]*=)(?!{_MASKED})([^\s&\"<>]+)"
 _QUERY_THAT_IS_A_TOKEN = r"(?<=\S\?)[\w%+/~.-]{16,}+(?<!\.\.\.)=*+(?![^\s'\")])"
 _PASSWORD = rf"(?i)((?:password|passwd|pwd) ?= ?)(?!{_MASKED})(?:{_QUOTED}|\{{[^}}]*\}}?|((?:[^\s&]|&(?!\w+=))+))"
 _HEADER = rf"(?i)((?:authorization|cookie|api-?key|-token)['\"]: ?)b?{_QUOTED}"
+# Clients quote a header's value when they refuse it, and the usual one is a token that was read with its newline.
+_REFUSED_HEADER = rf"(header value:? )b?{_QUOTED}"
 
 
 def may_hold_secret(text: str) -> bool:
     """A quick test, which most texts fail. `masked` changes none that does."""
-    return "=" in text or "?" in text or "@" in text or "://" in text or "':" in text or '":' in text
+    if "=" in text or "?" in text or "@" in text or "://" in text:
+        return True
+    return "':" in text or '":' in text or "header value" in text
 
 
 def masked(text: str) -> str:
-    """The text without query values, passwords in URLs and DSNs, or credentials in a printed table of headers."""
+    """The text without query values, passwords in URLs and DSNs, or credentials in printed headers."""
+    if "header value" in text:
+        text = re.sub(_REFUSED_HEADER, rf"\1{_MASK}", text)
     if "://" in text:
         first, *rest = text.split("://")
         text = "://".join([first, *map(_without_login, rest[:-1]), _without_login(rest[-1], is_last=True)])
