@@ -401,3 +401,24 @@ def test_a_clients_model_reads_the_same(build):
 def test_what_is_not_a_pod_is_refused(wrong):
     with pytest.raises(TypeError, match="is not a pod"):
         read_pod(wrong)
+
+
+@pytest.mark.parametrize(
+    ("user", "kind"),
+    [
+        ("pod:Evicted ~ ephemeral", "user"),
+        ("pod:Evicted", "user"),
+        ("pod:Evicted ~ emptyDir", "system"),
+        ("pod:StorageLimitExceeded", "user"),
+    ],
+)
+def test_a_pattern_for_kubernetes_own_reason_beats_a_wildcard_on_the_narrower_code(user, kind):
+    message = "Pod ephemeral local storage usage exceeds the total limit of containers 1Gi."
+    failure = read(pod("Failed", reason="Evicted", message=message))
+    assert holdoff.Classify(system="pod:*", user=user).kind(failure) == kind
+
+
+def test_a_pattern_for_the_narrower_code_beats_one_for_the_reason():
+    failure = read(pod("Pending", waiting("ErrImagePull", "429 Too Many Requests")))
+    assert holdoff.Classify(system="pod:RegistryUnavailable", fatal="pod:ErrImagePull").kind(failure) == "system"
+    assert holdoff.Classify(system="pod:*", fatal="pod:ErrImagePull").kind(failure) == "fatal"

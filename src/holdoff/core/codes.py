@@ -22,6 +22,8 @@ OWN = frozenset({"timeout:attempt", "timeout:progress", "launch:gone", "result:r
 NETWORK = ("refused", "unreachable", "lookup", "broken", "timeout", "certificate", "tls")
 # What a server said. A `service:` code is its own name for the error, and follows the status as its cause.
 ANSWERS = ("grpc", "http", "service", "sqlstate")
+# Each is one sort of a broader code, which follows it as its cause.
+NARROWED = frozenset({"pod:StorageLimitExceeded", "pod:ContainerLost", "pod:RegistryUnavailable", "pod:NodeError"})
 
 _GRPC_SPELLINGS = {
     **{name.replace("_", ""): name for name in GRPC},

@@ -123,7 +123,7 @@ class Matcher:
             if origin and origin.leaves and not (match and match.kind == "fatal"):
                 found = self._match_group(origin.leaves)
                 return by_class if by_class and (found[0].kind != "fatal" or found[0].is_fallback) else found
-            if match:
+            if match and not (link.code in codes.NARROWED and self._yields_to_cause(match, link)):
                 if wrapped and match.kind in SUCCESS:
                     match = Match("fatal", match.pattern, "a success below the outermost link is fatal")
                 if match.kind == "fatal":
@@ -136,6 +136,14 @@ class Matcher:
             wrapped = wrapped or code.namespace != "gave_up"
             link = (_service_under(link) or link).cause
         return by_class or self._match_anything(failure, link)
+
+    def _yields_to_cause(self, match: Match, link: Failure) -> bool:
+        """Whether only `pod:*` matches a narrowed code, while the broader one under it is named."""
+        if link.cause is None or not (isinstance(match.pattern, Pattern) and str(match.pattern) == "pod:*"):
+            return False
+        code = self._code(link.cause)
+        named = _with_text_in(link.cause, code) or code.without_text
+        return named is not None and isinstance(named.pattern, Pattern) and named.pattern.name != "*"
 
     def _match_predicates(self, link: Failure, code: _Code) -> Match | None:
         error = origin.error if (origin := origin_of(link)) else link

@@ -167,7 +167,7 @@ def _why_waiting(pod: Pod, container: Container) -> tuple[Failure | None, int]:
 
 
 def _narrowed(failure: Failure, code: str) -> Failure:
-    """For a reason that covers unlike faults. It stays as the cause, for policies that name only the reason."""
+    """For a reason that covers unlike faults. It stays as the cause: see `codes.NARROWED`."""
     return attrs.evolve(failure, code=code, cause=attrs.evolve(failure, where=""))
 
 
