@@ -17,7 +17,7 @@ def shipped(name):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_signal_and_the_exit_status_that_reports_it_agree(name):
     kind = shipped(name).classify.kind
-    numbers = range(1, 65)
+    numbers = [*range(1, 17), *range(24, 28), *range(29, 32)]  # the standard signals that can end a process
     assert {n: kind(Failure(f"signal:{n}")) for n in numbers} == {n: kind(read_exit(128 + n)) for n in numbers}
 
 
@@ -33,6 +33,20 @@ def test_a_signal_and_the_exit_status_that_reports_it_agree(name):
 def test_a_kill_is_the_platforms_a_crash_the_users_and_a_broken_pipe_final(name, kind, codes):
     table = shipped(name).classify
     assert {code: table.kind(Failure(code)) for code in codes.split()} == dict.fromkeys(codes.split(), kind)
+
+
+@pytest.mark.parametrize("name", RELAUNCHING)
+@pytest.mark.parametrize(
+    ("setting", "code", "kind"),
+    [
+        ('user = ["exit:*"]', "signal:SEGV", "system"),
+        ('system = ["pod:*"]', "signal:KILL", "fatal"),
+        ('preempted = ["signal:*"]', "signal:TERM", "preempted"),
+    ],
+)
+def test_a_child_that_replaces_a_list_finds_the_signals_under_system(tmp_path, name, setting, code, kind):
+    (path := tmp_path / "child.toml").write_text(f'[policy.child]\nextends = "{name}"\nclassify.{setting}\n')
+    assert holdoff.load(path, env={}).policy("child").classify.kind(Failure(code)) == kind
 
 
 def forbidden(why):
