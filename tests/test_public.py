@@ -25,7 +25,7 @@ NAMES = {
         read read_exit register_reader History read_pod read_response why GiveUp
         retry attempts Attempt stream Resume Tracker RetryQueue
         Reconciler Reconciled Store Stored Launcher Observation
-        load Config ConfigError check explain simulate Outage Fleet
+        load Config ConfigError check explain simulate Outage Fleet Traffic
     """,
     "holdoff.testing": "VirtualClock MemoryStore MemoryLauncher check_store check_launcher check_gate",
     "holdoff.adapters.flyte": "install uninstall",

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from holdoff.analysis.simulate.simulation import simulate as simulate
     from holdoff.analysis.simulate.workloads import Fleet as Fleet
     from holdoff.analysis.simulate.workloads import Outage as Outage
+    from holdoff.analysis.simulate.workloads import Traffic as Traffic
     from holdoff.config.entries import ConfigError as ConfigError
     from holdoff.config.load import Config as Config
     from holdoff.config.load import load as load
@@ -80,7 +81,7 @@ _MODULES = {
     "analysis.check.check": "check",
     "analysis.explain.explain": "explain",
     "analysis.simulate.simulation": "simulate",
-    "analysis.simulate.workloads": "Fleet Outage",
+    "analysis.simulate.workloads": "Fleet Outage Traffic",
     "config.entries": "ConfigError",
     "config.load": "Config load",
     "core.backoff": "Backoff",

@@ -6,6 +6,7 @@ do at any time.
 
 import functools
 import logging
+import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -53,6 +54,9 @@ class Keys(Protocol):
 
 _queues: "weakref.WeakSet[Queue]" = weakref.WeakSet()
 _keys: "weakref.WeakSet[Keys]" = weakref.WeakSet()
+_limits: dict[
+    int, tuple[str, str, float]
+] = {}  # by a live gate's id: the policy that last moved it, its label, its limit
 
 
 class _Instruments:
@@ -87,6 +91,7 @@ class _Instruments:
         meter.create_observable_gauge(
             "holdoff.keys.nearest_limit", [functools.partial(_worst, 3)], "1", "The largest share of a limit used."
         )
+        meter.create_observable_gauge("holdoff.gate.limit", [_sum_limits], "", "The limit that a gate has found.")
         # The API's stand-in has None here until a provider is set, which lets the hot paths skip their metrics.
         # With a real instrument, or should that internal change, they are always recorded.
         is_stand_in = hasattr(self.retries, "_real_instrument")
@@ -138,6 +143,13 @@ def gate_changed(gate: GateBase, state: str) -> None:
     attributes = {"holdoff.gate": label(gate), "holdoff.state": _attribute(state)}
     _instruments().changes.add(1, attributes)
     logger.log(logging.WARNING if state == "open" else logging.INFO, "%s is %s", *attributes.values(), extra=attributes)
+
+
+def limit_changed(policy: str, gate: GateBase, limit: float) -> None:
+    _instruments()
+    if id(gate) not in _limits:
+        weakref.finalize(gate, _limits.pop, id(gate), None)
+    _limits[id(gate)] = policy, label(gate), limit
 
 
 def gate_failed(gate: GateBase, error: Exception) -> None:
@@ -247,6 +259,17 @@ def _count_keys(options: object) -> Iterator["Observation"]:
     totals = Counter(standing[:2] for keys in _keys.copy() for standing in keys.standings())
     for (policy, phase), count in totals.items():
         yield Observation(count, {"holdoff.policy": policy, "holdoff.phase": phase})
+
+
+def _sum_limits(options: object) -> Iterator["Observation"]:
+    from opentelemetry.metrics import Observation
+
+    totals: dict[tuple[str, str], float] = {}
+    for policy, gate, limit in _limits.copy().values():
+        if limit < math.inf:
+            totals[policy, gate] = totals.get((policy, gate), 0.0) + limit
+    for (policy, gate), total in totals.items():
+        yield Observation(total, {"holdoff.policy": policy, "holdoff.gate": gate})
 
 
 def _worst(column: int, options: object) -> Iterator["Observation"]:

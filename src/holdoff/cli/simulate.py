@@ -1,13 +1,15 @@
 """Run policies and their gates in virtual time, and compare them side by side.
 
-The workload is clients against a service that has a capacity and an outage, or with --fleet,
-jobs that crash and are preempted. Times are written like 250ms or 1m30s, and rates like 100/s or 2/d.
+The workload is clients against a service that has a capacity and an outage. With --fleet it is
+jobs that crash and are preempted, and with --traffic, endless calls to a server with a quota,
+a queue or a slow tail. Times are written like 250ms or 1m30s, and rates like 100/s or 2/d.
 
 Examples:
 
   holdoff simulate grpc flyte-sdk
   holdoff simulate --config retry.toml old new --clients 100000 --processes 50 --plot outage.png
   holdoff simulate --fleet flyte-backend kubernetes-pod --preemption-rate 1/h --broken 1%
+  holdoff simulate --traffic --config retry.toml --quota 200/s,100/s --plot limit.png
 """
 
 import argparse
@@ -21,12 +23,16 @@ from typing import Any
 import attrs
 
 from holdoff.analysis.simulate.simulation import simulate
-from holdoff.analysis.simulate.workloads import DAY, Fleet, Outage, Workload
+from holdoff.analysis.simulate.workloads import DAY, Fleet, Outage, Traffic, Workload
 from holdoff.cli.common import add_config_option, print_error
 from holdoff.config.load import open_catalog
 from holdoff.core import values
 
-_OUTAGE, _FLEET = attrs.fields_dict(Outage), attrs.fields_dict(Fleet)
+_WORKLOADS: dict[str, type[Workload]] = {"an outage": Outage, "--fleet": Fleet, "--traffic": Traffic}
+_FIELDS = {sort: attrs.fields_dict(cls) for sort, cls in _WORKLOADS.items()}
+_OWNERS = {name: [sort for sort in _FIELDS if name in _FIELDS[sort]] for fields in _FIELDS.values() for name in fields}
+_TITLES = {"an outage": "an outage", "--fleet": "a fleet (with --fleet)", "--traffic": "traffic (with --traffic)"}
+_FOR = {"--fleet": "for a fleet ", "--traffic": "for traffic "}
 _SPELLINGS: dict[str, Callable[[Any], str]] = {"TIME": values.spell, "RATE": lambda rate: f"{rate * DAY:g}/d"}
 _BAR_WIDTH = 30
 
@@ -37,14 +43,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "policies", metavar="POLICY", nargs="*", help="policies of the file, or shipped ones (default: all of the file)"
     )
     add_config_option(parser)
-    parser.add_argument("--fleet", action="store_true", help="simulate a fleet of jobs, not an outage")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--fleet", action="store_true", help="simulate a fleet of jobs, not an outage")
+    either.add_argument("--traffic", action="store_true", help="simulate steady traffic, not an outage")
     parser.add_argument("--seed", metavar="N", default=0, help="another seed gives other arrivals and jitter")
     parser.add_argument("--plot", metavar="FILE", help="draw the load to a .png or .svg file (needs the extra: plot)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    outage, fleet, both = map(parser.add_argument_group, ("an outage", "a fleet (with --fleet)", "clients and jobs"))
-    for name, field in (_OUTAGE | _FLEET).items():
-        group = outage if name not in _FLEET else fleet if name not in _OUTAGE else both
+    groups = {sort: parser.add_argument_group(title) for sort, title in _TITLES.items()}
+    shared = parser.add_argument_group("several workloads")
+    for name, owners in _OWNERS.items():
+        field = _FIELDS[owners[0]][name]
         text = (field.metadata["doc"] + _defaults(name)).replace("%", "%%")
+        group = shared if owners[1:] else groups[owners[0]]
         group.add_argument(_option(name), metavar=field.metadata["metavar"], help=text)
 
 
@@ -75,11 +85,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _workload(args: argparse.Namespace) -> Workload:
-    given = {name: getattr(args, name) for name in _OUTAGE | _FLEET if getattr(args, name) is not None}
+    sort = "--fleet" if args.fleet else "--traffic" if args.traffic else "an outage"
+    given = {name: getattr(args, name) for name in _OWNERS if getattr(args, name) is not None}
     for name in given:
-        if name not in (_FLEET if args.fleet else _OUTAGE):
-            raise values.SettingError(name, "belongs to an outage, not to --fleet" if args.fleet else "needs --fleet")
-    return Fleet(**given) if args.fleet else Outage(**given)
+        if sort not in _OWNERS[name]:
+            owners = " or ".join(_OWNERS[name])
+            problem = f"needs {owners}" if sort == "an outage" else f"belongs to {owners}, not to {sort}"
+            raise values.SettingError(name, problem)
+    return _WORKLOADS[sort](**given)
 
 
 def _option(setting: str) -> str:
@@ -87,12 +100,13 @@ def _option(setting: str) -> str:
 
 
 def _defaults(setting: str) -> str:
-    shown = dict.fromkeys(
-        _SPELLINGS.get(field.metadata["metavar"], str)(field.default)
-        for field in (_OUTAGE.get(setting), _FLEET.get(setting))
-        if field is not None and isinstance(field.default, int | float | str)
-    )
-    return f" Default: {', or for a fleet '.join(shown)}." if shown else ""
+    shown: dict[str, str] = {}  # each default, and the first workload that has it
+    for sort in _OWNERS[setting]:
+        field = _FIELDS[sort][setting]
+        if isinstance(field.default, int | float | str):
+            text = _SPELLINGS.get(field.metadata["metavar"], str)(field.default) if field.default else "0"
+            shown.setdefault(text, "" if sort == _OWNERS[setting][0] else _FOR[sort])
+    return f" Default: {', or '.join(whose + text for text, whose in shown.items())}." if shown else ""
 
 
 @contextlib.contextmanager

@@ -86,6 +86,9 @@ class Admission(Request):
     def report(self, gate: Gate, state: str) -> None:
         self.lock.defer(self._host.report.gate_changed, gate, state)
 
+    def report_limit(self, gate: Gate, limit: float) -> None:
+        self.lock.defer(self._host.report.limit_changed, self.policy.name, gate, limit)
+
     def ask(self) -> Wait | Refusal | None:
         """None if the attempt may start now. Otherwise the answer of `gate`."""
         return self.lock.run(Admission._ask, self)

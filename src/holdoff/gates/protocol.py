@@ -67,6 +67,9 @@ class Request:
     def report(self, gate: "Gate", state: str) -> None:
         """Log and count that a gate has changed its state, as a breaker does to `open` and `closed`."""
 
+    def report_limit(self, gate: "Gate", limit: float) -> None:
+        """Give the present limit of a gate that finds its own, for a gauge and for `simulate`. Infinity is none."""
+
 
 @attrs.frozen(slots=False)
 class Outcome:

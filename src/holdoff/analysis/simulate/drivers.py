@@ -41,7 +41,10 @@ class Calls:
         assert execution.decision is not None
         if succeeded := execution.decision.action is DONE:
             self._world.tally.took.append(now - self._world.model.arrivals[client.index])
-        return self._world.model.ended(client.index, now, succeeded=succeeded)
+        return self._ended(client, succeeded)
+
+    def _ended(self, client: Client, succeeded: bool) -> None:
+        self._world.model.ended(client.index, self._events.now, succeeded=succeeded)
 
     def _passed(self, client: Client, running: bool) -> None:
         client.wait_id = None
@@ -91,6 +94,25 @@ class Calls:
             world.model.failed(client.index, now)
             client.execution.failed(client.failure, now)
         self._advance(client)
+
+
+class Workers(Calls):
+    """One process in which each call is followed by another."""
+
+    def __init__(self, world: World, policy: Policy, number: int, rest: float) -> None:
+        super().__init__(world, policy)
+        self._number, self._rest = number, rest
+
+    def _ended(self, client: Client, succeeded: bool) -> None:
+        super()._ended(client, succeeded)
+        self._world.tally.served_by[self._number] += succeeded
+        # A worker rests after a call that sent nothing, or an open breaker would stop the clock.
+        self._events.at(self._events.now + (0.0 if client.execution.number else self._rest), self._again, client.group)
+
+    def _again(self, group: int) -> None:
+        arrivals = self._world.model.arrivals
+        arrivals.append(self._events.now)
+        self.arrive(Client(len(arrivals) - 1, group))
 
 
 class Queue(Calls):

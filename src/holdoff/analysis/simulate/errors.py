@@ -28,6 +28,7 @@ class Category:
 
 
 UNAVAILABLE = Category(("grpc:UNAVAILABLE", "http:503", "python:ConnectionError"), ("transient", "throttled"))
+THROTTLE = Category(("grpc:RESOURCE_EXHAUSTED", "http:429"), ("throttled", "transient"))
 CRASH = Category(("exit:1", "signal:KILL"), ("user", "system"))
 PREEMPTION = Category(("pod:PreemptionByScheduler", "signal:TERM"), ("preempted", "system"))
 

@@ -1,15 +1,16 @@
 """One panel for each policy, on the same scales: attempts over time, and how many of them failed."""
 
 import io
+import math
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from holdoff import extras
 from holdoff.analysis.simulate.result import Result
-from holdoff.analysis.simulate.workloads import Outage, Workload, outage_end
+from holdoff.analysis.simulate.workloads import Fleet, Outage, Traffic, Workload, outage_end
 from holdoff.core.values import spell
 
 with extras.required("plot"):
@@ -70,24 +71,56 @@ def draw(simulation: Plottable) -> Figure:
             _draw_service(panel, workload, result, unit, span)
             if workload.capacity <= 4 * peak:  # far above the load, it would flatten the rest
                 panel.axhline(workload.capacity, color=_INK, linestyle="--", linewidth=0.8, label="capacity", zorder=4)
+        if isinstance(workload, Traffic) and workload.quota:
+            _draw_stages(panel, workload.quota, workload.until / unit, "quota")
+        _draw_limits(panel, simulation, result, unit)
+    if isinstance(workload, Traffic) and workload.quota:  # or the first burst would flatten the rest
+        panels[0].set_ylim(0, min(panels[0].get_ylim()[1], 2.5 * max(workload.quota)))
     panels[-1].set_xlim(0, span * 1.02 / unit)
     panels[-1].set_xlabel(unit_name, color=_FAINT)
-    what = "attempts a second" if isinstance(workload, Outage) else f"launches in each {spell(simulation.interval)}"
+    what = f"launches in each {spell(simulation.interval)}" if isinstance(workload, Fleet) else "attempts a second"
     figure.supylabel(what, fontsize=10, color=_FAINT)
     figure.suptitle(str(workload), wrap=True, fontsize=11, color=_INK)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    keys = {label: key for axes in figure.axes for key, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(keys.values(), keys, loc="outside lower center", ncols=5, frameon=False)
     return figure
 
 
 def _draw_load(panel: Axes, simulation: Plottable, result: Result, unit: int) -> None:
-    per = simulation.interval if isinstance(simulation.workload, Outage) else 1
+    per = 1 if isinstance(simulation.workload, Fleet) else simulation.interval
     edges = [n * simulation.interval / unit for n in range(len(result.load) + 1)]
     ended = list(map(operator.add, result.succeeded_load, result.failed_load))
     layers = [("succeeded", _SUCCEEDED, result.succeeded_load), ("failed", _FAILED, ended)]
-    if any(other.unfinished for other in simulation.results.values()):
+    if any(other.unfinished and not other.server for other in simulation.results.values()):
         layers.append(("still running", _RUNNING, result.load))
     for depth, (label, color, counts) in enumerate(layers):  # each shows only above the one before
         panel.stairs([count / per for count in counts], edges, fill=True, color=color, label=label, zorder=3 - depth)
+
+
+def _draw_limits(panel: Axes, simulation: Plottable, result: Result, unit: int) -> None:
+    """A rate shares the scale of the load. Any other limit gets a scale of its own, on the right."""
+    workload, right = simulation.workload, None
+    for gate, limits in result.limits.items():
+        times = [(n + 1) * simulation.interval / unit for n in range(len(limits))]
+        heights = [math.nan if limit is None else limit for limit in limits]
+        if gate.partition(".")[0] == "limiter":
+            per = simulation.interval if isinstance(workload, Fleet) else 1
+            panel.plot(times, [per * rate for rate in heights], color=_INK, linewidth=1.3, label="limit", zorder=5)
+            continue
+        if right is None:
+            right = panel.twinx()
+            right.set_ylabel("in flight", color=_ALARM)
+            right.spines["top"].set_visible(False)
+            if isinstance(workload, Traffic) and workload.slots:
+                _draw_stages(right, workload.slots, workload.until / unit, "slots")
+        right.plot(times, heights, color=_ALARM, linewidth=1.3, label=f"{gate} limit")
+    if right is not None:
+        right.set_ylim(bottom=0)
+
+
+def _draw_stages(panel: Axes, heights: Sequence[float], until: float, label: str) -> None:
+    edges = [until * n / len(heights) for n in range(len(heights) + 1)]
+    panel.stairs(heights, edges, baseline=None, color=_ALARM, linestyle="--", linewidth=1.1, label=label, zorder=4)
 
 
 def _draw_service(panel: Axes, outage: Outage, result: Result, unit: int, span: float) -> None:
@@ -115,5 +148,8 @@ def _draw_service(panel: Axes, outage: Outage, result: Result, unit: int, span: 
 
 
 def _summary(result: Result) -> str:
+    if server := result.server:
+        used = "" if server.used is None else f"{server.used:.0%} used,  "
+        return f"{used}{server.failed:.1%} of attempts failed,  {result.gave_up:,} gave up"
     parts = [f"{result.attempts:,} attempts", f"peak {result.peak_load:,}/s", f"{result.gave_up:,} gave up"]
     return ",  ".join(parts + [f"{result.unfinished:,} unfinished"] * bool(result.unfinished))

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from holdoff.analysis.simulate.result import Result
-from holdoff.analysis.simulate.workloads import Fleet, Workload
+from holdoff.analysis.simulate.workloads import Fleet, Traffic, Workload
 from holdoff.analysis.words import counted
 from holdoff.core.classify import ENDING
 from holdoff.core.failure import Failure
@@ -58,21 +58,9 @@ class Simulation:
         return "\n".join(lines)
 
     def _table(self) -> Iterator[str]:
-        rows = [("policy", "attempts", "amplification", "peak load", "succeeded", "gave up", "recovery", "p50", "p99")]
-        rows += [
-            (
-                name,
-                f"{result.attempts:,}",
-                f"{result.amplification:.2f}x",
-                f"{result.peak_load:,}/s",
-                f"{result.succeeded:,}",
-                f"{result.gave_up:,}",
-                _time(result.recovery),
-                _time(result.p50),
-                _time(result.p99),
-            )
-            for name, result in self.results.items()
-        ]
+        cells_by_name = {name: _cells(result) for name, result in self.results.items()}
+        rows = [("policy", *next(iter(cells_by_name.values())))]
+        rows += [(name, *by_column.values()) for name, by_column in cells_by_name.items()]
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         for name, *cells in rows:
             yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
@@ -85,16 +73,40 @@ class Simulation:
             shared = ", shared by all processes," if use.shared else ""
             opened = "" if use.opened is None else f" opened {counted(use.opened, 'time')}, and"
             yield f"{gate}{shared}{opened} held back {counted(use.held, 'attempt')}"
+        for gate, limits in result.limits.items():
+            if found := [limit for limit in limits if limit is not None]:
+                yield f"{gate} moved between {min(found):,.1f} and {max(found):,.1f}, and ended at {found[-1]:,.1f}"
         if result.give_ups:
             yield "gave up by " + ", ".join(f"{rule} ({count:,})" for rule, count in result.give_ups.items())
-        if result.unfinished:
+        if result.unfinished and not result.server:  # steady traffic always has calls under way
             yield f"{result.unfinished:,} had not ended when the run stopped at {spell(self.workload.until)}"
+
+
+def _cells(result: Result) -> dict[str, str]:
+    """A row of the table, by column."""
+    attempts = {"attempts": f"{result.attempts:,}", "amplification": f"{result.amplification:.2f}x"}
+    ends = {"succeeded": f"{result.succeeded:,}", "gave up": f"{result.gave_up:,}"}
+    times = {"p50": _time(result.p50), "p99": _time(result.p99)}
+    if (server := result.server) is None:
+        return attempts | {"peak load": f"{result.peak_load:,}/s"} | ends | {"recovery": _time(result.recovery)} | times
+    shares = {"failed": server.failed, "used": server.used, "fairness": server.fairness}
+    use = {column: "-" if share is None else f"{share:.1%}" for column, share in shares.items()}
+    return (
+        {"attempts": attempts["attempts"]}
+        | ends
+        | use
+        | {"latency": _time(server.latency)}
+        | times
+        | {"p99.9": _time(server.p999)}
+    )
 
 
 def _deployment(workload: Workload) -> str:
     where = "1 process" if workload.processes == 1 else f"{workload.processes:,} processes, each with its own gates"
     if isinstance(workload, Fleet):
         return f"Launched from {where}; a job that a gate refuses waits."
+    if isinstance(workload, Traffic):
+        return f"{counted(workload.workers, 'worker')} in {'each of ' * (workload.processes > 1)}{where}."
     if workload.driver == "call":
         return f"Calls from {where}; one that a budget or breaker refuses gives up."
     workers = f" with {counted(workload.workers, 'worker')}" if workload.workers else ""

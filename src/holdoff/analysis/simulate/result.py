@@ -15,6 +15,17 @@ class GateUse:
 
 
 @attrs.frozen
+class ServerUse:
+    """What steady traffic got from its server."""
+
+    used: float | None  # the share of the quota, or of the slots' time, that went to calls that succeeded
+    failed: float  # the share of attempts
+    latency: float | None  # the median of the attempts that succeeded, without the wait at gates
+    p999: float | None  # as `Result.p99`
+    fairness: float | None  # the successes of the process that had fewest, over the mean
+
+
+@attrs.frozen
 class Result:
     """How one policy did. Times are seconds."""
 
@@ -34,6 +45,9 @@ class Result:
     load: tuple[int, ...] = attrs.field(repr=False)  # attempts that started in each interval
     succeeded_load: tuple[int, ...] = attrs.field(repr=False)  # those of them that succeeded
     failed_load: tuple[int, ...] = attrs.field(repr=False)
+    # For each gate that finds its own limit: that limit at the end of each interval, summed over processes and groups.
+    limits: Mapping[str, tuple[float | None, ...]] = attrs.field(repr=False, factory=dict)
+    server: ServerUse | None = None  # under `Traffic`
 
     @property
     def warnings(self) -> list[str]:

@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Callable
 from random import Random
 
-from holdoff.analysis.simulate.drivers import Calls, Queue
-from holdoff.analysis.simulate.models import Cluster, Service
+from holdoff.analysis.simulate.drivers import Calls, Queue, Workers
+from holdoff.analysis.simulate.models import ROUNDING, Cluster, Model, Service
 from holdoff.analysis.simulate.report import Simulation
-from holdoff.analysis.simulate.result import GateUse, Result
-from holdoff.analysis.simulate.workloads import Fleet, Outage, Workload
-from holdoff.analysis.simulate.world import Client, World
+from holdoff.analysis.simulate.result import GateUse, Result, ServerUse
+from holdoff.analysis.simulate.server import Server
+from holdoff.analysis.simulate.workloads import Outage, Traffic, Workload
+from holdoff.analysis.simulate.world import Client, Tally, World
 from holdoff.core import values
+from holdoff.core.classify import Classify
 from holdoff.core.gate import ROLES, label
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers.arguments import source_of
@@ -34,11 +36,13 @@ def simulate(
     """
     if not policies:
         raise ValueError("give at least one policy to simulate")
-    if any(isinstance(policy, Outage | Fleet) for policy in policies):
+    if any(isinstance(policy, Workload) for policy in policies):
         raise TypeError("give the workload by name, as in simulate(policy, workload=Outage())")
     workload = Outage() if workload is None else workload
-    if not isinstance(workload, Outage | Fleet):
-        raise TypeError(f"the workload must be an Outage(...) or a Fleet(...), not {values.shown(workload)}")
+    if not isinstance(workload, Workload):
+        raise TypeError(
+            f"the workload must be an Outage(...), a Fleet(...) or Traffic(...), not {values.shown(workload)}"
+        )
     seed = values.named("seed", values.count)(seed)
     worlds = {
         name: run(policy, workload, seed, functools.partial(on_progress or (lambda name, share: None), name))
@@ -46,35 +50,45 @@ def simulate(
     }
     last = max(max(world.tally.sent, default=0) for world in worlds.values())
     interval = next(seconds for seconds in _INTERVALS if last < seconds * _MOST_INTERVALS)
-    results = {name: _result(world, interval, last // interval + 1) for name, world in worlds.items()}
+    results = {name: _result(world, workload, interval, last // interval + 1) for name, world in worlds.items()}
     return Simulation(workload, seed, interval, results)
 
 
 def run(policy: Policy, workload: Workload, seed: int, on_progress: Callable[[float], object]) -> World:
-    model = (
-        Service(workload, policy.classify, seed)
-        if isinstance(workload, Outage)
-        else Cluster(workload, policy.classify, seed)
-    )
-    has_caller, workers = isinstance(workload, Outage) and workload.driver == "call", getattr(workload, "workers", None)
+    model = _model(workload, policy.classify, seed)
+    has_caller = isinstance(workload, Traffic) or (isinstance(workload, Outage) and workload.driver == "call")
     world = World(policy, model, Random(seed).random, has_caller)
-    events, tally, arrivals, processes = world.events, world.tally, model.arrivals, list[Calls]()
+    events, tally, arrivals, processes = world.events, world.tally, tuple(model.arrivals), list[Calls]()
+
+    def process(number: int) -> Calls:
+        own = world.policy_for_process()
+        if isinstance(workload, Traffic):
+            return Workers(world, own, number, workload.latency)
+        return Calls(world, own) if has_caller else Queue(world, own, getattr(workload, "workers", None))
 
     def arrive(index: int) -> None:
         turn, place = divmod(index, workload.processes)
         if not turn:
-            own = world.policy_for_process()
-            processes.append(Calls(world, own) if has_caller else Queue(world, own, workers))
+            processes.append(process(place))
         if index + 1 < len(arrivals):  # one at a time, which keeps the heap of events small
             events.at(arrivals[index + 1], arrive, index + 1)
         processes[place].arrive(Client(index, turn % workload.groups))
 
     events.at(arrivals[0], arrive, 0)
-    events.run(workload.until, lambda: on_progress(tally.ended / len(arrivals)))
+    if isinstance(workload, Traffic):  # which stops just short, so that no last second holds one instant's attempts
+        events.run(workload.until - 2 * ROUNDING, lambda: on_progress(events.now / workload.until))
+    else:
+        events.run(workload.until, lambda: on_progress(tally.ended / len(arrivals)))
     if tally.fault is not None:
         raise RuntimeError("gate {} raised {!r}".format(*tally.fault)) from tally.fault[1]
     on_progress(1.0)
     return world
+
+
+def _model(workload: Workload, classify: Classify, seed: int) -> Model:
+    if isinstance(workload, Traffic):
+        return Server(workload, classify, seed)
+    return Service(workload, classify, seed) if isinstance(workload, Outage) else Cluster(workload, classify, seed)
 
 
 def _by_name(policies: list[Policy]) -> dict[str, Policy]:
@@ -86,7 +100,7 @@ def _by_name(policies: list[Policy]) -> dict[str, Policy]:
     return named
 
 
-def _result(world: World, interval: int, intervals: int) -> Result:
+def _result(world: World, workload: Workload, interval: int, intervals: int) -> Result:
     policy, model, tally = world.policy, world.model, world.tally
     clients, attempts, took = len(model.arrivals), tally.sent.total(), sorted(tally.took)
 
@@ -96,8 +110,9 @@ def _result(world: World, interval: int, intervals: int) -> Result:
             counts[second // interval] += count
         return tuple(counts)
 
-    def percentile(share: float) -> float | None:
-        return took[math.ceil(share * len(took)) - 1] if took else None
+    def at_interval_ends(by_second: dict[int, float]) -> tuple[float | None, ...]:
+        changes, latest = {second // interval: limit for second, limit in by_second.items()}, None
+        return tuple((latest := changes.get(index, latest)) or None for index in range(intervals))
 
     places = sorted(policy.gates, key=lambda place: (ROLES.index(place) if place in ROLES else len(ROLES), place))
     labels = {place: label(policy.gates[place]) for place in places}
@@ -110,8 +125,8 @@ def _result(world: World, interval: int, intervals: int) -> Result:
         gave_up=tally.give_ups.total(),
         unfinished=clients - tally.ended,
         recovery=model.recovery(),
-        p50=percentile(0.5),
-        p99=percentile(0.99),
+        p50=_percentile(took, 0.5),
+        p99=_percentile(took, 0.99),
         give_ups=dict(tally.give_ups.most_common()),
         gates={
             name: GateUse(tally.held[name], bool(world.shared[place]), opened.get(place))
@@ -122,4 +137,21 @@ def _result(world: World, interval: int, intervals: int) -> Result:
         load=by_interval(tally.sent),
         succeeded_load=by_interval(tally.served),
         failed_load=by_interval(tally.failed),
+        limits={gate: at_interval_ends(by_second) for gate, by_second in tally.limits.items()},
+        server=_server_use(model, tally, took, workload.processes) if isinstance(model, Server) else None,
     )
+
+
+def _server_use(server: Server, tally: Tally, took: list[float], processes: int) -> ServerUse:
+    fewest = min(tally.served_by[process] for process in range(processes))
+    return ServerUse(
+        used=server.used(),
+        failed=tally.failed.total() / max(tally.sent.total(), 1),
+        latency=_percentile(sorted(server.latencies), 0.5),
+        p999=_percentile(took, 0.999),
+        fairness=fewest * processes / len(took) if took else None,
+    )
+
+
+def _percentile(ordered: list[float], share: float) -> float | None:
+    return ordered[math.ceil(share * len(ordered)) - 1] if ordered else None

@@ -1,6 +1,8 @@
 """What to simulate. The fields are the options of `holdoff simulate` too."""
 
 import math
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import attrs
 
@@ -51,6 +53,31 @@ def driver_name(value: str) -> str:
 
 def optional_count(value: int | str | None) -> int | None:
     return None if value is None else values.positive_count(value)
+
+
+def deviation(value: float | str) -> float:
+    if (result := values.number(value)) > 5:
+        raise ValueError("must be at most 5; 0.5 is usual")
+    return result
+
+
+def rates(value: float | str | Iterable[float | str]) -> tuple[float, ...]:
+    return _each(value, capacity_rate)
+
+
+def counts(value: int | str | Iterable[int | str]) -> tuple[float, ...]:
+    return _each(value, population)
+
+
+def factors(value: float | str | Iterable[float | str]) -> tuple[float, ...]:
+    result = _each(value, values.number)
+    if len(result) not in (1, 2) or not 1 <= result[0] <= result[-1]:
+        raise ValueError(f"{values.shown(value)} is not a factor of at least 1, or a range such as 20,100")
+    return result
+
+
+def _each(value: object, parse: Callable[[Any], float]) -> tuple[float, ...]:
+    return tuple(map(parse, value.split(",") if isinstance(value, str) else values.listed(value)))
 
 
 def _about(metavar: str, doc: str) -> dict[str, str]:
@@ -185,7 +212,84 @@ class Fleet:
         )
 
 
-Workload = Outage | Fleet
+_STAGES = "With several, each lasts an equal part of the run."
+
+
+@attrs.frozen(kw_only=True, field_transformer=values.settings)
+class Traffic:
+    """Workers with endless calls to make, against a server that may have a quota, a queue and a slow tail."""
+
+    quota: tuple[float, ...] = attrs.field(
+        default=(), converter=rates, metadata=_about("RATE,...", f"Attempts above it are throttled. {_STAGES}")
+    )
+    window: float | None = attrs.field(
+        default=None,
+        converter=values.timeout,
+        metadata=_about("TIME", "Count the quota in fixed windows. By default it is a bucket of one second's worth."),
+    )
+    stray: float = attrs.field(
+        default=0, converter=fraction, metadata=_about("SHARE", "Attempts that are throttled whatever the rate.")
+    )
+    slots: tuple[float, ...] = attrs.field(
+        default=(), converter=counts, metadata=_about("N,...", f"Calls served at once; the rest queue. {_STAGES}")
+    )
+    latency: float = attrs.field(
+        default=0.05, converter=attempt_length, metadata=_about("TIME", "The median length of a call, with no queue.")
+    )
+    variation: float = attrs.field(
+        default=0, converter=deviation, metadata=_about("SIGMA", "Lengths are lognormal, with this deviation.")
+    )
+    slow: float = attrs.field(default=0, converter=fraction, metadata=_about("SHARE", "Attempts in the slow tail."))
+    slow_by: tuple[float, ...] = attrs.field(
+        default=(20, 100),
+        converter=factors,
+        metadata=_about("LOW,HIGH", "How many times as long those take. By default, 20 to 100."),
+    )
+    others: float = attrs.field(
+        default=0, converter=values.rate, metadata=_about("RATE", "Calls from other clients, which never back off.")
+    )
+    error: Failure | None = attrs.field(
+        default=None, converter=optional_failure, metadata=_about("CODE", "The failure of a throttled attempt.")
+    )
+    retry_after: float | None = attrs.field(
+        default=None, converter=values.optional_duration, metadata=_about("TIME", "A hint sent with each failure.")
+    )
+    workers: int = attrs.field(default=64, converter=population, metadata=_about("N", "Workers of each process."))
+    processes: int = attrs.field(default=1, converter=values.positive_count, metadata=_PROCESSES)
+    groups: int = attrs.field(default=1, converter=values.positive_count, metadata=_GROUPS)
+    until: float = attrs.field(default=180, converter=run_length, metadata=_UNTIL)
+
+    def __attrs_post_init__(self) -> None:
+        needs = (
+            ("window", self.window, self.quota, "a quota"),
+            ("slow_by", self.slow_by != (20, 100), self.slow, "a share of slow attempts"),
+            ("others", self.others, self.quota or self.slots, "a quota or slots to compete for"),
+            ("error", self.error, self.quota or self.stray, "a quota or stray throttling"),
+            ("retry_after", self.retry_after is not None, self.quota or self.stray, "a quota or stray throttling"),
+        )
+        for setting, is_given, has_effect, what in needs:
+            if is_given and not has_effect:
+                raise values.SettingError(setting, f"has no effect without {what}")
+        if self.workers * self.processes > MOST_CLIENTS:
+            raise values.SettingError("workers", f"must be at most {MOST_CLIENTS:,} over all processes")
+        if self.others * self.until > MOST_CLIENTS:
+            raise values.SettingError("others", f"must make at most {MOST_CLIENTS:,} calls in the run")
+
+    def __str__(self) -> str:
+        tail = " to ".join(f"{factor:g}" for factor in self.slow_by)
+        windows = f" in windows of {spell(self.window)}" if self.window else ""
+        sentences = {
+            f"Endless calls of {spell(self.latency)}, for {spell(self.until)}.": True,
+            f"The quota is {', then '.join(f'{rate:,.10g}/s' for rate in self.quota)}{windows}.": self.quota,
+            f"The server takes {', then '.join(f'{count:,}' for count in self.slots)} at once.": self.slots,
+            f"{self.slow * 100:.3g}% take {tail} times as long.": self.slow,
+            f"{self.stray * 100:.3g}% are throttled at random.": self.stray,
+            f"Others send {self.others:,.10g}/s.": self.others,
+        }
+        return " ".join(sentence for sentence, applies in sentences.items() if applies)
+
+
+Workload = Outage | Fleet | Traffic
 
 
 def outage_end(outage: Outage) -> float:

@@ -1,6 +1,7 @@
 """One run of one policy: what its processes share, and what they count."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +39,7 @@ class Client(Item):
 class Tally:
     """What one policy did, over all processes. The engine reports to it in place of the telemetry."""
 
+    events: Events
     sent: Counter[int] = attrs.Factory(Counter)  # attempts, by the second in which they started
     served: Counter[int] = attrs.Factory(Counter)  # the same, for those that succeeded
     failed: Counter[int] = attrs.Factory(Counter)
@@ -45,6 +47,9 @@ class Tally:
     give_ups: Counter[str] = attrs.Factory(Counter)  # by rule
     held: Counter[str] = attrs.Factory(Counter)  # attempts that were delayed or refused, by gate
     opened: Counter[str] = attrs.Factory(Counter)  # by gate
+    served_by: Counter[int] = attrs.Factory(Counter)  # successes under steady traffic, by process
+    limits: dict[str, dict[int, float]] = attrs.Factory(dict)  # by gate: the sum over its copies, by second
+    _latest: dict[int, tuple[Gate, float]] = attrs.Factory(dict)  # each copy's limit, by id
     fault: tuple[str, Exception] | None = None  # the first of any gate
 
     @property
@@ -63,6 +68,12 @@ class Tally:
     def gate_changed(self, gate: Gate, state: str) -> None:
         self.opened[label(gate)] += state == "open"
 
+    def limit_changed(self, policy: str, gate: Gate, limit: float) -> None:
+        limit = limit if limit < math.inf else 0.0
+        sums, (_, before) = self.limits.setdefault(label(gate), {}), self._latest.get(id(gate), (gate, 0.0))
+        sums[int(self.events.now)] = next(reversed(sums.values()), 0.0) + limit - before
+        self._latest[id(gate)] = gate, limit
+
     def gate_failed(self, gate: Gate, error: Exception) -> None:
         self.fault = self.fault or (label(gate), error)
 
@@ -76,7 +87,8 @@ class World:
     """What all processes share. It has its own time and its own gates, so real drivers can run beside it."""
 
     def __init__(self, policy: Policy, model: Model, draw: Callable[[], float], has_caller: bool) -> None:
-        self.policy, self.model, self.events, self.tally = policy, model, Events(), Tally()
+        self.policy, self.model, self.events = policy, model, Events()
+        self.tally = Tally(self.events)
         self.host = Host(
             now=lambda: self.events.now,
             utc=lambda: _START_UTC + self.events.now,
