@@ -337,3 +337,25 @@ def test_a_call_that_has_ended_shares_its_file_with_no_later_one(clock, file):
             send(file)
         kept.append(caught)  # and with it the call's frames
     assert got == [b"contents"] * 4
+
+
+def test_calls_share_a_file_even_if_each_decorates_the_function_afresh(clock):
+    failures, out = [ConnectionError], io.BytesIO()
+
+    async def fetch(out, offset, part):
+        await asyncio.sleep(9 - offset)
+        if offset == 0 and failures:
+            raise failures.pop()
+        out.seek(offset)
+        out.write(part)
+
+    async def main():
+        await asyncio.gather(retry(policy())(fetch)(out, 0, b"ab"), retry(policy())(fetch)(out, 2, b"cd"))
+
+    clock.run(main())
+    assert out.getvalue() == b"abcd"
+
+
+def test_a_file_is_found_in_a_request_that_is_not_yet_prepared(fail_once):
+    request = requests.Request("PUT", "http://127.0.0.1/", files={"a": io.BytesIO(b"contents")})
+    assert fail_once(lambda request: b"contents" in request.prepare().body, request) == [True, True]

@@ -24,7 +24,7 @@ PLAIN: set[type] = {str, bytes, int, float, bool, type(None), itertools.count, i
 _MOST_PLAIN = 4096
 _GLANCE = 20  # so many containers, and entries of each, are searched for a call that may well succeed
 
-# By the dotted name of a base class, where it keeps a file or a body.
+# By the dotted name of a base class, the attributes where it keeps a file or a body.
 _CARRIERS = {
     "aiofiles.base.AsyncBase": "_file",
     "aiohttp.formdata.FormData": "_fields",
@@ -37,6 +37,7 @@ _CARRIERS = {
     "httpx2._content.AsyncIteratorByteStream": "_stream",
     "httpx2._content.IteratorByteStream": "_stream",
     "requests.models.PreparedRequest": "body",
+    "requests.models.Request": "data files",
     "starlette.datastructures.UploadFile": "file",
     "tempfile._TemporaryFileWrapper": "file",
     "urllib.request.Request": "data",
@@ -153,7 +154,7 @@ def _sort_of(cls: Any) -> _Sort | None:
             return _Sort(entries=entries)
     for name in class_names(cls):
         if name in _CARRIERS:
-            return _Sort(entries=functools.partial(_carried, _CARRIERS[name]))
+            return _Sort(entries=functools.partial(_carried, _CARRIERS[name].split()))
     if issubclass(cls, io.IOBase) or all(map(_is_plain_method, _members(cls, "read", "seek", "tell"))):
         return _Sort(is_file=True)
     if _reads_a_size(*_members(cls, "read")):
@@ -165,8 +166,8 @@ def _sort_of(cls: Any) -> _Sort | None:
     return None
 
 
-def _carried(attribute: str, carrier: object) -> list[Any]:
-    return [getattr(carrier, attribute, None)]
+def _carried(attributes: list[str], carrier: object) -> list[Any]:
+    return [getattr(carrier, attribute, None) for attribute in attributes]
 
 
 def _members(cls: type, *names: str) -> list[Any]:

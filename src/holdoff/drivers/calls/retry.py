@@ -100,7 +100,7 @@ class _Calls:
         self.source, self.options, self.group, self.rewind = source, options, group, rewind
         self.name: str | None = getattr(function, "__qualname__", None)
         self.function, self.bound = function, _bound_arguments(function)
-        self.is_method = _takes_self(function)
+        self.is_method, self.underlying = _takes_self(function), _underlying(function)
 
     def wrap(self, function: Function) -> Function:
         return (_wrap_async if _is_async(function) else _wrap_sync)(function, self)
@@ -113,7 +113,7 @@ class _Calls:
             return None
         # A method's own object is not its input, even if that is a file.
         given = [*(args[1:] if self.is_method else args), *kwargs.values(), *self.bound]
-        return inputs.find(self, given, functools.partial(inputs.by_name, self.function, args, kwargs))
+        return inputs.find(self.underlying, given, functools.partial(inputs.by_name, self.function, args, kwargs))
 
     def may_have_deadline(self) -> bool:
         return self.source is not self.source.current or plan_of(self.source.current).has_deadline
@@ -290,6 +290,13 @@ def _bound_arguments(function: Any) -> tuple[Any, ...]:
         return ()
     given = *function.args, *function.keywords.values(), *_bound_arguments(function.func)
     return tuple(value for value in given if type(value) not in inputs.PLAIN)
+
+
+def _underlying(function: Any) -> object:
+    """What stays the same when a function is bound or decorated afresh for each call."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function.__func__ if inspect.ismethod(function) else function
 
 
 def _takes_self(function: Any) -> bool:
