@@ -94,6 +94,12 @@ def inner_give_up(error: BaseException, since: int, asker: object) -> GiveUp | N
     return why(error)
 
 
+def strand() -> int:
+    """Stands for the running task, or else the thread."""
+    task = _running()[1]
+    return id(task) if task else get_ident()
+
+
 def _running() -> tuple[Any, Any]:
     """The running event loop and its task, if there are any."""
     asyncio = sys.modules.get("asyncio")

@@ -113,3 +113,8 @@ def test_an_error_is_described_by_its_class_and_text():
         "OSError",
         "Mute",
     ]
+
+
+def test_sqlalchemys_parameters_are_masked():
+    text = "database is locked\n[SQL: INSERT INTO t VALUES (:a)]\n[parameters: ('hunter2',)]\n(Background)"
+    assert masked(text) == masked(masked(text)) == text.partition("('")[0] + "***]"

@@ -32,17 +32,20 @@ _PASSWORD = rf"(?i)((?:password|passwd|pwd) ?= ?)(?!{_MASKED})(?:{_QUOTED}|\{{[^
 _HEADER = rf"(?i)((?:authorization|cookie|api-?key|-token)['\"]: ?)b?{_QUOTED}"
 # Clients quote a header's value when they refuse it, and the usual one is a token that was read with its newline.
 _REFUSED_HEADER = rf"(header value:? )b?{_QUOTED}"
+_SQL_PARAMETERS = r"(?s)(\[parameters: ).*"  # SQLAlchemy's, which end its message
 
 
 def may_hold_secret(text: str) -> bool:
     """A quick test, which most texts fail. `masked` changes none that does."""
     if "=" in text or "?" in text or "@" in text or "://" in text:
         return True
-    return "':" in text or '":' in text or "header value" in text
+    return "':" in text or '":' in text or "header value" in text or "[parameters: " in text
 
 
 def masked(text: str) -> str:
     """The text without query values, passwords in URLs and DSNs, or credentials in printed headers."""
+    if "[parameters: " in text:
+        text = re.sub(_SQL_PARAMETERS, rf"\1{_MASK}]", text)
     if "header value" in text:
         text = re.sub(_REFUSED_HEADER, rf"\1{_MASK}", text)
     if "://" in text:

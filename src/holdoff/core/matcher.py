@@ -1,4 +1,10 @@
-"""Which pattern of a `Classify` decides a failure, and so what kind the failure is."""
+"""Which pattern of a `Classify` decides a failure, and so what kind the failure is.
+
+1. On one link, the pattern with the best `Fit` wins.
+2. Along the chain, the first link that matches decides. A match by class yields to a deeper fatal one.
+3. If that gave only a catch-all, or nothing, the chain's fault of the network decides. A fatal one counts as deeper.
+4. Otherwise `*` decides, or the failure is fatal.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping

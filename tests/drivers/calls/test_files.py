@@ -243,8 +243,9 @@ def test_a_body_is_known_by_its_parameter_when_it_is_given_by_position(web):
 
 
 @pytest.mark.parametrize("make", [lambda: (c for c in "ab"), lambda: iter("ab")])
-def test_another_iterator_moves_on_unless_it_is_used_up(fail_once, make):
+def test_another_iterator_moves_on_unless_it_is_used_up(fail_once, make, caplog):
     assert fail_once(next, make()) == ["a", "b"]
+    assert caplog.text.count("pass rewind=False") == 1
     assert rule_of(fail_once, list, make()) == "body_consumed"
 
 
@@ -359,3 +360,26 @@ def test_calls_share_a_file_even_if_each_decorates_the_function_afresh(clock):
 def test_a_file_is_found_in_a_request_that_is_not_yet_prepared(fail_once):
     request = requests.Request("PUT", "http://127.0.0.1/", files={"a": io.BytesIO(b"contents")})
     assert fail_once(lambda request: b"contents" in request.prepare().body, request) == [True, True]
+
+
+def test_a_retry_does_not_cut_off_what_another_function_wrote_meanwhile(clock):
+    errors = [ConnectionError()]
+
+    @retry(policy())
+    async def first_half(out):
+        await asyncio.sleep(1)
+        if errors:
+            raise errors.pop()
+        out.seek(0)
+        out.write(b"ab")
+
+    @retry(policy())
+    async def second_half(out):
+        out.seek(2)
+        out.write(b"cd")
+
+    async def both(out):
+        await asyncio.gather(first_half(out), second_half(out))
+
+    clock.run(both(out := io.BytesIO()))
+    assert out.getvalue() == b"abcd"

@@ -13,8 +13,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-# The notes of the calls in progress, by function and file.
-_users: "weakref.WeakValueDictionary[tuple[int, int], set[_File]]" = weakref.WeakValueDictionary()
+from holdoff import marks, telemetry
+
+# The notes of the calls in progress, by file.
+_users: "weakref.WeakValueDictionary[int, set[_File]]" = weakref.WeakValueDictionary()
 
 
 class Input:
@@ -39,6 +41,22 @@ class _OneShot(Input):
         return self._is_unread()
 
 
+class _MovingOn(Input):
+    """An iterator that may be meant to go on from where the last attempt left it."""
+
+    def __init__(self, iterator: Any, unread: Input) -> None:
+        self._iterator, self._unread, self._has_warned = iterator, unread, False
+
+    def rewind(self) -> bool:
+        if _is_used_up(self._iterator):
+            return False
+        if not (self._has_warned or self._unread.rewind()):
+            self._has_warned = True
+            message = "a retry gets a %s that an attempt may have read from. If that is meant, pass rewind=False"
+            telemetry.logger.warning(message, type(self._iterator).__name__)
+        return True
+
+
 class _File(Input):
     def __init__(self, file: Any, start: int, is_output: bool) -> None:
         self._file, self._start, self._is_output = file, start, is_output
@@ -46,11 +64,13 @@ class _File(Input):
         self._is_shared = False
 
     def take(self, function: object) -> None:
-        self._users = _users.setdefault((id(function), id(self._file)), set())
+        self._function, self._strand = function, marks.strand()
+        self._users = _users.setdefault(id(self._file), set())
         self._users.add(self)
-        if len(self._users) > 1:
-            for user in self._users.copy():
-                user._is_shared = True
+        for other in self._users - {self}:
+            # Another function on the same thread and task is one that this call is nested in.
+            if other._function is function or (self._is_output and other._strand != self._strand):
+                self._is_shared = other._is_shared = True
 
     def let_go(self) -> None:
         self._users.discard(self)
@@ -88,8 +108,13 @@ def note_iterator(iterator: Any, late: bool, is_body: bool) -> Input | None:
 
     None for a cursor or a connection, which can be iterated but is not the work's input.
     """
-    if not is_body:
-        return None if _is_used_up(iterator) else _OneShot(lambda: not _is_used_up(iterator))
+    unread = _watch_for_reads(iterator, late)
+    if is_body or unread is None:
+        return unread
+    return None if _is_used_up(iterator) else _MovingOn(iterator, unread)
+
+
+def _watch_for_reads(iterator: Any, late: bool) -> Input | None:
     if inspect.isgenerator(iterator):
         return _OneShot(lambda: inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED)
     if inspect.isasyncgen(iterator):
