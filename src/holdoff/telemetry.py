@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from holdoff.core import codes
 from holdoff.core.decision import Decision
 from holdoff.core.failure import Failure
-from holdoff.core.gate import GateBase, label
+from holdoff.core.gate import GateBase, group_of, label
 from holdoff.core.masking import described, for_log
 from holdoff.core.mutable_state import MutableState
 
@@ -142,7 +142,11 @@ def waited(policy: str, gate: GateBase, seconds: float) -> None:
 def gate_changed(gate: GateBase, state: str) -> None:
     attributes = {"holdoff.gate": label(gate), "holdoff.state": _attribute(state)}
     _instruments().changes.add(1, attributes)
-    logger.log(logging.WARNING if state == "open" else logging.INFO, "%s is %s", *attributes.values(), extra=attributes)
+    level = logging.WARNING if state == "open" else logging.INFO
+    if (group := group_of(gate)) is None:
+        logger.log(level, "%s is %s", *attributes.values(), extra=attributes)
+    else:  # in the log only: a metric would have a series for each group
+        logger.log(level, "%s is %s for group %s", *attributes.values(), repr(group), extra=attributes)
 
 
 def limit_changed(policy: str, gate: GateBase, limit: float) -> None:

@@ -266,8 +266,10 @@ def test_explain_gives_each_setting_with_its_source(tmp_path, monkeypatch):
         ("type", "pause", "pause", "retry.toml"),
         ("start", "23:30:00", "23:30:00", "retry.toml"),
         ("length", 5400, "1h30m", "HOLDOFF_GATES__NIGHTLY__LENGTH"),
+        ("per_group", False, "false", "default"),
     ]
-    assert (watcher["summary"].endswith('"Sees every attempt."'), watcher["settings"]) == (True, [])
+    assert watcher["summary"].endswith('"Sees every attempt."')
+    assert [setting["name"] for setting in watcher["settings"]] == ["per_group"]
     assert {"name": "mode", "value": "dry_run", "text": "dry_run", "source": "retry.toml"} in everything["settings"]
     assert (quota["name"], quota["summary"]) == ("quota", "Turned off.")
     assert "hunter2" not in str(explanation)

@@ -19,7 +19,9 @@ async def test_a_full_group_does_not_block_others_and_idle_groups_are_forgotten(
         for item in ("a1", "a2", "a3", "a4", "a5", "b1"):
             queue.add(item)
     assert dict(handler.starts) == {"a1": 0, "a2": 0, "b1": 0, "a3": 10, "a4": 10, "a5": 20}
-    assert limit._slots.groups == {}
+    await asyncio.sleep(2)
+    retry(policy(limit))(list)()
+    assert limit.groups == {}
 
 
 @pytest.mark.parametrize(("per_group", "expected"), [(False, [0, 10, 20, 30]), (True, [0, 0, 10, 20])])

@@ -24,6 +24,7 @@ from holdoff.rules.built_in import BUILT_IN
 
 BACKENDS = ("holdoff", "aiolimiter")
 _SWITCH = "enabled"  # stands for the first setting of a gate that has none
+_PER_GROUP = "per_group"  # which every gate has
 # The built-in types, each named after its role. A table gives the first class that has all of its keys.
 GATES: dict[str, tuple[type[Any], ...]] = {
     "limiter": (TokenBucket, SharedTokenBucket),
@@ -42,9 +43,14 @@ class Part:
 
 
 def fields_of(cls: type[Any]) -> "dict[str, attrs.Attribute[Any]]":
-    """The settings of a rule or gate. The first is its shorthand."""
-    fields = sorted(attrs.fields(cls), key=lambda field: field.kw_only)
+    """The settings of a rule or gate."""
+    fields = sorted(attrs.fields(cls), key=lambda field: (field.kw_only, field.name == _PER_GROUP))
     return {field.alias: field for field in fields if field.init and field.name != "name"}
+
+
+def shorthand_of(keys: Iterable[str]) -> str | None:
+    """The setting that a bare value gives. None for a gate with no settings of its own."""
+    return next((key for key in keys if key != _PER_GROUP), None)
 
 
 def parser_of(field: "attrs.Attribute[Any]") -> Any:
@@ -83,7 +89,7 @@ def gate_type(written: str, entry: Entry, advice: str = "") -> GateType:
     cls = plugins.GATES.load(written, entry, GATES, advice)
     if "type" in fields_of(cls):
         entry.refuse(f"the gate type {name!r} has a setting called type, which a file could not tell from its own")
-    if "__init__" in vars(cls) and "__attrs_attrs__" not in vars(cls) and not fields_of(cls):
+    if "__init__" in vars(cls) and "__attrs_attrs__" not in vars(cls) and not shorthand_of(fields_of(cls)):
         entry.refuse(f"the gate type {name!r} needs @attrs.define, so that its fields are its settings")
     return GateType(name, (cls,))
 
@@ -149,6 +155,8 @@ def _built_in_gate(role: str, name: str, given: list[tuple[str, Entry]], table: 
         return part
     if cls is not TokenBucket:
         part.entries["backend"].refuse("aiolimiter works within one process, so it takes only rate and burst")
+    for key in filter(lambda key: getattr(part.value, key), [_PER_GROUP]):
+        part.entries[key].refuse('aiolimiter takes only rate and burst; write backend = "holdoff"')
     from aiolimiter import AsyncLimiter
 
     return Part(AsyncLimiter(part.value.burst, part.value.burst / part.value.rate), part.entries)
@@ -170,13 +178,13 @@ def _settings(layers: Iterable[Entry], keys: list[str], extra: tuple[str, ...]) 
         if layer.is_table:
             given += [(child.known_key([*keys, *extra]), child) for child in layer.children()]
         else:
-            given.append((keys[0] if keys else _SWITCH, layer))
+            given.append((shorthand_of(keys) or _SWITCH, layer))
     return given
 
 
 def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Entry, **arguments: Any) -> Part:
     fields, entries = fields_of(cls), dict(given)
-    first = next(iter(fields), _SWITCH)
+    first = shorthand_of(fields) or _SWITCH
     for key, entry in given:  # overridden ones too: a mistake must not lie hidden until a variable is unset
         if key == first and entry.is_unlimited:
             continue

@@ -121,7 +121,7 @@ def _gate(sort: parts.GateType) -> Schema:
         _described(_table({"type": _type(sort.name, cls), **settings}), _summary(cls))
         for cls, settings in by_class.items()
     ]
-    return _any_of(*tables, _shorthand(first) if first else {"enum": [True, "true", "unlimited"]})
+    return _any_of(*tables, _shorthand(first) if parts.shorthand_of(first) else {"enum": [True, "true", "unlimited"]})
 
 
 def _any_gate(sorts: Iterable[parts.GateType]) -> Schema:
@@ -138,9 +138,10 @@ def _shorthand(settings: dict[str, Schema]) -> Schema:
 
 def _settings(cls: type[Any], *, may_be_unlimited: bool) -> dict[str, Schema]:
     """A class's settings. The first is the shorthand, and the only one that can be turned off."""
+    fields = parts.fields_of(cls)
     return {
-        name: _setting(cls, field, may_be_unlimited=may_be_unlimited and not place)
-        for place, (name, field) in enumerate(parts.fields_of(cls).items())
+        name: _setting(cls, field, may_be_unlimited=may_be_unlimited and name == parts.shorthand_of(fields))
+        for name, field in fields.items()
     }
 
 

@@ -1,6 +1,7 @@
 """What a policy knows of its gates: it carries them to the drivers, and the step never touches them."""
 
 import weakref
+from collections.abc import Hashable
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 # The roles that have a key of their own in a policy's table. A gate may also have a role that is not here.
@@ -10,7 +11,7 @@ ROLES = ("limiter", "budget", "breaker", "concurrency")
 class GateBase:
     """All that the core sees of a `holdoff.Gate`."""
 
-    __slots__ = ("_clock", "_lock", "_watchers")  # here, where attrs does not take them for settings or counts
+    __slots__ = ("_clock", "_group", "_groups", "_lock", "_watchers")  # here, where attrs takes none for a field
 
     role: ClassVar[str]
     name: str
@@ -33,6 +34,11 @@ def label(gate: GateBase | AsyncLimiter) -> str:
     if not isinstance(gate, GateBase):
         return "limiter"
     return f"{gate.role}.{gate.name}" if gate.name else gate.role
+
+
+def group_of(gate: GateBase) -> Hashable:
+    """The group that a gate's copy counts. None for a policy's own gate."""
+    return getattr(gate, "_group", None)
 
 
 def place(gate: GateBase | AsyncLimiter) -> str:

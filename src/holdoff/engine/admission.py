@@ -13,6 +13,7 @@ from holdoff.core.gate import label
 from holdoff.core.masking import described
 from holdoff.core.policy import Policy, plan_of
 from holdoff.engine.host import Host
+from holdoff.gates.groups import front_of
 from holdoff.gates.protocol import Gate, Outcome, Permit, Refusal, Request, Wait, share_lock, watchers_of
 from holdoff.locks import Lock
 
@@ -164,7 +165,7 @@ class Admission(Request):
         for gate in gates:
             self.gate = gate
             try:
-                answer = gate.admit(self, now)
+                answer = front_of(gate).admit(self, now) if gate.per_group else gate.admit(self, now)
             except Exception as error:
                 raise RuntimeError(
                     f"gate {label(gate)} of policy {self.policy.name} raised {described(error)}"
@@ -234,7 +235,7 @@ class Admission(Request):
 
     def _withdraw(self, gate: Gate, now: float) -> None:
         try:
-            gate.withdraw(self, now)
+            front_of(gate).withdraw(self, now)
         except Exception as error:
             self._blame(gate, error)
         self._forget_place(gate, None)

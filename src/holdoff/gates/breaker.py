@@ -9,7 +9,7 @@ import attrs
 
 from holdoff import clock
 from holdoff.core import values
-from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Refusal, Request
+from holdoff.gates.protocol import LONGEST_MEMORY, Answer, Gate, Outcome, Permit, Refusal, Request
 from holdoff.gates.recent import Recent
 
 
@@ -41,10 +41,10 @@ class _Closed(Permit):
 class _Open(Permit):
     """A breaker that is open or half open, and the permit of each probe."""
 
-    __slots__ = ("breaker", "passed", "probes", "since")
+    __slots__ = ("breaker", "passed", "probed_at", "probes", "since")
 
     def __init__(self, breaker: "CircuitBreaker", since: float) -> None:
-        self.breaker, self.since, self.passed = breaker, since, 0
+        self.breaker, self.since, self.probed_at, self.passed = breaker, since, since, 0
         self.probes: dict[Request, float] = {}  # those that are out, with when they left
 
     def open_for_another(self, now: float) -> float:
@@ -56,7 +56,7 @@ class _Open(Permit):
         out = sum(now - since < breaker.open_for for since in self.probes.values())
         if left or out >= max(1, breaker.probes - self.passed):
             return Refusal(left, "open", scope=None)
-        self.probes[request] = now
+        self.probes[request] = self.probed_at = now
         return self
 
     def progress(self, request: Request, now: float) -> None:
@@ -115,6 +115,12 @@ class CircuitBreaker(Gate):
 
     def withdraw(self, request: Request, now: float) -> None:
         self._state.release(request, None, now)
+
+    def is_idle(self, now: float) -> bool:
+        if isinstance(state := self._state, _Open):
+            return now - max(state.since + self.open_for, state.probed_at) >= LONGEST_MEMORY
+        state.recent.forget_old(now, self.window)
+        return not state.recent.events
 
     def _change(self, state: _Closed | _Open, request: Request) -> None:
         self._state = state

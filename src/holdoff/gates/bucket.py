@@ -151,6 +151,10 @@ class TokenBucket(Limiter):
         tokens.rate, tokens.burst, tokens.balance = self.rate, self.burst, min(tokens.balance, self.burst)
         tokens.move_up()
 
+    def is_idle(self, now: float) -> bool:
+        tokens = self._tokens
+        return not tokens.line and tokens.balance + abs(now - tokens.stamp) * self.rate >= self.burst
+
     def try_acquire(self, n: float = 1, *, now: float | None = None) -> bool:
         """Take `n` tokens if they are free now."""
         check_tokens(n)

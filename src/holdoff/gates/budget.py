@@ -7,10 +7,11 @@ from typing import ClassVar
 import attrs
 
 from holdoff.core import values
-from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Refusal, Request
+from holdoff.gates.protocol import LONGEST_MEMORY, Answer, Gate, Outcome, Permit, Refusal, Request
 from holdoff.gates.recent import Recent
 
 _TRICKLE_SECONDS = 1.0
+_PATIENCE_SECONDS = 60.0  # within which a retry that was refused will have asked again
 _SPENT = Refusal(reason="spent", scope=None)
 
 
@@ -35,6 +36,9 @@ class Trickle:
     """
 
     _dry_since: float | None = None
+
+    def is_awaited(self, now: float) -> bool:
+        return self._dry_since is not None and now - self._dry_since < _PATIENCE_SECONDS
 
     def answer(self, paid: Permit | None, unpaid: Permit, request: Request, now: float) -> Answer:
         if paid is not None:
@@ -108,6 +112,12 @@ class RetryBudget(Gate):
             return traffic
         return self._trickle.answer(traffic.pay(self.ratio, self.floor, self.window, now), Paid(), request, now)
 
+    def is_idle(self, now: float) -> bool:
+        traffic = self._traffic
+        traffic.recent.forget_old(now, self.window)
+        has_saved_up = not self.floor or traffic.floor_free_at <= now - max(1.0, 1 / self.floor)
+        return has_saved_up and not (traffic.recent.events or self._trickle.is_awaited(now))
+
 
 def thousandths(value: float | str) -> float:
     """gRPC keeps three decimals, and drops the rest."""
@@ -119,11 +129,12 @@ def thousandths(value: float | str) -> float:
 class TokenCount(Permit):
     """A `GrpcBudget`'s counter, in exact thousandths of a token, and the permit of every attempt."""
 
-    __slots__ = ("ceiling", "earned", "missing")
+    __slots__ = ("ceiling", "earned", "missing", "used_at")
     lasting = True
 
     def __init__(self, budget: "GrpcBudget") -> None:
         self.missing = 0  # below the ceiling
+        self.used_at = -math.inf
         self.follow(budget)
 
     def follow(self, budget: "GrpcBudget") -> None:
@@ -138,6 +149,7 @@ class TokenCount(Permit):
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
         if outcome is not None and outcome.healthy is not None:
             self.missing = min(max(self.missing + self.cost(outcome.healthy), 0), self.ceiling)
+            self.used_at = now
 
 
 @attrs.define(eq=False, field_transformer=values.settings)
@@ -169,3 +181,6 @@ class GrpcBudget(Gate):
 
     def retuned(self, now: float) -> None:
         self._count.follow(self)
+
+    def is_idle(self, now: float) -> bool:
+        return not self._count.missing or now - self._count.used_at >= LONGEST_MEMORY

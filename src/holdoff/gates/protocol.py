@@ -16,7 +16,7 @@ import re
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import attrs
 
@@ -25,6 +25,10 @@ from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.gate import GateBase
 
+G = TypeVar("G", bound="Gate")
+
+# How long an idle group is remembered by a gate that only traffic would bring back to how it began.
+LONGEST_MEMORY = 3600.0
 SHORTEST_WAIT = 1e-3  # seconds, in place of a wait of 0 or of a rounding error, on which a driver would spin
 
 
@@ -151,8 +155,14 @@ class Refusal:
 
 Answer = Permit | Wait | Refusal
 
+PER_GROUP_DOC = "Count each group apart, not all together."
+
 _reason = values.named("reason", values.name)
 _gates: "weakref.WeakValueDictionary[int, Gate]" = weakref.WeakValueDictionary()
+
+
+def _per_group(value: bool | str) -> bool:
+    return bool(values.named("per_group", values.flag)(value))
 
 
 class _NameOfClass:
@@ -169,6 +179,8 @@ class Gate(GateBase):
 
     `role` places it among a policy's gates: `limiter`, `budget`, `breaker`, `concurrency`, or by default the name of
     its class, as in `maintenance_window`. Every gate is safe across threads and event loops.
+
+    With `per_group`, each group is counted by a copy of the gate, which is dropped once it `is_idle`.
     """
 
     role: ClassVar[str] = _NameOfClass()  # type: ignore[assignment]
@@ -179,8 +191,21 @@ class Gate(GateBase):
         _lock: ClassVar[locks.Lock]
         _clock: ClassVar[Any]  # a function that gives the time
         _watchers: ClassVar[dict[Request, None]]  # those whom it holds back
+        _groups: ClassVar[Any]  # its `Groups`, once it has been asked while `per_group`
+        _group: ClassVar[Hashable]  # that it counts, if it is a copy for one
 
     name: str = attrs.field(default="", kw_only=True)
+    per_group: bool = attrs.field(
+        default=False,
+        kw_only=True,
+        converter=_per_group,
+        metadata={"doc": PER_GROUP_DOC, "parse": values.flag},
+    )
+
+    @property
+    def groups(self) -> "Mapping[Hashable, Self]":
+        """The copies that count each group now, if it is `per_group`. An idle group may have none."""
+        return self._lock.run(lambda groups: {} if groups is None else groups.gates(), self._groups)
 
     def admit(self, request: Request, now: float) -> Answer:
         """Say whether the attempt may start. `now` is monotonic seconds."""
@@ -191,6 +216,18 @@ class Gate(GateBase):
 
     def retuned(self, now: float) -> None:
         """Called once an assignment or a reload has changed the settings. Those who wait then ask again."""
+
+    def is_idle(self, now: float) -> bool:
+        """Whether a new copy would do as well from now on. Asked of a group's copy that has no request or permit out.
+
+        By default, whether its counts equal a new copy's. Define it if they fade with time, or cannot be compared.
+        """
+        new, counts = copy_for_group(self, self._group), (f.name for f in attrs.fields(type(self)) if not f.init)
+        return all(getattr(self, name, None) == getattr(new, name, None) for name in counts)
+
+    def for_group(self, group: Hashable) -> Self:
+        """A new copy, to count one group. Define it if the copies share something, such as a connection."""
+        return copy_for_group(self, group)
 
     def wake_all(self) -> None:
         """Have all whom the gate holds back ask again now, in a line or not. Safe from any thread."""
@@ -210,8 +247,7 @@ class Gate(GateBase):
         if owner is not Gate and "__attrs_own_setattr__" in vars(owner):  # attrs wrote it, and it would hide ours
             cls.__setattr__ = Gate.__setattr__  # type: ignore[method-assign]
         gate = super().__new__(cls)
-        for name, value in (("_lock", locks.Lock()), ("_clock", clock.now), ("_watchers", {})):
-            object.__setattr__(gate, name, value)
+        _assign(gate, {"_lock": locks.Lock(), "_clock": clock.now, "_watchers": {}, "_groups": None, "_group": None})
         _gates[id(gate)] = gate
         return gate
 
@@ -244,23 +280,50 @@ def retune(gate: Gate, settings: Mapping[str, Any]) -> None:
 
     def assign(settings: Mapping[str, Any]) -> dict[str, Any]:
         before = {name: getattr(gate, name) for name in settings}
-        for name, value in settings.items():
-            object.__setattr__(gate, name, value)
+        _assign(gate, settings)
         return before
 
     def take_effect(before: Mapping[str, Any]) -> None:
         try:
-            gate.retuned(gate._clock())
+            _tell_of_settings(gate)
         except Exception:
             assign(before)
             with contextlib.suppress(Exception):
-                gate.retuned(gate._clock())
+                _tell_of_settings(gate)
             raise
         gate.wake_all()
 
     if (before := gate._lock.run(assign, settings)) != settings:
         # Not in the middle of an `admit`, whether that assigned them or a signal handler interrupted it.
         gate._lock.run_soon(take_effect, before)
+
+
+def _tell_of_settings(gate: Gate) -> None:
+    gate.retuned(now := gate._clock())
+    if gate._groups is not None:
+        for copy in gate._groups.gates().values():
+            _assign(copy, {**settings_of(gate), "per_group": False})
+            copy.retuned(now)
+        if not gate.per_group:
+            gate._groups.dissolve(now)
+            keep_groups(gate, None)
+
+
+def copy_for_group(gate: G, group: Hashable, **shared: Any) -> G:
+    """A copy with fresh counts, which has the gate's lock, time and waiters, and any other `shared` attributes."""
+    copy = object.__new__(type(gate))
+    _assign(copy, {"_lock": gate._lock, "_clock": gate._clock, "_watchers": gate._watchers, "_groups": None})
+    _assign(copy, {**settings_of(gate), "per_group": False, "_group": group})
+    _start_afresh(copy, shared)
+    return copy
+
+
+def groups_of(gate: Gate) -> Any:
+    return gate._groups
+
+
+def keep_groups(gate: Gate, groups: object) -> None:
+    object.__setattr__(gate, "_groups", groups)
 
 
 def lock_of(gate: Gate) -> locks.Lock:
@@ -287,26 +350,32 @@ def keep_time(gate: Gate, now: Callable[[], float]) -> None:
 
 def _rebuild(cls: type[Gate], settings: Mapping[str, Any]) -> Gate:
     gate = cls.__new__(cls)
-    for name, value in settings.items():  # not through the constructor: a converter need not take its own result
-        object.__setattr__(gate, name, value)
-    _start_afresh(gate)
+    _assign(gate, settings)  # not through the constructor: a converter need not take its own result
+    _start_afresh(gate, {})
     return gate
 
 
-def _start_afresh(gate: Gate) -> None:
+def _assign(gate: Gate, attributes: Mapping[str, Any]) -> None:
+    for name, value in attributes.items():
+        object.__setattr__(gate, name, value)
+
+
+def _start_afresh(gate: Gate, given: Mapping[str, Any]) -> None:
     for field in attrs.fields(type(gate)):
         if not field.init and (value := field.default) is not attrs.NOTHING:
             if isinstance(value, attrs.Factory):  # type: ignore[arg-type]
                 value = value.factory(gate) if value.takes_self else value.factory()
             object.__setattr__(gate, field.name, value)
+    _assign(gate, given)
     getattr(gate, "__attrs_post_init__", lambda: None)()
 
 
 def _after_fork() -> None:
     for gate in list(_gates.values()):
         gate._watchers.clear()
+        keep_groups(gate, None)
         with contextlib.suppress(Exception):  # one whose constructor failed, or another thread was still in it
-            _start_afresh(gate)
+            _start_afresh(gate, {})
 
 
 locks.after_fork(_after_fork)

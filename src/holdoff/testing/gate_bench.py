@@ -16,6 +16,7 @@ import attrs
 from holdoff import clock
 from holdoff.core import values
 from holdoff.core.failure import Failure
+from holdoff.gates.groups import front_of
 from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Refusal, Request, Wait, watchers_of
 
 MOST = 1000  # attempts, after which a gate counts as open to any number
@@ -122,15 +123,15 @@ class Bench:
 
     def request(self, **facts: object) -> Asker:
         """A request of the sort that shuts this gate. All have one key, as the calls of one function do."""
-        request = Asker(self._deferred, self._bell)
-        vars(request).update({"key": "key", "attempt": self.subject.traffic.attempt, **facts})
+        request, group = Asker(self._deferred, self._bell), "group" if self.gate.per_group else None
+        vars(request).update({"key": "key", "group": group, "attempt": self.subject.traffic.attempt, **facts})
         return request
 
     def ask(self, request: Asker) -> Answer:
         """The gate's answer, once any server has replied."""
         for _ in range(_PATIENT_ASKS):
             request.woken = False
-            answer = request.answer = self.call(self.gate.admit, request)
+            answer = request.answer = self.call(front_of(self.gate).admit, request)
             if not isinstance(answer, Answer):
                 raise Broken("admit returns a Permit, a Wait or a Refusal", f"got {values.shown(answer)}")
             if isinstance(answer, Permit):
@@ -149,7 +150,7 @@ class Bench:
         return is_permit
 
     def withdraw(self, request: Asker) -> None:
-        self.call(self.gate.withdraw, request)
+        self.call(front_of(self.gate).withdraw, request)
 
     def end(self, request: Asker, outcome: Outcome | None) -> None:
         permit = request.answer

@@ -127,6 +127,8 @@ class _Checks:
             self.asking_again_costs_nothing()
             self.pollers_hold_nobody_up()
             self.running_attempts_are_counted()
+        if self.deterministic:
+            self.idle_is_true()
         self.forgets_ended_requests()
 
     def bench(self, promise: str) -> Bench:
@@ -293,6 +295,16 @@ class _Checks:
             bench.end_all()
             bench.require(not bench.fill(), f"the gate limits attempts in flight, and answered {answer}")
 
+    def idle_is_true(self) -> None:
+        for seconds in (0.0, 1.0, 60.0):  # much later, it may rightly hold what it knew to be out of date
+            (bench := self.bench("a gate that says it is_idle lets as many start as a new one")).fill()
+            bench.end_all()
+            bench.advance(seconds)
+            if not bench.gate.per_group and bench.call(bench.gate.is_idle):
+                room = bench.fill()
+                (new := Bench(self.subject)).advance(seconds)
+                self.expect_room(new, room)
+
     def forgets_ended_requests(self) -> None:
         """Send batches of requests a year apart, until twice as many leave the gate no larger."""
         self.subject.promise = "memory does not grow with requests that have ended"
@@ -305,13 +317,16 @@ class _Checks:
             bench.open()
             for _, outcome in zip(range(_BATCH), itertools.cycle([None, *OUTCOMES.values()])):
                 bench.visit(outcome, next(keys), group=next(keys), attempt=1)
-                bench.advance(WEEK / _BATCH)
+                bench.advance(0.0 if bench.gate.per_group else WEEK / _BATCH)
             bench.advance(52 * WEEK)
+            if bench.gate.per_group:
+                bench.visit(None)  # which sweeps out the idle groups
             if batch.bit_count() == 1:
                 before, size = size, _size_of(bench.gate)
                 if batch > 1 and size - before < batch * _BATCH / 4:
                     return
-        bench.require(False, f"{_MOST_BATCHES * _BATCH:,} more of them added {size - before:,} bytes")
+        advice = " (a group's copy is kept until it is_idle)" if bench.gate.per_group else ""
+        bench.require(False, f"{_MOST_BATCHES * _BATCH:,} more of them added {size - before:,} bytes{advice}")
 
     def recovery(self, bench: Bench, asks: int = 1) -> tuple[float, int]:
         """How long two requests wait at a shut gate that is then opened, and how many more may start after them."""

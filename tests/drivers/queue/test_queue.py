@@ -349,7 +349,8 @@ async def test_random_cancellation_and_shutdown_end_every_item_exactly_once(cloc
     }
     assert all(outcome[1] >= serial for serial, outcome in enumerate(outcomes) if isinstance(outcome, tuple))
     assert set((results + ended).values()) == {1}
-    assert (running, slots._slots.groups) == (set(), {})
+    assert not running
+    assert all(each.is_idle(0) for each in (slots, *slots.groups.values()))
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 

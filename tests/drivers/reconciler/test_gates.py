@@ -113,7 +113,8 @@ def test_a_concurrency_limit_bounds_live_attempts_and_leaves_nothing_held(clock,
     rig.run(fails_once)
     assert rig.most_alive == most
     assert all(rig.state(key).tallies == {"transient": 1} for key in rig.keys)
-    assert not any([limit._slots.groups, rig.reconciler._gates._admissions])
+    assert not rig.reconciler._gates._admissions
+    assert all(each.is_idle(0) for each in (limit, *limit.groups.values()))
 
 
 def test_attempts_of_an_earlier_controller_keep_their_slots(clock):

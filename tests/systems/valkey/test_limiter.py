@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import holdoff
+from holdoff.gates.shared.gate import server_key
 from tests import support
 from tests.support import poll
 from tests.systems.valkey.asking import allows_retry
@@ -105,7 +106,7 @@ def test_a_pipeline_gives_each_caller_its_own_reply(gate):
 
     replies = {}
     for n in range(600):
-        limiter._link.send((1, 1), lambda reply, n=n: replies.update({n: reply}))
+        limiter._link.send(server_key(limiter), (1, 1), lambda reply, n=n: replies.update({n: reply}))
     wait_until(lambda: len(replies) == 600)
     assert hours(replies[n] for n in range(600)) == list(range(600))
 

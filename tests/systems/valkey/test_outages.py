@@ -8,6 +8,7 @@ from urllib.parse import quote
 import pytest
 
 from holdoff import SharedGrpcBudget, SharedRetryBudget, SharedTokenBucket
+from holdoff.gates.shared.gate import server_key
 from tests.systems.valkey.asking import first_attempt
 from tests.systems.valkey.server import Server, wait_until
 
@@ -149,8 +150,8 @@ def test_an_interrupt_leaves_no_reply_for_the_next_call(gate, monkeypatch):
     limiter.acquire_sync()
     monkeypatch.setattr(limiter._link._connection, "read_response", sys.exit)
     with pytest.raises(SystemExit):
-        limiter._link.call(1)
-    assert limiter._link.call(0) == 0
+        limiter._link.call_all([(server_key(limiter), (1,))])
+    assert limiter._link.call_all([(server_key(limiter), (0,))]) == [0]
 
 
 def test_a_budget_goes_on_from_its_own_traffic(server, gate, allow, said, clock):

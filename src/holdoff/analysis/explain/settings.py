@@ -21,6 +21,7 @@ from holdoff.core.gate import ROLES, AsyncLimiter
 from holdoff.core.gate import label as gate_label
 from holdoff.core.pattern import Pattern, Predicate
 from holdoff.core.policy import Policy, plan_of
+from holdoff.gates.concurrency import ConcurrencyLimit
 from holdoff.gates.protocol import Gate
 from holdoff.gates.shared.address import address
 from holdoff.gates.shared.bucket import fallback_rate
@@ -127,6 +128,8 @@ def _gate(gate: Gate | AsyncLimiter, defined: Definition | None, key: str) -> It
     entries = defined.gates[key].entries if defined else None
     summary, label = sentences.describe(gate), gate_label(gate)
     settings = _settings(gate, entries) if isinstance(gate, Gate) else _aiolimiter_settings(gate, entries)
+    if isinstance(gate, Gate) and gate.per_group and type(gate) is not ConcurrencyLimit:  # whose sentence says so
+        summary += " Each group is counted apart."
     if entries and (sort := entries.get("type")):
         settings = (Setting("type", values.fold(sort.value), values.fold(sort.value), sort.origin), *settings)
     if defined and (name := defined.shared_name(key)):

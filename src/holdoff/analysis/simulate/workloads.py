@@ -90,7 +90,7 @@ def _twice_the_traffic(outage: "Outage") -> float:
 
 _SPREAD = _about("TIME", "They arrive at random over this long; 0 is all at once.")
 _PROCESSES = _about("N", "They are dealt among this many processes. Each has its own gates, but for those with a url.")
-_GROUPS = _about("N", "Groups in each process, for a concurrency limit that is per_group.")
+_GROUPS = _about("N", "Groups in each process, for gates that are per_group.")
 _UNTIL = _about("TIME", "Stop at this virtual time, whatever has not ended.")
 
 

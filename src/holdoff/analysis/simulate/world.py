@@ -97,13 +97,20 @@ class World:
             has_caller=has_caller,
         )
         # By place in the policy: for a gate that lives on a server, the one stand-in that all processes see.
-        self.shared = {place: isinstance(gate, Gate) and gate.simulated() for place, gate in policy.gates.items()}
+        self.shared = {place: _stand_in(gate) for place, gate in policy.gates.items()}
 
     def policy_for_process(self) -> Policy:
         gates = [self.shared[place] or _fresh_copy(gate) for place, gate in self.policy.gates.items()]
         for gate in gates:
             keep_time(gate, self.host.now)
         return with_gates(self.policy, gates) if gates else self.policy
+
+
+def _stand_in(gate: Gate | AsyncLimiter) -> Gate | None:
+    if isinstance(gate, Gate) and (stand_in := gate.simulated()) is not None:
+        stand_in.per_group = gate.per_group
+        return stand_in
+    return None
 
 
 def _fresh_copy(gate: Gate | AsyncLimiter) -> Gate:

@@ -125,9 +125,9 @@ class Worker:
             self._policy, self._bucket = current, _lone_bucket(current)
         if entry.history is not None or entry.execution is not None or entry.lane is not None:
             return False
-        policy = self._policy
+        policy, bucket = self._policy, self._bucket
         # A lone bucket's free token needs no admission: there is no order to keep, and nothing to give back.
-        if policy.gates and not (self._bucket and self._bucket.__aenter__() is READY):
+        if policy.gates and not (bucket and not bucket.per_group and bucket.__aenter__() is READY):
             admission = self._admission = Admission(policy, hosts.QUEUE, entry.key, entry.group)
             if (answer := admission.ask()) is not None:
                 self._execution(entry, answer)

@@ -155,6 +155,10 @@ class SharedTokenBucket(SharedGate, Limiter):
         for request in (*old.held, *old.line):
             request.wake()
 
+    def is_idle(self, now: float) -> bool:
+        has_spare = any(spare.due >= now - _HORIZON_SECONDS for spare in self._reservations.spares)
+        return not has_spare and self._own.is_idle(now) and self._late.is_idle(now)
+
     def simulated(self) -> TokenBucket:
         return TokenBucket(self.rate, self.burst, name=self.name)
 
@@ -178,7 +182,7 @@ class SharedTokenBucket(SharedGate, Limiter):
         return None
 
     def _ask_server(self, request: Request) -> None:
-        reservation = _Reservation(self._link, request, request.cost, int(request.queues))
+        reservation = _Reservation(self, request, request.cost, int(request.queues))
         reservation.tokens, reservation.spares = request.cost, self._reservations.spares
         self._reservations.hold(request, reservation)
 

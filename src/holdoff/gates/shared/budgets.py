@@ -14,7 +14,7 @@ from holdoff.core import values
 from holdoff.gates.budget import GrpcBudget, Paid, RetryBudget, TokenCount, Traffic
 from holdoff.gates.protocol import Answer, Outcome, Permit, Request
 from holdoff.gates.shared import scripts
-from holdoff.gates.shared.gate import PENDING, Question, SharedGate
+from holdoff.gates.shared.gate import PENDING, Question, SharedGate, server_key
 
 REPORT_SECONDS = 0.1
 _SPARE_SECONDS = 1.0  # for which a retry that was paid for, and never started, is kept for the next
@@ -23,6 +23,8 @@ _SPARE_SECONDS = 1.0  # for which a retry that was paid for, and never started, 
 @attrs.define(eq=False, slots=False)
 class _SharedBudget(SharedGate):
     _questions: dict[Request, Question] = attrs.field(init=False, repr=False, factory=dict)
+    # The gates that have news: this one, and its groups' copies, which share its timer.
+    _with_news: "dict[_SharedBudget, None]" = attrs.field(init=False, repr=False, factory=dict)
     _report_due: bool = attrs.field(init=False, repr=False, default=False)
 
     def withdraw(self, request: Request, now: float) -> None:
@@ -35,28 +37,31 @@ class _SharedBudget(SharedGate):
     def _ask(self, request: Request) -> Question | None:
         """Whether a retry may go, once the server has said."""
         if request not in self._questions:
-            self._questions[request] = Question(self._link, request, *self._take_news(True))
+            self._questions[request] = Question(self, request, *self._take_news(True))
         return self._questions.pop(request) if self._questions[request].answered else None
 
     def _report_soon(self, request: Request) -> None:
-        if not self._report_due:
-            request.defer(self._start_timer)
-            self._report_due = True
+        whole = self._whole if isinstance(self._whole, _SharedBudget) else self
+        whole._with_news[self] = None
+        if not whole._report_due:
+            request.defer(whole._start_timer)
+            whole._report_due = True
 
     def _start_timer(self) -> None:
         """The timer is no daemon unless its caller is, so a short-lived program reports too."""
-        timer = threading.Timer(
-            REPORT_SECONDS, lambda: self._link.call(*self._lock.run(_SharedBudget._take_report, self))
-        )
+        timer = threading.Timer(REPORT_SECONDS, self._report)
         timer.name = "holdoff-shared"
         try:
             timer.start()
         except RuntimeError:  # no thread to be had; the news goes with the next report
             self._report_due = False
 
-    def _take_report(self) -> tuple[float, ...]:
-        self._report_due = False
-        return self._take_news(False)
+    def _report(self) -> None:
+        self._link.call_all(self._lock.run(_SharedBudget._take_reports, self))
+
+    def _take_reports(self) -> list[tuple[str, tuple[float, ...]]]:
+        gates, self._with_news, self._report_due = self._with_news, {}, False
+        return [(server_key(gate), gate._take_news(False)) for gate in gates]
 
 
 def fallback_floor(value: float | str | None) -> float | None:

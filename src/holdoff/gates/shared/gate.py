@@ -2,17 +2,20 @@
 
 import contextlib
 import contextvars
+import enum
 import re
+import urllib.parse
+import uuid
 import weakref
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import attrs
 
 from holdoff import clock
 from holdoff.core import values
-from holdoff.core.gate import label
-from holdoff.gates.protocol import Gate, Request, Wait
+from holdoff.core.gate import group_of, label
+from holdoff.gates.protocol import Gate, Request, Wait, copy_for_group
 from holdoff.gates.shared.address import Address, address
 
 if TYPE_CHECKING:
@@ -49,12 +52,12 @@ class Question:
     reply: float | None = None  # None once answered means that the server is lost
     answered_at = 0.0
 
-    def __init__(self, link: "Link", request: Request, *arguments: float) -> None:
-        self.request = request
-        request.defer(lambda: self._send(link, arguments))  # it may have to start a thread
+    def __init__(self, gate: "SharedGate", request: Request, *arguments: float) -> None:
+        self.request, link, key = request, gate._link, gate._server_key
+        request.defer(lambda: self._send(link, key, arguments))  # it may have to start a thread
 
-    def _send(self, link: "Link", arguments: tuple[float, ...]) -> None:
-        link.send(arguments, self._deliver)
+    def _send(self, link: "Link", key: str, arguments: tuple[float, ...]) -> None:
+        link.send(key, arguments, self._deliver)
         self.sent = True
 
     def _deliver(self, reply: float | None) -> None:
@@ -83,6 +86,9 @@ class SharedGate(Gate):
 
     _link: "Link" = attrs.field(init=False, repr=False)
     _linked_with: tuple[object, ...] = attrs.field(init=False, repr=False)
+    _server_key: str = attrs.field(init=False, repr=False)
+    # For a group's copy, the gate whose link it uses.
+    _whole: "SharedGate | None" = attrs.field(init=False, repr=False, default=None)
 
     def __attrs_post_init__(self) -> None:
         if not (self.key or self.name):
@@ -98,7 +104,11 @@ class SharedGate(Gate):
         if self._link_settings() != self._linked_with:
             old = self._link
             self._open_link()
-            old.close()
+            if self._whole is None:
+                old.close()
+
+    def for_group(self, group: Hashable) -> Self:
+        return copy_for_group(self, group, _whole=self)
 
     def _script_settings(self) -> tuple[float, ...]:
         raise NotImplementedError
@@ -109,13 +119,30 @@ class SharedGate(Gate):
     def _open_link(self) -> None:
         from holdoff.gates.shared.link import Link
 
-        self._link = Link(label(self), self.url, self.timeout, self._script, server_key(self), self._script_settings())
-        self._linked_with = self._link_settings()
-        weakref.finalize(self, _close, weakref.ref(self._link))
+        key = server_key(self)
+        if self._whole is None:
+            self._link = Link(label(self), self.url, self.timeout, self._script, key, self._script_settings())
+            weakref.finalize(self, _close, weakref.ref(self._link))
+        else:
+            self._link = self._whole._link
+        self._server_key, self._linked_with = key, self._link_settings()
 
 
 def server_key(gate: SharedGate) -> str:
-    return f"holdoff:v{KEY_VERSION}:{gate._sort}:{gate.key or values.fold(gate.name)}"
+    key = f"holdoff:v{KEY_VERSION}:{gate._sort}:{gate.key or values.fold(gate.name)}"
+    return key if (group := group_of(gate)) is None else f"{key}#{_spell(group)}"  # no gate's own key has a `#`
+
+
+def _spell(group: Hashable) -> str:
+    """The same text in every process, which the `repr` of most objects is not."""
+    if isinstance(group, enum.Enum):
+        return _spell(group.value)
+    if isinstance(group, tuple):
+        return f"({','.join(map(_spell, group))})"
+    if group is None or isinstance(group, str | bytes | int | uuid.UUID):
+        text = group if isinstance(group, bytes) else str(group).encode(errors="backslashreplace")
+        return urllib.parse.quote(text, safe=":/@")
+    raise TypeError(f"a shared gate's group is text, an integer, a UUID or a tuple of them, not {type(group).__name__}")
 
 
 def _close(reference: "weakref.ref[Link]") -> None:

@@ -31,11 +31,12 @@ _POOL_OPTIONS = ("max_connections", "timeout")
 
 Arguments = tuple[float, ...]
 Reply = float | None  # None: the server is lost
-_Call = tuple[Arguments, Callable[[Reply], object]]
+_Run = tuple[str, Arguments]  # on a key
+_Call = tuple[_Run, Callable[[Reply], object]]
 
 
 class Link:
-    """Runs one script on one key. Its arguments are `settings`, then each call's own.
+    """Runs one script on one key, or on that of a group. Its arguments are `settings`, then each call's own.
 
     With `settings` alone the script must write the key and spend nothing. That tests each new connection, so a
     server that answers PING but refuses the script stays lost.
@@ -45,8 +46,8 @@ class Link:
         self.lost = False
         self._gate, self._address, self._timeout = gate, address, min(timeout, _LONGEST_TIMEOUT)
         digest = hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
-        rest = [str(part).encode() for part in (1, key, *settings)]
-        self._by_digest, self._in_full = (b"EVALSHA", digest.encode(), *rest), (b"EVAL", script.encode(), *rest)
+        self._key, self._settings = key, [str(setting).encode() for setting in settings]
+        self._by_digest, self._in_full = (b"EVALSHA", digest.encode(), b"1"), (b"EVAL", script.encode(), b"1")
         self._closed = False
         self._turn = threading.Lock()  # held by whoever is using the connection
         self._connection: Any = None
@@ -58,21 +59,24 @@ class Link:
         except Exception:  # its text may quote the URL
             raise values.SettingError("url", "has an option after '?' that redis-py does not take") from None
 
-    def send(self, arguments: Arguments, deliver: Callable[[Reply], object]) -> None:
+    def send(self, key: str, arguments: Arguments, deliver: Callable[[Reply], object]) -> None:
         """Run the script without waiting. `deliver` is called with the reply, usually from another thread."""
         if not self.lost:
             with contextlib.suppress(RuntimeError), self._starting:  # no thread to be had
                 if not self._served:
                     _in_background(self._serve_line)
                     self._served = True
-                return self._line.put((arguments, deliver))
+                return self._line.put(((key, arguments), deliver))
         deliver(None)
         return None
 
-    def call(self, *arguments: float) -> Reply:
-        """Run the script, and wait for its reply."""
-        with self._turn:
-            return self._exchange([arguments])[0]
+    def call_all(self, runs: Sequence[_Run]) -> list[Reply]:
+        """Run the script on each key, and wait for the replies."""
+        replies = []
+        for start in range(0, len(runs), _LONGEST_PIPELINE):
+            with self._turn:
+                replies += self._exchange(runs[start : start + _LONGEST_PIPELINE])
+        return replies
 
     def close(self) -> None:
         """Never waits. Calls that are under way still get their replies."""
@@ -95,18 +99,18 @@ class Link:
         with self._turn:
             while len(calls) < _LONGEST_PIPELINE and not self._line.empty():
                 calls.append(self._line.get())
-            replies = self._exchange([arguments for arguments, _ in calls])
+            replies = self._exchange([run for run, _ in calls])
         for (_, deliver), reply in zip(calls, replies, strict=True):
             deliver(reply)
 
-    def _exchange(self, calls: Sequence[Arguments]) -> list[Reply]:
+    def _exchange(self, calls: Sequence[_Run]) -> list[Reply]:
         """One round trip. A connection that was closed while idle, or a flushed script, earns a second."""
         replies: list[Reply] = []
         for command in () if self.lost else (self._by_digest, self._in_full):
             connection = self._connection
             try:
                 connection = self._connection = connection or self._open_in_time()
-                unanswered = [(*command, *arguments) for arguments in calls[len(replies) :]]
+                unanswered = [(*command, key, *self._settings, *arguments) for key, arguments in calls[len(replies) :]]
                 connection.send_packed_command(connection.pack_commands(unanswered), check_health=False)
                 for _ in unanswered:
                     replies.append(float(connection.read_response()))
@@ -165,7 +169,7 @@ class Link:
     def _open(self) -> Any:
         connection = self._unconnected()
         try:
-            connection.send_command(*self._in_full, check_health=False)
+            connection.send_command(*self._in_full, self._key, *self._settings, check_health=False)
             float(connection.read_response())
         except BaseException:
             connection.disconnect()
