@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from holdoff.drivers.reconciler.ports import Reconciled as Reconciled
     from holdoff.drivers.reconciler.ports import Store as Store
     from holdoff.drivers.reconciler.ports import Stored as Stored
+    from holdoff.drivers.reconciler.ports import Unwanted as Unwanted
     from holdoff.drivers.reconciler.reconciler import Reconciler as Reconciler
     from holdoff.drivers.tracker import Tracker as Tracker
     from holdoff.gates.breaker import CircuitBreaker as CircuitBreaker
@@ -98,7 +99,7 @@ _MODULES = {
     "drivers.calls.retry": "retry",
     "drivers.calls.stream": "Resume stream",
     "drivers.gatekeeper": "Gatekeeper",
-    "drivers.reconciler.ports": "Launcher Observation Reconciled Store Stored",
+    "drivers.reconciler.ports": "Launcher Observation Reconciled Store Stored Unwanted",
     "drivers.queue.queue": "RetryQueue",
     "drivers.reconciler.reconciler": "Reconciler",
     "drivers.tracker": "Tracker",

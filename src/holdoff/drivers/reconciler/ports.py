@@ -68,13 +68,15 @@ def _seconds(value: float | datetime | None) -> float | None:
 class Observation:
     """How an attempt stands: `pending`, `running` (which is progress), `succeeded` or `failed`.
 
-    `started_at` is when it began to make progress, so leave it out for one that never did.
+    `started_at` is when it began to make progress, so leave it out for one that never did. `obstacle` is what keeps
+    a live attempt from going on. It is only shown, and never counted.
     """
 
     phase: str = attrs.field(converter=_phase)
     failure: Failure | None = None
     started_at: float | None = attrs.field(default=None, converter=_seconds)
     finished_at: float | None = attrs.field(default=None, converter=_seconds)
+    obstacle: Failure | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if self.phase == "failed" and not isinstance(self.failure, Failure):
@@ -86,13 +88,25 @@ class Reconciled:
     """The standing decision, and the seconds until the next look: None once final and cleaned up.
 
     `phase` is `waiting` for a retry, `held` by the gate `held_by`, `pending` until its attempt makes progress,
-    `running`, `stopping` an attempt, or `ended`.
+    `running`, `stopping` an attempt, or `ended`. `obstacle` is what the launcher or `wanted` says is in the way.
     """
 
     decision: Decision
     requeue_after: float | None
     phase: str = attrs.field(default="ended", eq=False)
     held_by: str | None = attrs.field(default=None, eq=False)
+    obstacle: Failure | None = attrs.field(default=None, eq=False)
+
+
+@attrs.frozen
+class Unwanted:
+    """A false answer from `wanted` that says why. `for_now` holds the next launch back, and aborts nothing."""
+
+    reason: str = attrs.field(validator=attrs.validators.instance_of(str))
+    for_now: bool = attrs.field(default=False, kw_only=True)
+
+    def __bool__(self) -> bool:
+        return False
 
 
 class Store(Protocol):
@@ -100,6 +114,8 @@ class Store(Protocol):
 
     It may also have an async generator `changes()`, as a launcher may. That yields None once it is listening, and
     from then on each key that changes. It yields None again if it may have missed one.
+
+    If it has `async after_reconcile(key, reconciled)`, that is called after each look. True asks for another at once.
     """
 
     async def load(self, key: str) -> Stored | None:
@@ -110,7 +126,10 @@ class Store(Protocol):
 
 
 class Launcher(Protocol):
-    """Every call is safe to repeat. It may have `changes()`, as a store may."""
+    """Every call is safe to repeat. It may have `changes()`, as a store may.
+
+    If `observe` answers from a cache, add `observe_fresh`, which is asked before an abort or a time-out is recorded.
+    """
 
     async def launch(self, key: str, attempt: int) -> None:
         """Start the attempt at most once. Finish a launch that was left half made."""

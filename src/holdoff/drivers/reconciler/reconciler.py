@@ -35,6 +35,7 @@ from holdoff.drivers.reconciler.ports import (
     Reconciled,
     Store,
     Stored,
+    Unwanted,
     key_text,
     only_our_own_cancels,
 )
@@ -47,7 +48,7 @@ _RESYNC = 3600.0  # the longest that a live attempt goes unobserved while change
 _LONGEST_HISTORY = 1000
 _GONE = Failure("launch:gone", "the attempt was launched, and has vanished")
 _CLEAN_EXIT = Failure("exit:0")
-_UNWANTED = "it is no longer wanted"
+_UNWANTED = Unwanted("it is no longer wanted")
 
 PolicyForKey = Callable[[str], PolicySource | Awaitable[PolicySource]]
 
@@ -66,7 +67,7 @@ class Reconciler:
         *,
         store: Store,
         launcher: Launcher,
-        wanted: Callable[[str], Awaitable[bool]] | None = None,
+        wanted: Callable[[str], Awaitable[bool | Unwanted]] | None = None,
         clock: Callable[[], float] | None = None,
         rng: Random = None,
         poll: values.Duration = 1.0,
@@ -78,6 +79,7 @@ class Reconciler:
         self._policy_for: Any = policy if callable(policy) and not hasattr(policy, "current") else None
         self._source = Policy(Classify(), endless=True) if self._policy_for else source_of(policy)
         self._store, self._launcher, self._wanted = store, launcher, wanted
+        self._after_reconcile = getattr(store, "after_reconcile", None)
         self._now, self._rng = clock or (lambda: clocks.current.utc()), rng
         self._poll: float = values.named("poll", values.positive_duration)(poll)
         self._kept: int = values.named("history", _history_length)(history)
@@ -153,6 +155,8 @@ class Reconciler:
     async def _look(self, key: str, is_watched: bool) -> Reconciled:
         try:
             policy, state, result = await self._rounds(key, _RESYNC * random.uniform(0.5, 1) if is_watched else 0.0)
+            if self._after_reconcile is not None and await self._after_reconcile(key, result):
+                result = attrs.evolve(result, requeue_after=0.0)
         except Exception as error:
             self._census.note_error(key, is_damaged=isinstance(error, StateError))
             raise
@@ -188,15 +192,26 @@ class Reconciler:
         n = state.attempt
         if n > 1 and not await self._launcher.discard(key, through=n - 1):
             return Reconciled(state.decision, self._poll, "stopping")
-        if self._wanted is not None and not await self._wanted(key):
-            return await self._called_off(policy, key, state, _UNWANTED)
+        if self._wanted is not None and not (answer := await self._wanted(key)):
+            unwanted = answer if isinstance(answer, Unwanted) else _UNWANTED
+            if not unwanted.for_now:
+                return await self._called_off(policy, key, state, unwanted.reason)
+            if state.started < n:
+                self._gates.release(key)
+                return Reconciled(state.decision, poll, "held", "wanted", Failure("launch:Held", unwanted.reason))
         if state.started < n:
             return await self._launch(policy, key, state)
-        return self._judge(policy, key, state, await self._launcher.observe(key, n), poll)
+        timeout = next_timeout(policy, progressed=state.progress is not None).seconds
+        is_overdue = state.started_at is not None and self._now() - state.started_at >= timeout
+        seen = await (self._observe_fresh(key, n) if is_overdue else self._launcher.observe(key, n))
+        return self._judge(policy, key, state, seen, poll)
+
+    async def _observe_fresh(self, key: str, attempt: int) -> Observation | None:
+        return await getattr(self._launcher, "observe_fresh", self._launcher.observe)(key, attempt)
 
     async def _called_off(self, policy: Policy, key: str, state: State, reason: str) -> State:
         """Aborted, unless the attempt has succeeded while nobody was looking."""
-        seen = await self._launcher.observe(key, state.attempt)
+        seen = await self._observe_fresh(key, state.attempt)
         if seen is not None and seen.phase == "succeeded" and not judges_clean_exit(policy.classify):
             return self._step(policy, state, Succeeded(state.attempt))
         return records.aborted(state, self._now(), reason, self._kept)
@@ -260,7 +275,7 @@ class Reconciler:
         if age >= timeout.seconds:
             return self._step(policy, state, Failed(timeout.failure(), n))
         wait = min(poll, max(timeout.seconds - age, 1e-3))
-        return Reconciled(state.decision, wait, "running" if state.progress else "pending")
+        return Reconciled(state.decision, wait, "running" if state.progress else "pending", obstacle=seen.obstacle)
 
     async def _clean_up(self, key: str, decision: Decision, through: int | None) -> Reconciled:
         if not await self._launcher.discard(key, through=through):
