@@ -24,14 +24,15 @@ NAMES = {
         SharedTokenBucket SharedRetryBudget SharedGrpcBudget
         read read_exit register_reader History read_pod read_response why GiveUp
         retry attempts Attempt stream Resume Tracker RetryQueue
-        Reconciler Reconciled Store Stored Launcher Observation
+        Reconciler Reconciled Store Stored Launcher Observation Unwanted
         load Config ConfigError check explain simulate Outage Fleet Traffic
     """,
     "holdoff.testing": "VirtualClock MemoryStore MemoryLauncher check_store check_launcher check_gate",
     "holdoff.adapters.flyte": "install uninstall",
     "holdoff.adapters.grpc": "retrying_channel",
     "holdoff.adapters.httpx": "RetryTransport AsyncRetryTransport",
-    "holdoff.adapters.kubernetes": "ResourceStore PodLauncher key_of",
+    "holdoff.adapters.kopf": "retry",
+    "holdoff.adapters.kubernetes": "ResourceStore PodLauncher Operator key_of",
     "holdoff.adapters.monarch": "MeshTracker read_failure",
     "holdoff.adapters.process": "ProcessLauncher",
     "holdoff.adapters.sqlite": "SqliteStore",

@@ -1,4 +1,4 @@
-# A Task is a pod that should run to completion. It belongs to a Run, whose end stops it.
+# A Task is a pod, or a gang of pods, that should run to completion. It belongs to a Run, whose end stops it.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -19,6 +19,7 @@ spec:
         - { name: Next retry, type: string, jsonPath: .status.holdoff.nextRetry }
         - { name: Gave up, type: string, jsonPath: .status.holdoff.gaveUp }
         - { name: Last failure, type: string, jsonPath: .status.holdoff.lastFailure }
+        - { name: Stuck, type: string, jsonPath: .status.holdoff.reason }
         - { name: Age, type: date, jsonPath: .metadata.creationTimestamp }
         - { name: Message, type: string, jsonPath: .status.holdoff.message, priority: 1 }
       schema:
@@ -28,30 +29,58 @@ spec:
           properties:
             spec:
               type: object
-              required: [run, template]
+              required: [run]
+              oneOf: [required: [template], required: [templates]]
               properties:
                 run:
                   type: string
                   minLength: 1
-                  description: The name of a Run in this namespace. Create the Run first.
+                  description: The name of a Run in this namespace. The Task waits ten minutes for it to appear.
+                retries:
+                  type: integer
+                  minimum: 0
+                  maximum: 1000
+                  description: How many of its own failures are retried. The default is the policy's.
                 template:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                   description: The pod's metadata and spec.
+                templates:
+                  type: array
+                  minItems: 1
+                  items: { type: object, x-kubernetes-preserve-unknown-fields: true }
+                  description: In place of template, the pods of a gang, which restart together.
             status:
               type: object
               properties:
-                # Copy this part into a resource of your own. Only `record` is needed: the rest is for people.
+                # Copy this part into a resource of your own. `record` is needed, and `reviveSeen` for reviving by
+                # annotation. The rest is for people.
                 holdoff:
                   type: object
                   properties:
                     record: { type: string }
+                    reviveSeen: { type: string }
                     phase: { type: string }
+                    reason: { type: string }
                     attempts: { type: integer }
                     nextRetry: { type: string, format: date-time }
                     gaveUp: { type: string }
                     lastFailure: { type: string }
                     message: { type: string }
+                # And this part, for ResourceStore(conditions=True).
+                conditions:
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: { type: string }
+                      status: { type: string }
+                      reason: { type: string }
+                      message: { type: string }
+                      lastTransitionTime: { type: string, format: date-time }
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

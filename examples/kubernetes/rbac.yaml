@@ -1,4 +1,5 @@
-# All that the operator may do, in the namespace to which this file is applied.
+# All that the operator may do, for one that serves only the namespace to which this file is applied.
+# deployment.yaml has the same for a whole cluster.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -14,7 +15,10 @@ rules:
   - { apiGroups: [holdoff.example.com], resources: [tasks/status], verbs: [patch] }
   # PodLauncher
   - { apiGroups: [""], resources: [pods], verbs: [create, get, list, patch, delete] }
-  # The operator's watches, and its question whether a run has ended
+  # ResourceStore(events=True)
+  - { apiGroups: [""], resources: [events], verbs: [create] }
+  # Operator: its lease, its watches, and the runs that it follows
+  - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, get, update] }
   - { apiGroups: [""], resources: [pods], verbs: [watch] }
   - { apiGroups: [holdoff.example.com], resources: [tasks], verbs: [list, watch] }
   - { apiGroups: [holdoff.example.com], resources: [runs], verbs: [get, list, watch] }

@@ -9,6 +9,7 @@ metadata:
   name: train
 spec:
   run: nightly
+  retries: 2
   template:
     spec:
       containers:

@@ -1,67 +1,70 @@
-"""A kopf operator that runs each Task as a pod, relaunches it under a policy, and stops it when its Run ends.
+"""An operator that runs each Task as a pod or a gang, relaunches it under a policy, and stops it when its Run ends.
 
     KUBECONFIG=FILE kopf run --standalone --namespace NAMESPACE task_operator.py
 
-kopf only watches, and wakes the reconciler. Any number of replicas may run at once: none needs to lead.
+kopf hosts it, beside any handlers of your own. Any number of replicas may run: one leads, and the others stand by.
 """
 
+import argparse
 import asyncio
+import contextlib
 import os
+import signal
+import time
+from datetime import datetime
 from pathlib import Path
 
 import kopf
 from kubernetes_asyncio import client, config
 
 import holdoff
-from holdoff.adapters.kubernetes import PodLauncher, ResourceStore, key_of
+from holdoff.adapters.kubernetes import Operator, PodLauncher, ResourceStore
 
 GROUP, VERSION = "holdoff.example.com", "v1"
 POLICY = holdoff.load(Path(__file__).with_name("retry.toml")).policy("task")
-
-woken = asyncio.Queue()
-
-
-async def woken_keys():
-    while True:
-        yield await woken.get()
+WAIT_FOR_RUN = 600  # seconds. A Task may be applied before its Run.
 
 
-def task_reconciler(api):
-    tasks = ResourceStore(api, f"{GROUP}/{VERSION}", "tasks")
+async def operate(api, namespace):
+    tasks = ResourceStore(api, f"{GROUP}/{VERSION}", "tasks", conditions=True, events=True)
+    lease = f"{os.environ.get('LEASE_NAMESPACE', namespace)}/task-operator"
+    operator = Operator(tasks, namespace=namespace, lease=lease, lease_duration=os.environ.get("LEASE_DURATION", "15s"))
+    run_of = operator.follow(f"{GROUP}/{VERSION}", "runs", lambda task: task["spec"]["run"])
+
+    async def policy_for(key):
+        task = await tasks.read(key, cached=True)
+        if task is None or "retries" not in task["spec"]:
+            return POLICY
+        return POLICY.replace(holdoff.TotalLimit(task["spec"]["retries"], name="user", only=["user"]))
 
     async def wanted(key):
-        """Asks the server: after a restart, a cache may not have heard that the run has ended."""
-        if (task := await tasks.read(key)) is None:
+        if (task := await tasks.read(key, cached=True)) is None:
             return False
-        where = GROUP, VERSION, task["metadata"]["namespace"], "runs", task["spec"]["run"]
-        try:
-            run = await client.CustomObjectsApi(api).get_namespaced_custom_object(*where, _request_timeout=60)
-        except client.ApiException as error:
-            if error.status == 404:
-                return False
-            raise
-        return not run["spec"]["ended"] and "deletionTimestamp" not in run["metadata"]
+        run, name = await run_of(task), task["spec"]["run"]
+        if run is None:
+            return holdoff.Unwanted(f"run {name} does not exist", for_now=is_new(task))
+        if run["spec"]["ended"] or "deletionTimestamp" in run["metadata"]:
+            return holdoff.Unwanted(f"run {name} has ended")
+        return True
 
     pods = PodLauncher(tasks, keep_last=True)
-    return holdoff.Reconciler(POLICY, store=tasks, launcher=pods, wanted=wanted, poll="30s")
+    await operator.run(holdoff.Reconciler(policy_for, store=tasks, launcher=pods, wanted=wanted, poll="10s"))
 
 
-# Pods are watched for their own sake too: one whose Task was deleted still has a finalizer to remove.
-@kopf.on.event(GROUP, VERSION, "tasks")
-@kopf.on.event("", "v1", "pods", labels={"holdoff/owner": kopf.PRESENT})
-async def wake(body, **_):
-    woken.put_nowait(key_of(body))
+def is_new(task):
+    """Whether its Run may be yet to come. If it has ever been launched, the Run has been and gone."""
+    age = time.time() - datetime.fromisoformat(task["metadata"]["creationTimestamp"]).timestamp()
+    return age < WAIT_FOR_RUN and not task.get("status", {}).get("holdoff", {}).get("attempts")
 
 
-@kopf.index(GROUP, VERSION, "tasks")
-async def tasks_by_run(namespace, spec, body, **_):
-    return {(namespace, spec["run"]): key_of(body)}
-
-
-@kopf.on.event(GROUP, VERSION, "runs")
-async def wake_tasks(namespace, name, tasks_by_run, **_):
-    for key in tasks_by_run.get((namespace, name), ()):
-        woken.put_nowait(key)
+def served_namespace():
+    """The one that kopf was given, or None for all."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-n", "--namespace")
+    namespace = parser.parse_known_args()[0].namespace
+    if namespace is None and "LEASE_NAMESPACE" not in os.environ:
+        raise ValueError("give --namespace, or with --all-namespaces set LEASE_NAMESPACE")
+    return namespace
 
 
 async def cluster():
@@ -91,14 +94,18 @@ async def login(**_):
 
 @kopf.on.startup(errors=kopf.ErrorsMode.PERMANENT)
 async def start(settings, memo, **_):
-    settings.scanning.disabled = True  # these two would need more rights
+    settings.scanning.disabled = True  # it would need more rights
     settings.posting.enabled = False
+    namespace = served_namespace()
     memo.api = client.ApiClient(await cluster())
-    memo.reconciling = asyncio.create_task(task_reconciler(memo.api).run(woken_keys()))
+    memo.operating = asyncio.create_task(operate(memo.api, namespace))
+    # If it fails, the process must not live on and look healthy.
+    memo.operating.add_done_callback(lambda task: task.cancelled() or signal.raise_signal(signal.SIGTERM))
 
 
-@kopf.on.cleanup()
+@kopf.on.cleanup(errors=kopf.ErrorsMode.PERMANENT)
 async def stop(memo, **_):
-    memo.reconciling.cancel()
-    await asyncio.wait([memo.reconciling])
-    await memo.api.close()
+    memo.operating.cancel()
+    async with memo.api:
+        with contextlib.suppress(asyncio.CancelledError):
+            await memo.operating

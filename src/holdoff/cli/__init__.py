@@ -18,6 +18,7 @@ BAD_INPUT = 2
 _COMMANDS = {
     "check": "prove that policies end, or show the loop",
     "explain": "say what a policy does, and where each setting came from",
+    "free-pods": "remove holdoff's finalizer from Kubernetes pods that no operator will free",
     "replay": "feed a history of events to a policy, and print its decisions",
     "run": "supervise a command under a policy",
     "schema": "print a JSON Schema of the policy file",
@@ -56,7 +57,7 @@ def _run(argv: list[str]) -> int:
     for name, summary in _COMMANDS.items():
         subparser = commands.add_parser(name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter)
         if argv[:1] == [name]:  # only the command in use is imported
-            command = importlib.import_module(f"holdoff.cli.{name}")
+            command = importlib.import_module(f"holdoff.cli.{name.replace('-', '_')}")
             subparser.description = command.__doc__
             command.add_arguments(subparser)
     args = parser.parse_args(argv)

@@ -1,21 +1,29 @@
-"""A real kube-apiserver and etcd on loopback. Nothing here reads a kubeconfig that it did not write."""
+"""A real control plane on loopback, with one made-up node. Nothing here reads a kubeconfig that it did not write."""
 
 import contextlib
 import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import time
 from pathlib import Path
 
 import urllib3
+import yaml
 from kubernetes_asyncio import config
 
 ROOT = Path(__file__).parents[3]
 BIN = ROOT / ".systems/kubernetes-bin/bin"
 EXAMPLE = ROOT / "examples/kubernetes"
 API_VERSION = "holdoff.example.com/v1"
+AUDIT_POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["ResponseStarted", "ResponseComplete"],
+    "rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}],  # only operators use one
+}
 
 
 class Refused(Exception):
@@ -50,6 +58,7 @@ class Cluster:
         self.url, self.ca = f"https://127.0.0.1:{port}", folder / "certs/apiserver.crt"
         (folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
         subprocess.run(["openssl", "genrsa", "-out", folder / "signing.key", "2048"], check=True, capture_output=True)
+        (folder / "audit.json").write_text(json.dumps(AUDIT_POLICY))
         self._spawn(
             "etcd",
             f"--data-dir={folder}/etcd",
@@ -67,6 +76,9 @@ class Cluster:
             "--endpoint-reconciler-type=none",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             "--authorization-mode=RBAC",
+            f"--audit-policy-file={folder}/audit.json",
+            f"--audit-log-path={folder}/audit.log",
+            "--audit-log-maxsize=1000",
             f"--etcd-servers={etcd}",
             f"--secure-port={port}",
             f"--cert-dir={folder}/certs",
@@ -78,6 +90,37 @@ class Cluster:
         )
         until(self._is_ready, "the API server is ready")
         self.kubeconfig = self.write_kubeconfig("admin", self.token)
+        self.define()  # first, since the garbage collector looks for new types only every 30 s
+        self._add_node()
+        common = f"--kubeconfig={self.kubeconfig}", "--bind-address=127.0.0.1", "--secure-port=0"
+        common += "--leader-elect=false", "--kube-api-qps=500", "--kube-api-burst=500"
+        self._spawn("kube-scheduler", *common)
+        self._spawn("kube-controller-manager", *common, "--controllers=garbagecollector,namespace,resourcequota")
+
+    def define(self):
+        self.kubectl("apply", "-f", EXAMPLE / "crds.yaml")
+        for plural in ("tasks", "runs"):
+            until(lambda path=f"/apis/{API_VERSION}/{plural}": self.serves(path), f"{plural} are served")
+        self.kubectl("wait", "--for", "condition=established", "-f", EXAMPLE / "crds.yaml")
+
+    def _add_node(self):
+        room = {"cpu": "8", "memory": "8Gi", "pods": "2000"}
+        node = {"metadata": {"name": "node"}, "status": {"capacity": room, "allocatable": room}}
+        self.request("POST", "/api/v1/nodes", node)
+        self.request("PATCH", "/api/v1/nodes/node", {"spec": {"taints": None}})  # admission marks it as not ready
+
+    @contextlib.contextmanager
+    def controllers_paused(self):
+        self.processes[-1].send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.processes[-1].send_signal(signal.SIGCONT)
+
+    def calls_by(self, namespace):
+        """Each request so far by a service account of that namespace, as the audit log has it."""
+        lines = (self.folder / "audit.log").read_text().split("\n")[:-1]
+        return [json.loads(line) for line in lines if f'"system:serviceaccount:{namespace}:' in line]
 
     def stop(self):
         for process in reversed(self.processes):
@@ -171,7 +214,7 @@ class Namespace:
         return await config.new_client_from_config(str(self.cluster.kubeconfig if admin else self.kubeconfig))
 
     def add_default_account(self):
-        """As the controller manager does, which the test cluster lacks."""
+        """As the controller manager does, whose controller for that is not started."""
         self.request("POST", f"{self.core}/serviceaccounts", {"metadata": {"name": "default"}})
 
     def refusal_of_a_pod(self):
@@ -189,13 +232,17 @@ class Namespace:
     def end_run(self, name):
         self.request("PATCH", f"{self.runs_path}/{name}", {"spec": {"ended": True}})
 
-    def add_task(self, name, *fates, run="run", kind="Task", **spec):
-        """`fates` tell the node what becomes of each attempt. The last one repeats."""
-        template = {
-            "metadata": {"annotations": {"fates": " ".join(fates or ["runs"])}, "labels": {"task": name[:8]}},
-            "spec": {"containers": [{"name": "main", "image": "busybox"}], **spec},
-        }
-        body = {"metadata": {"name": name}, "spec": {"run": run, "template": template}}
+    def add_task(self, name, *fates, run="run", kind="Task", own=None, **spec):
+        """`fates` tell the node what becomes of each attempt. The last one repeats. `own` is more of its spec."""
+        return self._add(name, kind, {"run": run, "template": template_for(name, fates, spec), **(own or {})})
+
+    def add_gang(self, name, *members, **spec):
+        """Each member is its fates, as words."""
+        templates = [template_for(name, fates.split(), spec) for fates in members]
+        return self._add(name, "Task", {"run": "run", "templates": templates})
+
+    def _add(self, name, kind, spec):
+        body = {"metadata": {"name": name}, "spec": spec}
         return self.request("POST", self.path(f"{kind.lower()}s"), {"apiVersion": API_VERSION, "kind": kind, **body})
 
     def status(self, name):
@@ -210,6 +257,54 @@ class Namespace:
 
     def pods(self):
         return self.request("GET", self.pods_path)["items"]
+
+    def pod(self, task, attempt=1):
+        """Waits for it."""
+        path = f"{self.pods_path}?labelSelector=task={task[:8]},holdoff/attempt={attempt}"
+        return until(lambda: self.request("GET", path)["items"], f"{task} has pod {attempt}")[0]
+
+    def events(self, name):
+        found = self.request("GET", f"{self.core}/events?fieldSelector=involvedObject.name={name}")["items"]
+        return sorted(found, key=lambda event: int(event["metadata"]["resourceVersion"]))
+
+    def limit_pods(self, count):
+        quotas, hard = f"{self.core}/resourcequotas", {"pods": str(count)}
+        self.request("POST", quotas, {"metadata": {"name": "team"}, "spec": {"hard": hard}})
+        until(lambda: self.request("GET", f"{quotas}/team")["status"].get("used"), "the quota is counted")
+
+    def clear(self):
+        """So that an operator for the whole cluster finds no other test's work."""
+        with contextlib.suppress(Refused):
+            self.request("DELETE", self.tasks_path)
+        for pod in self.pods():
+            if pod["metadata"].get("finalizers"):
+                with contextlib.suppress(Refused):
+                    path = f"{self.pods_path}/{pod['metadata']['name']}"
+                    self.request("PATCH", path, {"metadata": {"finalizers": None}})
+        self.request("DELETE", f"{self.pods_path}?gracePeriodSeconds=0")
+
+
+def template_for(name, fates, spec):
+    # The real scheduler cannot be told to pass over one attempt, so for such fates the node binds the pods itself.
+    scheduler = {"schedulerName": "played"} if any("unscheduled" in fate for fate in fates) else {}
+    return {
+        "metadata": {"annotations": {"fates": " ".join(fates or ["runs"])}, "labels": {"task": name[:8]}},
+        "spec": {"containers": [{"name": "main", "image": "busybox"}], **scheduler, **spec},
+    }
+
+
+def define(namespace, kind, status=None, **changes):
+    """The shipped definition of Task under another name, with changes."""
+    definition = next(yaml.safe_load_all((EXAMPLE / "crds.yaml").read_text()))
+    plural = f"{kind.lower()}s"
+    definition["metadata"]["name"] = f"{plural}.{definition['spec']['group']}"
+    definition["spec"]["names"] = {"kind": kind, "plural": plural}
+    definition["spec"]["versions"][0].update(changes)
+    if status:
+        definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"] = status
+    (path := namespace.cluster.folder / f"{plural}.json").write_text(json.dumps(definition))
+    namespace.kubectl("apply", "--validate=false", "-f", path)
+    until(lambda: namespace.cluster.serves(namespace.path(plural)), f"{plural} are served")
 
 
 def status_of(task):

@@ -1,7 +1,7 @@
-"""Plays the scheduler and the kubelet, which the test cluster lacks, and keeps its own account of every pod.
+"""Plays the kubelet, which the test cluster lacks, and keeps its own account of every pod.
 
-The account comes from one watch, which gives every change to a pod in the server's order. So "at most one runnable"
-is checked at every moment that the cluster passed through, not at samples.
+The account comes from one watch, which gives every change to a pod in the server's order. So "at most one attempt is
+runnable" is checked at every moment that the cluster passed through, not at samples.
 """
 
 import collections
@@ -20,9 +20,9 @@ class Node:
         self.namespace, self.request = namespace, namespace.request
         self.changes = 0
         self._created = collections.defaultdict(list)  # by task: the attempt of each pod
-        self._released = collections.defaultdict(list)  # the same, for pods whose gate was lifted
+        self._released = collections.defaultdict(list)  # the same, for pods whose gate was lifted; a gang has several
         self._overlaps = []
-        self._runnable = collections.defaultdict(set)
+        self._runnable = collections.defaultdict(dict)  # by task and UID: the attempt
         self._seen, self._jobs, self._stopping = set(), [], threading.Event()
         self._version = self.request("GET", namespace.pods_path)["metadata"]["resourceVersion"]
         self._pool = ThreadPoolExecutor(9)
@@ -46,10 +46,15 @@ class Node:
 
     def catch_up(self):
         """Make a change, and wait until the watch has brought it, and so all that came before."""
-        pod = {"metadata": {"generateName": "marker-"}, "spec": {"containers": [{"name": "main", "image": "none"}]}}
-        marker = self.request("POST", self.namespace.pods_path, pod)["metadata"]
-        self.request("DELETE", f"{self.namespace.pods_path}/{marker['name']}")
-        until(lambda: ("marker", marker["uid"]) in self._seen or self._watching.done(), "the node has caught up")
+        spec = {"containers": [{"name": "main", "image": "none"}], "schedulerName": "none"}
+        path = self.namespace.pods_path
+        try:
+            marker = self.request("POST", path, {"metadata": {"generateName": "marker-"}, "spec": spec})["metadata"]
+            self.request("DELETE", f"{path}/{marker['name']}")
+            version = int(marker["resourceVersion"])
+        except Refused:  # by a quota, say. Then the last change to a pod that still exists must do.
+            version = max((int(pod["metadata"]["resourceVersion"]) for pod in self.namespace.pods()), default=0)
+        until(lambda: int(self._version) >= version or self._watching.done(), "the node has caught up")
         assert not self._watching.done(), self._watching.exception()
 
     def stop(self):
@@ -62,28 +67,29 @@ class Node:
         while not self._stopping.is_set():
             for event in self.namespace.cluster.watch(self.namespace.pods_path, self._version):
                 assert event["type"] != "ERROR", event
-                self._version = event["object"]["metadata"]["resourceVersion"]
                 if self._stopping.is_set():
                     return
                 self._note(event["object"], gone=event["type"] == "DELETED")
+                self._version = event["object"]["metadata"]["resourceVersion"]
 
     def _note(self, pod, gone):
         metadata = pod["metadata"]
-        if "ownerReferences" not in metadata:
-            self._seen.add(("marker", metadata["uid"]))
+        if "holdoff/key" not in metadata.get("annotations", ()):
             return
         self.changes += 1
-        task, attempt = metadata["ownerReferences"][0]["name"], int(metadata["labels"]["holdoff/attempt"])
+        task, attempt = metadata["annotations"]["holdoff/key"].split("/")[1], int(metadata["labels"]["holdoff/attempt"])
         if self._first("created", pod):
             self._created[task].append(attempt)
         if gone or pod["spec"].get("schedulingGates") or not may_run(pod):
-            self._runnable[task].discard(metadata["uid"])
+            self._runnable[task].pop(metadata["uid"], None)
         else:
-            self._runnable[task].add(metadata["uid"])
-            if len(self._runnable[task]) > 1:
+            self._runnable[task][metadata["uid"]] = attempt
+            if len(set(self._runnable[task].values())) > 1:
                 self._overlaps.append(metadata["name"])
             if self._first("released", pod):
                 self._released[task].append(attempt)
+            is_ours = pod["spec"].get("nodeName") or pod["spec"]["schedulerName"] == "played"
+            if is_ours and self._first("played", pod):
                 fates = metadata.get("annotations", {}).get("fates", "runs").split()
                 self._start(self._play, pod, fates[min(attempt, len(fates)) - 1])
         if not gone and metadata.get("deletionGracePeriodSeconds") and self._first("stopped", pod):
@@ -112,7 +118,8 @@ class Node:
         if fate == "deleted-unscheduled":
             self.request("DELETE", path)
             return
-        self.request("POST", f"{path}/binding", {"metadata": {"name": name}, "target": {"name": "node"}})
+        if not pod["spec"].get("nodeName"):
+            self.request("POST", f"{path}/binding", {"metadata": {"name": name}, "target": {"name": "node"}})
         if fate == "bad-image":
             self._report(pod, "Pending", waiting={"reason": "InvalidImageName", "message": "invalid reference format"})
             return
@@ -145,8 +152,8 @@ class Node:
         self.end(pod, 143)
         self.request("DELETE", f"{self._path(pod)}?gracePeriodSeconds=0")
 
-    def end(self, pod, exit_code, reason="Error"):
-        ending = {"exitCode": exit_code, "reason": reason, "startedAt": now(), "finishedAt": now()}
+    def end(self, pod, exit_code, reason="Error", at=None):
+        ending = {"exitCode": exit_code, "reason": reason, "startedAt": at or now(), "finishedAt": at or now()}
         self._report(pod, "Failed" if exit_code else "Succeeded", terminated=ending)
 
     def crash_one(self, pod, field, name):

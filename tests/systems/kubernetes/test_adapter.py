@@ -1,67 +1,19 @@
 """The store and the launcher, called directly, with only the rights that the shipped role gives."""
 
-import asyncio
-import copy
-import inspect
 import itertools
 import json
 import subprocess
 import sys
 
 import pytest
-import yaml
 from kubernetes_asyncio.client import CoreV1Api
 
-import holdoff
-from holdoff import FailureError, Reconciler, State, StateError
+from holdoff import FailureError, State, StateError
 from holdoff.adapters.kubernetes import PodLauncher, ResourceStore, key_of
 from holdoff.readers.pod import read_pod
 from holdoff.testing import check_launcher, check_store
-from tests.systems.kubernetes.cluster import API_VERSION, EXAMPLE, ROOT, until
-
-NO_WAIT = {"HOLDOFF_POLICY__TASK__BACKOFF": "0"}
-POLICY = holdoff.load(EXAMPLE / "retry.toml", env=NO_WAIT).policy("task")
-
-
-class Replica:
-    """A controller with a client of its own, whose calls can be awaited from plain test code."""
-
-    def __init__(self, runner, client, plural, template, options):
-        self.run, self.client = runner.run, client
-        self.store = ResourceStore(client, API_VERSION, plural)
-        self.launcher = PodLauncher(self.store, template, **options)
-        self.reconciler = Reconciler(POLICY, store=self.store, launcher=self.launcher, poll=0.02)
-
-    def reconcile(self, key):
-        return self.run(self.reconciler.reconcile(key))
-
-    def finish(self, key):
-        self.run(asyncio.wait_for(self.reconciler.run([key]), 90))
-        return self.run(self.store.load(key)).state
-
-    def before_requests(self, hook):
-        send = self.client.call_api
-
-        async def call_api(path, method, **options):
-            if inspect.isawaitable(result := hook(method, path)):
-                await result
-            return await send(path, method, **options)
-
-        self.client.call_api = call_api
-
-
-@pytest.fixture
-def replica(namespace):
-    clients = []
-    with asyncio.Runner() as runner:
-
-        def make(plural="tasks", template=None, **options):
-            clients.append(runner.run(namespace.client(admin=plural != "tasks")))
-            return Replica(runner, clients[-1], plural, template, options)
-
-        yield make
-        for client in clients:
-            runner.run(client.close())
+from tests.systems.kubernetes.cluster import API_VERSION, ROOT, define, until
+from tests.systems.kubernetes.replica import Crash
 
 
 def new_keys(namespace):
@@ -138,20 +90,6 @@ def test_a_status_of_version_1_goes_on_with_its_counts(namespace, node, replica)
 # Definitions that cannot hold the record
 
 
-def define(namespace, kind, status=None, **changes):
-    """The shipped definition of Task under another name, with changes."""
-    definition = copy.deepcopy(next(yaml.safe_load_all((EXAMPLE / "crds.yaml").read_text())))
-    plural = f"{kind.lower()}s"
-    definition["metadata"]["name"] = f"{plural}.{definition['spec']['group']}"
-    definition["spec"]["names"] = {"kind": kind, "plural": plural}
-    definition["spec"]["versions"][0].update(changes)
-    if status:
-        definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"] = status
-    (path := namespace.cluster.folder / f"{plural}.json").write_text(json.dumps(definition))
-    namespace.kubectl("apply", "--validate=false", "-f", path)
-    until(lambda: namespace.cluster.serves(namespace.path(plural)), f"{plural} are served")
-
-
 ONLY_THE_PHASE = {
     "type": "object",
     "properties": {"holdoff": {"type": "object", "properties": {"phase": {"type": "string"}}}},
@@ -214,10 +152,6 @@ def test_a_misspelt_plural_is_not_taken_for_a_deleted_task(namespace, node, repl
 
 
 # Crashes and pauses, at every request
-
-
-class Crash(BaseException):
-    pass
 
 
 def test_a_crash_before_any_request_changes_no_count(namespace, node, replica):
@@ -350,7 +284,7 @@ def test_a_template_keeps_its_own_gates_finalizers_and_labels(namespace, replica
 
 
 def test_a_copy_of_a_pod_under_another_name_is_left_alone(namespace, replica):
-    key, one = key_of(namespace.add_task("task")), replica()
+    key, one = key_of(namespace.add_task("task", "unscheduled")), replica()
     one.reconcile(key)
     [pod] = namespace.pods()
     debug = {"metadata": {"name": "debug-1", "labels": pod["metadata"]["labels"]}, "spec": pod["spec"]}
@@ -404,17 +338,13 @@ def test_a_template_that_cannot_work_gives_up_at_once_and_says_why(namespace, re
 
 
 def test_a_quota_refusal_reaches_the_policy_but_not_for_a_pod_that_exists(namespace, replica):
-    # The test cluster has no quota controller to fill in the status.
-    quotas, hard = f"{namespace.core}/resourcequotas", {"pods": "1"}
-    namespace.request("POST", quotas, {"metadata": {"name": "one"}, "spec": {"hard": hard}})
-    namespace.request("PATCH", f"{quotas}/one/status", {"status": {"hard": hard, "used": {"pods": "0"}}})
+    namespace.limit_pods(1)
     first, second, one = key_of(namespace.add_task("first")), key_of(namespace.add_task("second")), replica()
     one.run(one.launcher.launch(first, 1))  # as a replica does that then dies before it saves
-    namespace.request("PATCH", f"{quotas}/one/status", {"status": {"used": {"pods": "1"}}})
     until(lambda: namespace.refusal_of_a_pod() == 403, "the quota is in force")
     assert one.reconcile(first).decision.attempts == 0
-    decision = one.finish(second).decision
-    assert (decision.rule, decision.failure.code) == ("throttled", "http:403")
+    decision = one.reconcile(second).decision
+    assert (decision.kind, decision.failure.code) == ("throttled", "http:403")
     assert "exceeded quota" in decision.failure.message
 
 
@@ -463,3 +393,23 @@ def test_a_deletion_that_its_client_left_half_made_is_sent_again(namespace, node
     assert not one.run(one.launcher.discard(key, through=1))
     assert "DELETE" in methods
     namespace.request("PATCH", path, {"metadata": {"finalizers": None}})
+
+
+def test_a_definition_and_a_role_of_the_first_release_are_enough(namespace, node, replica, caplog):
+    texts = {name: {"type": "string"} for name in ("record", "phase", "nextRetry", "gaveUp", "lastFailure", "message")}
+    fields = {"type": "object", "properties": {**texts, "attempts": {"type": "integer"}}}
+    define(namespace, "Elder", status={"type": "object", "properties": {"holdoff": fields}})
+    key, one, asked = key_of(namespace.add_task("task", "ignores-sigterm", kind="Elder")), replica("elders"), []
+    one.before_requests(lambda method, path: asked.append((method, path.split(f"{namespace.name}/")[1].split("/")[0])))
+    until(lambda: one.reconcile(key).phase == "running", "it runs")
+    one.run(one.reconciler.abort(key))
+    assert "has not stopped yet" in one.run(one.store.read(key))["status"]["holdoff"]["message"]
+    writes = asked.count(("PATCH", "elders"))
+    assert (one.reconcile(key).phase, asked.count(("PATCH", "elders"))) == ("stopping", writes)
+
+    # With nowhere to mark the annotation as seen, it would revive the task after every give-up.
+    namespace.kubectl("annotate", "elder/task", "holdoff/revive=please")
+    assert one.reconcile(key).decision.rule == "aborted"
+    assert one.run(one.store.load(key)).state.decision.rule == "aborted"
+    assert "prunes status.holdoff.reviveSeen" in caplog.text
+    assert {resource for _, resource in asked} == {"elders", "pods"}

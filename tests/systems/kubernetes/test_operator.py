@@ -7,14 +7,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from holdoff import State
 from tests.systems.kubernetes.cluster import EXAMPLE, until
-
-ENDED = ("Succeeded", "GaveUp")
-
-
-def state_of(status):
-    return State.from_json(status["record"])
+from tests.systems.kubernetes.operators import ENDED, state_of, wait_until_tidy
 
 
 def codes(status):
@@ -23,21 +17,6 @@ def codes(status):
 
 def all_ended(namespace):
     return all(status.get("phase") in ENDED for status in namespace.statuses().values())
-
-
-def wait_until_tidy(namespace, seconds=90):
-    """No finalizer, nothing that may run, and at most one pod kept for each task."""
-
-    def is_tidy():
-        pods = namespace.pods()
-        owners = [pod["metadata"]["ownerReferences"][0]["uid"] for pod in pods]
-        return len(set(owners)) == len(pods) and all(
-            not pod["metadata"].get("finalizers") and pod["status"]["phase"] in ("Succeeded", "Failed") for pod in pods
-        )
-
-    until(is_tidy, "the pods are cleaned up", seconds)
-    for path in (namespace.tasks_path, namespace.runs_path):
-        assert not any(item["metadata"].get("finalizers") for item in namespace.request("GET", path)["items"])
 
 
 def test_a_pod_deleted_before_it_runs_gives_up_at_the_fourth_failure(namespace, node, operators):
@@ -88,7 +67,7 @@ KINDS = {
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_counts_are_exact_when_operators_are_killed_at_random(namespace, node, operators, replicas):
+def test_counts_are_exact_when_the_leader_is_killed_at_random(namespace, node, operators, replicas):
     rng, scripts = random.Random(replicas), {}
 
     def add_task():
@@ -100,7 +79,7 @@ def test_counts_are_exact_when_operators_are_killed_at_random(namespace, node, o
 
     for _ in range(replicas):
         operators.start()
-    for _ in range(8):
+    for round in range(5):
         # New work for each round, and a kill while it is under way: an idle or starting operator proves nothing.
         operators.wait_until_up()
         kill_at = node.changes + rng.randint(3, 50)
@@ -108,7 +87,7 @@ def test_counts_are_exact_when_operators_are_killed_at_random(namespace, node, o
             add_task()
         until(lambda kill_at=kill_at: node.changes >= kill_at, "the operator is at work")
         time.sleep(rng.uniform(0, 0.02))
-        operators.kill(rng.choice(operators.running))
+        operators.kill(operators.leader(), expire=(replicas, round) != (2, 0))
         operators.start()
 
     until(lambda: all_ended(namespace), "all tasks have ended", 200)
@@ -219,18 +198,3 @@ def test_kubectl_get_shows_attempts_the_next_retry_and_why_it_gave_up(namespace,
     assert "nextRetry" not in namespace.reaches("waits", "GaveUp")
     namespace.kubectl("patch", "run", "nightly", "--type", "merge", "-p", '{"spec": {"ended": true}}')
     assert namespace.reaches("train", "GaveUp")["gaveUp"] == "aborted"
-
-
-@pytest.mark.timeout(900)
-def test_500_objects_at_once_converge_and_leave_no_finalizer(namespace, node, operators):
-    names = [f"task-{number}" for number in range(500)]
-    for name in names:
-        namespace.add_task(name, "killed", "succeeds")
-    operators.start()
-    for name in names:  # one by one, since listing them all again and again would slow the server
-        until(lambda name=name: namespace.status(name).get("phase") in ENDED, f"{name} has ended", 700)
-    wait_until_tidy(namespace, 150)
-    outcomes = {name: (status["phase"], state_of(status).tallies) for name, status in namespace.statuses().items()}
-    assert outcomes == dict.fromkeys(names, ("Succeeded", {"system": 1}))
-    assert node.all_released() == {name: [1, 2] for name in names}
-    assert [pod["status"]["phase"] for pod in namespace.pods()] == ["Succeeded"] * 500

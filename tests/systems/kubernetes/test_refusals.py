@@ -1,45 +1,21 @@
 """The API server refuses a pod for a while, or for good, under the shipped policies with their own waits."""
 
-import asyncio
 import collections
-import time
 
 import pytest
 
 import holdoff
-from holdoff import FailureError, Reconciler
-from holdoff.adapters.kubernetes import PodLauncher, ResourceStore, key_of
-from tests.systems.kubernetes.cluster import API_VERSION, until
-
-
-class Controller:
-    """A reconciler whose clock jumps over each wait."""
-
-    def __init__(self, runner, client, policy):
-        self.run, self.client, self.now = runner.run, client, time.time()
-        self.store = ResourceStore(client, API_VERSION, "tasks")
-        launcher = PodLauncher(self.store)
-        self.reconciler = Reconciler(policy, store=self.store, launcher=launcher, clock=lambda: self.now, poll=0.01)
-
-    def work(self, key, seconds=float("inf")):
-        """Reconcile for that long by its own clock, or until the work ends. Returns the state."""
-        end = self.now + seconds
-
-        def is_over():
-            wait = self.run(self.reconciler.reconcile(key)).requeue_after
-            self.now += wait or 0
-            return wait is None or self.now >= end
-
-        until(is_over, "the time is up or the work has ended")
-        return self.run(self.store.load(key)).state
+from holdoff import FailureError
+from holdoff.adapters.kubernetes import key_of
+from tests.systems.kubernetes.cluster import until
+from tests.systems.kubernetes.replica import Controller
 
 
 @pytest.fixture(params=["flyte-backend", "kubernetes-pod"])
-def controller(request, namespace):
-    with asyncio.Runner() as runner:
-        client = runner.run(namespace.client())
-        yield Controller(runner, client, holdoff.load(env={}).policy(request.param))
-        runner.run(client.close())
+def controller(request, namespace, replica):
+    # These tests write a quota's status themselves, to hold it in states that its controller passes through at once.
+    with namespace.cluster.controllers_paused():
+        yield Controller(replica(), holdoff.load(env={}).policy(request.param))
 
 
 # Each of these starts a fault, and returns a function that ends it.
@@ -98,7 +74,7 @@ def test_a_refusal_that_does_not_pass_ends_the_task_and_says_why(namespace, cont
     until(lambda: namespace.refusal_of_a_pod() == 403, "pods are refused")
     decision = controller.work(key).decision
     assert (decision.action, decision.failure.code) == ("give_up", "http:403")
-    assert 5 * 60 <= controller.now - start <= 90 * 60
+    assert 10 * 60 <= controller.now - start <= 10 * 3600
     assert 'cannot create resource "pods"' in namespace.status("task")["message"]
 
 

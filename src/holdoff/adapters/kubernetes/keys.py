@@ -31,3 +31,14 @@ def owner_of(key: str) -> Owner:
     if not (match := re.fullmatch(f"{_PART}/{_PART}/{_PART}", key)):
         raise ValueError(f"{values.shown(key)} is not a key like NAMESPACE/NAME/UID; key_of makes one")
     return Owner(*match.groups())
+
+
+def is_name(name: object) -> bool:
+    """Whether it could name a namespace or an object, and so is safe in a path."""
+    return isinstance(name, str) and re.fullmatch(_PART, name) is not None
+
+
+def checked_name(name: str) -> str:
+    if not is_name(name):
+        raise ValueError(f"{values.shown(name)} is not a Kubernetes name")
+    return name

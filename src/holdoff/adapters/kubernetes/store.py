@@ -1,122 +1,169 @@
 """Records in the status of custom resources."""
 
-import math
-import re
-from datetime import UTC, datetime
+import copy
+import hashlib
 
-from holdoff.adapters.kubernetes.api import MERGE_PATCH, Api, ApiClient, ApiError, Json
+from holdoff import clock, telemetry
+from holdoff.adapters.kubernetes.api import Api, ApiClient, ApiError, Json
+from holdoff.adapters.kubernetes.events import announce
 from holdoff.adapters.kubernetes.keys import owner_of
-from holdoff.core import values
-from holdoff.core.decision import DONE, GIVE_UP
+from holdoff.adapters.kubernetes.owners import Owners
+from holdoff.adapters.kubernetes.resources import Resources
+from holdoff.adapters.kubernetes.status import Stuck, conditions, readable, section_of, stored_in, summary, why_stuck
+from holdoff.core.masking import described
 from holdoff.core.state import State, StateError
-from holdoff.drivers.reconciler.ports import Stored
+from holdoff.drivers.reconciler import records
+from holdoff.drivers.reconciler.ports import Reconciled, Stored
 
-_LAST_PRINTABLE_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+REVIVE_ANNOTATION = "holdoff/revive"
+_REMEMBERED = 1000
 
 
 class ResourceStore:
-    """Keeps each key's record in `status.holdoff` of a namespaced custom resource, and touches nothing else.
+    """Keeps each key's record in `status.holdoff` of a namespaced custom resource.
 
-    `api_version` is like `example.com/v1`, and `plural` like `tasks`.
+    `api_version` is like `example.com/v1`, and `plural` like `tasks`. It touches nothing else, unless it is asked
+    to keep `status.conditions` or to post `events`.
     """
 
-    def __init__(self, client: ApiClient, api_version: str, plural: str) -> None:
-        if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*/[a-z0-9-]+", api_version):
-            raise ValueError(f"api_version: {values.shown(api_version)} is not like 'example.com/v1'")
-        if not re.fullmatch(r"[a-z0-9-]+", plural):
-            raise ValueError(f"plural: {values.shown(plural)} is not a lower-case plural like 'tasks'")
-        self._api, self._api_version, self._plural = Api(client), api_version, plural
+    def __init__(
+        self, client: ApiClient, api_version: str, plural: str, *, conditions: bool = False, events: bool = False
+    ) -> None:
+        self._resources = Resources(Api(client), api_version, plural)
+        self._owners = Owners(self._resources)
+        self._keeps_conditions, self._posts_events = conditions, events
+        self._loaded: dict[str, Json] = {}  # each object as it was last read or written, until its look is over
+        # What was last shown of a key. It is written once, lest another replica or the schema undo it for ever.
+        self._shown: dict[str, tuple[str, Stuck | None]] = {}
 
-    async def read(self, key: str) -> Json | None:
-        """The key's whole object, fresh from the server. None if it is deleted, or is being deleted."""
-        owner = owner_of(key)
-        body = await self._api.get(self._collection(owner.namespace), owner.name)
-        if body is None or body["metadata"]["uid"] != owner.uid or "deletionTimestamp" in body["metadata"]:
-            return None
-        return body
+    async def read(self, key: str, *, cached: bool = False) -> Json | None:
+        """The key's whole object. None if it is deleted, or is being deleted.
+
+        It is fresh from the server, unless `cached` lets a running `Operator` answer from its watch.
+        """
+        return copy.deepcopy((cached and self._owners.cached(key)) or await self._owners.read(key))
 
     async def load(self, key: str) -> Stored | None:
-        if (body := await self.read(key)) is None:
-            return None
-        stored = stored_in(body)
-        if stored.data is None:
+        body = self._owners.cached(key) or await self._owners.read(key)
+        while body is not None and stored_in(body).data is None:
             # Reads are pruned too, so this may be old work that only looks new. Find out before it is launched.
-            await self._write(key, State().to_json(), None, dryRun="All")
-            if _section(body):
+            await self._patch(key, {"holdoff": {"record": State().to_json()}}, None, dryRun="All")
+            if section_of(body):
                 raise StateError(f"key {key!r}: status.holdoff has lost its record")
-        return stored
+            if not (past := await self._owners.attempts_past(key)):
+                break
+            await self._write(key, body, State(past, past).to_json())  # its status was cleared
+            body = await self._owners.read(key)
+        self._remember(key, body)
+        return None if body is None else stored_in(body)
 
     async def save(self, key: str, data: str, *, version: str) -> bool:
-        # The server would take an empty version to mean "whatever it is now".
-        return bool(version) and await self._write(key, data, version)
+        body = self._loaded.get(key)
+        if body is None or stored_in(body).version != version:
+            body = await self._owners.read(key)
+        return body is not None and stored_in(body).version == version and await self._write(key, body, data)
 
-    async def _write(self, key: str, data: str, version: str | None, **query: str) -> bool:
-        owner = owner_of(key)
-        # Versions are not reused, so one that matches also proves that this is the same incarnation.
-        metadata = {"resourceVersion": version} if version else {}
-        patch = {"metadata": metadata, "status": {"holdoff": {"record": data, **_summary(data)}}}
-        path = f"{self._collection(owner.namespace)}/{owner.name}/status"
+    async def after_reconcile(self, key: str, result: Reconciled) -> bool:
+        """Act on a request to revive, and show why the key is stuck. True if it needs another look."""
+        body, shown = self._loaded.pop(key, None), self._shown.pop(key, None)
+        if body is None or (state := readable(data := stored_in(body).data)) is None:
+            return False
         try:
-            written = await self._api.request("PATCH", path, patch, MERGE_PATCH, **query)
-        except ApiError as error:
-            if error.failure.code == "http:409":
-                return False
-            if not error.is_absence_of(owner.name):
-                raise
-            if await self.read(key) is None:
-                return False
-            raise self._crd_error("has no status subresource. Add `subresources: {status: {}}`") from None
-        if stored_in(written).data != data:
-            raise self._crd_error("prunes status.holdoff.record, so no count would be kept. Declare it as a string")
+            if await self._revive_if_asked(key, body, state):
+                return True
+            stuck, data = why_stuck(result), data or state.to_json()
+            is_due = shown != (data, stuck) and not self._shows(body, state, stuck)
+            if is_due and not await self._write(key, body, data, stuck):
+                return True
+        except ApiError as error:  # the key's timers must still be set
+            telemetry.logger.warning("could not update the status of %r: %s", key, described(error))
+            return False
+        finally:
+            self._loaded.pop(key, None)
+        if result.requeue_after is not None and (is_due or shown == (data, stuck)):
+            self._shown[key] = data, stuck
+        return False
+
+    async def _revive_if_asked(self, key: str, body: Json, state: State) -> bool:
+        """Each value of the annotation acts once, since it is marked as seen by the write that revives."""
+        if (asked := body["metadata"].get("annotations", {}).get(REVIVE_ANNOTATION)) is None:
+            return False
+        if (mark := hashlib.sha256(asked.encode()).hexdigest()[:16]) == section_of(body).get("reviveSeen"):
+            return False
+        tried = await self._patch(key, {"holdoff": {"record": state.to_json(), "reviveSeen": mark}}, None, dryRun="All")
+        if tried is not None and "reviveSeen" not in section_of(tried):
+            telemetry.logger.warning("%r is not revived: %s", key, self._crd_error("prunes status.holdoff.reviveSeen"))
+            return False
+        after = records.revived(state, clock.current.utc(), asked if state.history else "")
+        await self._write(key, body, after.to_json(), reviveSeen=mark)
         return True
 
-    def _collection(self, namespace: str) -> str:
-        return f"/apis/{self._api_version}/namespaces/{namespace}/{self._plural}"
+    def _shows(self, body: Json, state: State, stuck: Stuck | None) -> bool:
+        """Whether the status needs no change. A field that is missing may be pruned, so it alone is no cause."""
+        section, status = section_of(body), self._status(body, state, stuck)
+        if section and "phase" not in section and not self._keeps_conditions:
+            return True
+        is_same = all(section.get(name, value) == value for name, value in status["holdoff"].items())
+        is_said = stuck is None or "message" in section
+        return is_same and is_said and status.get("conditions") in (None, (body.get("status") or {}).get("conditions"))
+
+    def _status(self, body: Json, state: State | None, stuck: Stuck | None) -> Json:
+        status: Json = {"holdoff": summary(state, stuck)}
+        if self._keeps_conditions and state is not None:
+            status["conditions"] = conditions(body, state, status["holdoff"], clock.current.utc())
+        return status
+
+    async def _write(self, key: str, body: Json, data: str, stuck: Stuck | None = None, **more: str) -> bool:
+        """Compare and swap. Versions are not reused, so one that matches also proves the same incarnation."""
+        status = self._status(body, after := readable(data), stuck)
+        status["holdoff"] |= {"record": data, **more}
+        written = await self._patch(key, status, stored_in(body).version)
+        self._remember(key, written)
+        if written is None:
+            if self._owners.cached(key):
+                await self._owners.read(key)  # brings the cache up to date
+            return False
+        if self._posts_events and after and (before := readable(stored_in(body).data)):
+            await announce(self._resources.api, body, before, after)
+        return True
+
+    async def _patch(self, key: str, status: Json, version: str | None, **query: str) -> Json | None:
+        """The object as written. None if it has changed or gone."""
+        namespace, name, _ = owner_of(key)
+        patch = {"metadata": {"resourceVersion": version} if version else {}, "status": status}
+        try:
+            written = await self._resources.patch_status(namespace, name, patch, **query)
+        except ApiError as error:
+            if error.failure.code not in ("http:404", "http:409"):
+                raise
+            if error.failure.code == "http:409" or await self._owners.read(key) is None:
+                return None
+            if not error.is_absence_of(name):
+                raise
+            raise self._crd_error("has no status subresource. Add `subresources: {status: {}}`") from None
+        if stored_in(written).data != status["holdoff"]["record"]:
+            raise self._crd_error("prunes status.holdoff.record, so no count would be kept. Declare it as a string")
+        return written
+
+    def _remember(self, key: str, body: Json | None) -> None:
+        self._loaded.pop(key, None)
+        if body is not None:
+            self._loaded[key] = body
+        if len(self._loaded) > _REMEMBERED:  # loads that no reconciler followed up
+            del self._loaded[next(iter(self._loaded))]
 
     def _crd_error(self, fault: str) -> RuntimeError:
         # Not a StateError: the record is sound, and work should go on once the definition is mended.
-        return RuntimeError(f"the CustomResourceDefinition of {self._plural} in {self._api_version} {fault}")
+        plural, api_version = self._resources.plural, self._resources.api_version
+        return RuntimeError(f"the CustomResourceDefinition of {plural} in {api_version} {fault}")
 
 
 def api_of(store: ResourceStore) -> Api:
-    """The store's way to the API server, which its launcher shares."""
-    return store._api
+    """The store's way to the API server."""
+    return owners_of(store).resources.api
 
 
-def stored_in(body: Json) -> Stored:
-    return Stored(_section(body).get("record"), body["metadata"]["resourceVersion"])
-
-
-def _section(body: Json) -> Json:
-    return (body.get("status") or {}).get("holdoff") or {}
-
-
-def _summary(data: str) -> Json:
-    """The fields for `kubectl get`, never read back. All are always given, since a merge patch keeps what it omits."""
-    try:
-        state = State.from_json(data)
-    except StateError:
-        return dict.fromkeys(_summary(State().to_json()))  # to a store, a record is any text
-    decision, phase = state.decision, _phase(state)
-    return {
-        "phase": phase,
-        "attempts": state.started,
-        "nextRetry": _rfc3339(decision.retry_at) if phase == "Waiting" and decision.retry_at is not None else None,
-        "gaveUp": decision.rule,
-        "lastFailure": decision.failure.code if decision.failure else None,
-        "message": str(decision) if decision.final or phase == "Waiting" else None,
-    }
-
-
-def _phase(state: State) -> str:
-    if state.decision.action is DONE:
-        return "Succeeded"
-    if state.decision.action is GIVE_UP:
-        return "GaveUp"
-    if state.started < state.attempt:
-        return "Waiting"
-    return "Running" if state.progress else "Launched"
-
-
-def _rfc3339(seconds: float) -> str:
-    return datetime.fromtimestamp(math.ceil(min(seconds, _LAST_PRINTABLE_TIME)), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def owners_of(store: ResourceStore) -> Owners:
+    if not isinstance(store, ResourceStore):
+        raise TypeError(f"store: expected a ResourceStore, not {type(store).__name__}")
+    return store._owners

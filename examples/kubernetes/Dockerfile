@@ -1,0 +1,9 @@
+# From the top of the repository: docker build -f examples/kubernetes/Dockerfile -t task-operator:local .
+FROM python:3.12-slim
+COPY pyproject.toml README.md LICENSE* /holdoff/
+COPY policies /holdoff/policies
+COPY src /holdoff/src
+RUN pip install --no-cache-dir "/holdoff[kopf]"
+WORKDIR /operator
+COPY examples/kubernetes/task_operator.py examples/kubernetes/retry.toml ./
+USER 65534

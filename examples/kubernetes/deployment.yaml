@@ -1,0 +1,75 @@
+# The operator for a whole cluster. It and its rights are outside the tasks' namespaces, so it outlives any of them,
+# and can free their pods while they are deleted.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: holdoff-system
+  labels: { pod-security.kubernetes.io/enforce: restricted, pod-security.kubernetes.io/warn: restricted }
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: { name: task-operator, namespace: holdoff-system }
+---
+# rbac.yaml says what needs each rule.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: { name: task-operator }
+rules:
+  - { apiGroups: [holdoff.example.com], resources: [tasks, runs], verbs: [get, list, watch] }
+  - { apiGroups: [holdoff.example.com], resources: [tasks/status], verbs: [patch] }
+  - { apiGroups: [""], resources: [pods], verbs: [create, get, list, watch, patch, delete] }
+  - { apiGroups: [""], resources: [events], verbs: [create] }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: { name: task-operator }
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: task-operator }
+subjects:
+  - { kind: ServiceAccount, name: task-operator, namespace: holdoff-system }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: { name: task-operator, namespace: holdoff-system }
+rules:
+  - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, get, update] }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: { name: task-operator, namespace: holdoff-system }
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: task-operator }
+subjects:
+  - { kind: ServiceAccount, name: task-operator, namespace: holdoff-system }
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: { name: task-operator, namespace: holdoff-system }
+spec:
+  replicas: 2
+  selector:
+    matchLabels: { app: task-operator }
+  template:
+    metadata:
+      labels: { app: task-operator }
+    spec:
+      serviceAccountName: task-operator
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: { app: task-operator }
+      containers:
+        - name: operator
+          image: task-operator:local # build it from the Dockerfile here, and name your own
+          command: [kopf, run, --standalone, --all-namespaces, task_operator.py]
+          env:
+            - { name: LEASE_NAMESPACE, value: holdoff-system }
+          resources:
+            requests: { cpu: 100m, memory: 256Mi }
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+            seccompProfile: { type: RuntimeDefault }

@@ -1,0 +1,85 @@
+"""From a user's template to the pods of one attempt."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from holdoff.adapters.kubernetes.api import Json
+from holdoff.adapters.kubernetes.keys import KEY_ANNOTATION, owner_of
+from holdoff.adapters.kubernetes.pods import (
+    ATTEMPT_LABEL,
+    FINALIZER,
+    GANG_ANNOTATION,
+    GATE,
+    MEMBER_LABEL,
+    OWNER_LABEL,
+    SIZE_ANNOTATION,
+    pod_name,
+)
+from holdoff.core import values
+
+Templates = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Template = Callable[[Json, int], Templates]
+
+
+def spec_template(owner: Json, attempt: int) -> Templates:
+    spec = owner.get("spec", {})
+    found: Templates = spec.get("template", spec.get("templates", {}))
+    return found
+
+
+def manifests(key: str, attempt: int, owner: Json, templates: Templates) -> list[Json]:
+    """One for each member of a gang, or the only one."""
+    if not isinstance(templates, list | tuple):
+        return [_manifest(key, attempt, 0, owner, templates)]
+    if not templates:
+        raise ValueError("a gang needs at least one pod template")
+    made = [_manifest(key, attempt, member, owner, template) for member, template in enumerate(templates)]
+    for member, manifest in enumerate(made):
+        manifest["metadata"]["labels"][MEMBER_LABEL] = str(member)
+    made[0]["metadata"]["annotations"][SIZE_ANNOTATION] = str(len(made))
+    return made
+
+
+def _manifest(key: str, attempt: int, member: int, owner: Json, template: object) -> Json:
+    if not isinstance(template, Mapping) or not isinstance(template.get("spec"), Mapping):
+        raise ValueError(f"the pod template must be a mapping with a spec, not {values.shown(template)}")
+    metadata, spec = template.get("metadata") or {}, template["spec"]
+    _refuse_restarts(spec)
+    if spec.get("nodeName"):
+        raise ValueError("the pod template may not set nodeName, which skips the scheduling gate; use a nodeSelector")
+    _, name, uid = owner_of(key)
+    reference = {"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": name, "uid": uid, "controller": True}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": pod_name(key, attempt, member),
+            "labels": {**_theirs(metadata.get("labels")), OWNER_LABEL: uid, ATTEMPT_LABEL: str(attempt)},
+            "annotations": {**_theirs(metadata.get("annotations")), KEY_ANNOTATION: key},
+            "finalizers": [*(metadata.get("finalizers") or ()), FINALIZER],
+            "ownerReferences": [reference],
+        },
+        "spec": {**spec, "restartPolicy": "Never", "schedulingGates": [*(spec.get("schedulingGates") or ()), GATE]},
+    }
+
+
+def _theirs(marks: Mapping[str, str] | None) -> Json:
+    """A template that was copied from one of our pods has that pod's place in a gang."""
+    ours = MEMBER_LABEL, SIZE_ANNOTATION, GANG_ANNOTATION
+    return {name: value for name, value in {**(marks or {})}.items() if name not in ours}
+
+
+def _refuse_restarts(spec: Mapping[str, Any]) -> None:
+    why = "the policy cannot count a kubelet's restarts"
+    if spec.get("restartPolicy", "Never") != "Never":
+        raise ValueError(f"the pod template's restartPolicy must be Never: {why}")
+    # Always makes an init container a sidecar, whose exits do not decide how the pod ends.
+    for field, allowed in (("containers", ("Never",)), ("initContainers", ("Never", "Always"))):
+        for container in spec.get(field) or ():
+            if not isinstance(container, Mapping):
+                continue  # the server says what is wrong with it
+            which = f"container {values.shown(container.get('name'))} of the pod template"
+            if container.get("restartPolicy") not in (None, *allowed):
+                raise ValueError(f"in {which}, restartPolicy must be {' or '.join(allowed)}: {why}")
+            if container.get("restartPolicyRules"):
+                raise ValueError(f"{which} may not set restartPolicyRules: {why}")

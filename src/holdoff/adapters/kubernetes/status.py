@@ -1,0 +1,106 @@
+"""What an object's status shows beside its record. It is for people, and no decision reads it back."""
+
+import math
+from typing import NamedTuple
+
+from holdoff.adapters.kubernetes.api import Json, timestamp
+from holdoff.core.decision import DONE, GIVE_UP, RETRY
+from holdoff.core.masking import for_log
+from holdoff.core.state import State, StateError
+from holdoff.drivers.reconciler.ports import Reconciled, Stored
+
+_LONGEST_MESSAGE = 1000
+_OWN_PHASES = ("Held", "Unschedulable", "Terminating")
+
+
+class Stuck(NamedTuple):
+    reason: str
+    message: str
+
+
+def section_of(body: Json) -> Json:
+    return (body.get("status") or {}).get("holdoff") or {}
+
+
+def stored_in(body: Json) -> Stored:
+    return Stored(section_of(body).get("record"), body["metadata"]["resourceVersion"])
+
+
+def readable(data: str | None) -> State | None:
+    """To a store, a record is any text."""
+    try:
+        return Stored(data, "").state
+    except StateError:
+        return None
+
+
+def why_stuck(result: Reconciled) -> Stuck | None:
+    if result.obstacle is not None:
+        said = ": ".join(filter(None, (result.obstacle.where, result.obstacle.message)))
+        return Stuck(result.obstacle.code.rpartition(":")[2], for_log(said, _LONGEST_MESSAGE))
+    if result.phase == "held":
+        return Stuck("Held", f"held back by the gate {result.held_by}")
+    return Stuck("Terminating", "the last attempt has not stopped yet") if result.phase == "stopping" else None
+
+
+def summary(state: State | None, stuck: Stuck | None) -> Json:
+    """The fields for `kubectl get`. All are always given, since a merge patch keeps what it omits."""
+    if state is None:
+        return dict.fromkeys(summary(State(), None))
+    decision, phase = state.decision, _phase(state)
+    retry_at = decision.retry_at if phase == "Waiting" else None
+    said = outcome(state) if decision.final or retry_at is not None else None
+    return {
+        "phase": stuck.reason if stuck and stuck.reason in _OWN_PHASES and not decision.final else phase,
+        "reason": stuck.reason if stuck else "OverQuota" if retry_at is not None and _is_over_quota(state) else None,
+        "attempts": state.started,
+        "nextRetry": None if retry_at is None else timestamp(math.ceil(retry_at)),
+        "gaveUp": decision.rule,
+        "lastFailure": decision.failure.code if decision.failure else None,
+        "message": "; ".join(filter(None, (stuck and stuck.message, said))) or None,
+    }
+
+
+def outcome(state: State) -> str:
+    """The standing decision, with the reason for an abort."""
+    entries = state.history.entries if state.history and state.decision.rule == "aborted" else ()
+    return f"{state.decision} ({entries[-1].reason})" if entries and entries[-1].reason else str(state.decision)
+
+
+def conditions(body: Json, state: State, shown: Json, now: float) -> list[Json]:
+    """The object's conditions, with ours brought up to date. Each keeps its time until its status changes."""
+    action = state.decision.action
+    holding = {
+        "Running": shown["phase"] == "Running",
+        "Stuck": shown["reason"] is not None,
+        "Succeeded": action is DONE,
+        "Failed": action is GIVE_UP,
+        "Finished": state.decision.final,
+    }
+    found = {each.get("type"): each for each in (body.get("status") or {}).get("conditions") or ()}
+    for name, holds in holding.items():
+        status, before = str(holds), found.get(name, {})
+        since = before.get("lastTransitionTime") if before.get("status") == status else None
+        found[name] = {
+            "type": name,
+            "status": status,
+            "reason": shown["reason"] if holds and name == "Stuck" else shown["phase"],
+            "message": (holds and shown["message"]) or "",
+            "lastTransitionTime": since or timestamp(now),
+        }
+    return list(found.values())
+
+
+def _phase(state: State) -> str:
+    if state.decision.action is DONE:
+        return "Succeeded"
+    if state.decision.action is GIVE_UP:
+        return "GaveUp"
+    if state.started < state.attempt:
+        return "Waiting"
+    return "Running" if state.progress else "Launched"
+
+
+def _is_over_quota(state: State) -> bool:
+    failure = state.decision.failure if state.decision.action is RETRY else None
+    return failure is not None and failure.code == "http:403" and "exceeded quota" in failure.message
