@@ -2,20 +2,27 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Many tests start an interpreter, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-systems test-versions lint bench
+.PHONY: demo test test-systems test-versions test-latest lint bench
 
 demo: $(VENV)/demo.installed
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not slow"
 
 test-systems: $(VENV)/test.installed
-	PYTHON=$(PYTHON) tests/systems/run
+	PYTHON=$(PYTHON) VENV=$(VENV) tests/systems/run
 
 test-versions:
 	PYTHON=$(PYTHON) tests/versions
+
+# The newest release of every outside system and tool, in place of .ci/pins.txt.
+test-latest:
+	rm -rf .systems/venv-latest
+	$(MAKE) lint test test-systems LATEST=1 VENV=.systems/venv-latest
 
 lint: $(VENV)/test.installed $(VENV)/lint.installed
 	$(BIN)/ruff check .
@@ -31,7 +38,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # pip 25.1 is the first that reads dependency groups.
-$(VENV)/%.installed: pyproject.toml | $(BIN)/python
+$(VENV)/%.installed: pyproject.toml .ci/pins.txt | $(BIN)/python
 	$(BIN)/python -m pip install -qq "pip>=25.1"
-	$(BIN)/python -m pip install -qq -e . --group $*
+	$(BIN)/python -m pip install -qq -e . --group $* $(if $(LATEST),,-c .ci/pins.txt)
 	@touch $@

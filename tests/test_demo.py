@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 DEMO = Path(__file__).parents[1] / "examples" / "demo.py"
 VARIABLE, VALUE = "HOLDOFF_POLICY__JOB__TOTAL__RETRIES", "6"
 KILLED = "job:Stopped, caused by signal:KILL (killed by signal 9)"

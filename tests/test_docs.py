@@ -23,6 +23,8 @@ from holdoff.config.load import open_catalog
 from tests.plugins import install_example
 from tests.support import FREE_THREADED
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 if FREE_THREADED:

@@ -23,6 +23,8 @@ from holdoff.gates.shared.address import address
 from holdoff.rules.built_in import BUILT_IN
 from tests.support import policy
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).parent / "samples"
 KINDS = (*ENDING, *RETRIED)
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.isolation import run_python
 
+pytestmark = pytest.mark.slow
+
 RACE = """
 import sys, threading
 import holdoff

@@ -138,6 +138,7 @@ def test_the_commands(capsys):
     assert not validator.is_valid(tomllib.loads(FILE.read_text().replace("length", "lenght")))
 
 
+@pytest.mark.slow
 def test_it_uses_only_public_names_and_is_strictly_typed(tmp_path):
     source = EXAMPLE / "maintenance_gate.py"
     nodes = list(ast.walk(ast.parse(source.read_text())))

@@ -18,7 +18,7 @@ SIZE = 1_000_000 if os.environ.get("SOAK") else 4000
 WARM_UP = 200
 SLACK = 400  # blocks. One left behind by each key of any one fate would be more.
 
-pytestmark = pytest.mark.timeout(3600 if os.environ.get("SOAK") else 120)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600 if os.environ.get("SOAK") else 120)]
 
 
 @pytest.fixture(autouse=True)

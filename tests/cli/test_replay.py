@@ -174,6 +174,7 @@ def test_version_and_help(capsys):
         assert expected in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_trace(tmp_path):
     def peak(lines):
         with (tmp_path / "trace").open("w") as trace:

@@ -16,6 +16,8 @@ from holdoff import State
 from holdoff.cli import main
 from tests.processes import NOTIFY, is_alive, lines_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 POLICIES = """

@@ -68,6 +68,7 @@ def test_a_shipped_policy_takes_a_longer_wait_and_explain_says_what_raised_max()
     assert [(each["value"], each["source"]) for each in backoff["settings"] if each["name"] == "max"] == [(10, *env)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overruled", "warning", "fine"),
     [

@@ -9,6 +9,8 @@ import pytest
 import holdoff
 from tests.isolation import isolated
 
+pytestmark = pytest.mark.slow
+
 TEXT = """
 [policy.default]
 total = {0}

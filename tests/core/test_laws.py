@@ -3,11 +3,14 @@
 import math
 
 import attrs
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import holdoff
 from holdoff import Aborted, Failed, Failure, Policy, Progress, Started, State, Succeeded
+
+pytestmark = pytest.mark.slow
 
 KINDS = ["transient", "throttled", "system", "flaky"]
 TABLE = holdoff.Classify(

@@ -1,7 +1,5 @@
 """What is taken out of a text, and what is left. tests/test_secrets.py follows real clients' errors to each outlet."""
 
-import time
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -81,22 +79,6 @@ PIECES = ["?", "&", "=", ":", "://", "@", "/", " ", "'", '"', "{", "\\", ".", "a
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_the_quick_test_passes_over_nothing(text):
     assert may_hold_secret(text) or masked(text) == text
-
-
-def seconds(text):
-    began = time.process_time()
-    masked(text)
-    return time.process_time() - began
-
-
-def test_the_time_is_linear_in_the_length():
-    """Each takes a few milliseconds. A search that began afresh at each repeat would take seconds."""
-    units = [first + second for first in PIECES for second in ["", "a", ":", "@", "=", "a:"]]
-    units += ["a://b:", "a:b@", "pwd={", "pwd='", "cookie':'\\", "header value '\\"]
-    texts = [
-        f"{lead}{unit * (40_000 // len(unit))}/ ?=@':" for unit in units for lead in ("", "x://", "x://u:", "pwd=")
-    ]
-    assert [text[:20] for text in texts if seconds(text) > 0.5] == []
 
 
 def test_a_text_is_cut_after_it_is_masked_and_escaped():

@@ -15,6 +15,8 @@ from holdoff import CircuitBreaker, ConcurrencyLimit, GrpcBudget, RetryBudget, T
 from tests.isolation import PATIENCE, isolated
 from tests.support import Flaky, policy
 
+pytestmark = pytest.mark.slow
+
 
 def in_a_child(check):
     if not (child := os.fork()):

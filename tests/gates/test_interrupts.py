@@ -12,6 +12,8 @@ from holdoff import CircuitBreaker, ConcurrencyLimit, RetryBudget, TokenBucket
 from tests.isolation import isolated
 from tests.support import policy
 
+pytestmark = pytest.mark.slow
+
 
 def interrupt_often(call):
     """After each interrupt it calls once more, which hangs if the one slot or a lock is still held."""

@@ -67,6 +67,7 @@ async def nothing():
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", [0, 0.0002], ids=["idle loop", "busy loop"])
 @pytest.mark.parametrize("stagger", [0, 0.003 / 20], ids=["in step", "staggered"])
 @pytest.mark.parametrize("through", ["the bucket", "a call"])

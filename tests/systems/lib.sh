@@ -2,18 +2,21 @@
 PYTHON=${PYTHON:-python3}
 
 # python_env NAME REQUIREMENT...: a virtual environment in .systems/NAME, with pytest and the requirements.
+# They have the versions in .ci/pins.txt, unless LATEST is set or they name their own.
 python_env() {
   local dir=.systems/$1 && shift
-  local wanted && wanted="$* $(cksum <pyproject.toml)"
+  [[ ${LATEST:-} || $* == *==* ]] || set -- "$@" -c .ci/pins.txt
+  local wanted && wanted="$* $(cat pyproject.toml .ci/pins.txt | cksum)"
   [ "$(cat "$dir/installed" 2>/dev/null)" != "$wanted" ] || return 0
-  "$PYTHON" -m venv "$dir"
+  "$PYTHON" -m venv --clear "$dir"
   "$dir/bin/python" -m pip install -qq pytest pytest-timeout hypothesis "$@"
   echo "$wanted" >"$dir/installed"
 }
 
-# conda_env NAME PACKAGE...: programs from conda-forge in .systems/NAME/bin.
+# conda_env NAME PACKAGE...: programs from conda-forge in .systems/NAME/bin. LATEST drops each `=VERSION`.
 conda_env() {
   local dir=$PWD/.systems/$1 && shift
+  [ -z "${LATEST:-}" ] || set -- "${@%%=*}"
   [ "$(cat "$dir/installed" 2>/dev/null)" != "$*" ] || return 0
   local conda && conda=$(command -v micromamba || command -v mamba || command -v conda) || {
     echo "These tests need $* from conda-forge. Install micromamba, mamba or conda." >&2

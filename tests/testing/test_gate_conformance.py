@@ -17,6 +17,8 @@ from holdoff import Gate, Permit, Refusal, Wait
 from holdoff.testing import check_gate
 from tests.contract.gates import Fuse, Turnstile
 
+pytestmark = pytest.mark.slow
+
 BUILT_IN = [
     (lambda: holdoff.TokenBucket("10/s"), {"burst": 4}),
     (lambda: holdoff.TokenBucket("1/h", burst=30), {"burst": 2}),

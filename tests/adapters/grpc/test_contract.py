@@ -5,7 +5,7 @@ import pytest
 from tests.contract.cases import cases
 from tests.contract.grpc_channels import GRPC, Grpc
 
-pytestmark = pytest.mark.timeout(20)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(20)]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -31,6 +31,7 @@ assert {{sys.modules.get("httpx"), sys.modules.get("httpx2")}} - {{None}} == {{l
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "prepare"),
     [

@@ -13,6 +13,8 @@ from holdoff.analysis.check import longest, packing
 from tests.analysis.check.brute_force import Histories, random_policy
 from tests.analysis.check.replaying import replay
 
+pytestmark = pytest.mark.slow
+
 BATCHES = range(30 if os.environ.get("CI") else 3)
 
 

@@ -19,6 +19,8 @@ from holdoff.analysis.simulate.plot import draw
 from holdoff.cli import main
 from tests.support import ROOT, policy
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def simulate(capsys, tmp_path, monkeypatch):

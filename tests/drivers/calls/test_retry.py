@@ -448,6 +448,7 @@ def test_forgetting_the_with_block_is_an_error_and_holds_no_slot():
             list(attempts(under))
 
 
+@pytest.mark.slow
 def test_mypy_sees_a_decorated_functions_real_types(tmp_path):
     (tmp_path / "user.py").write_text("""
 from collections.abc import AsyncIterator

@@ -300,6 +300,7 @@ async def test_misuse_is_refused(clock):
             queue.add(1, after=float("nan"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 @virtual
 async def test_random_cancellation_and_shutdown_end_every_item_exactly_once(clock, seed, caplog):

@@ -11,6 +11,8 @@ import pytest
 from holdoff import Backoff, Classify, ConsecutiveLimit, Failure, Policy, Reconciler, TotalLimit
 from holdoff.testing import MemoryLauncher, MemoryStore
 
+pytestmark = pytest.mark.slow
+
 KINDS = {"signal:KILL": "system", "signal:TERM": "preempted"}
 POLICY = Policy(
     Classify(system="signal:KILL", preempted="signal:TERM"),

@@ -5,8 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from holdoff.adapters.sqlite import SqliteStore
 from tests.processes import lines_of
+
+pytestmark = pytest.mark.slow
 
 
 def test_counts_are_exact_through_sigkill_of_two_replicas(tmp_path):
