@@ -7,6 +7,7 @@ from benchmarks import (
     calls,
     failures,
     grpc_channel,
+    hedging,
     http_transport,
     importing,
     masking,
@@ -41,6 +42,8 @@ def groups(short):
         "waiting": (pools.measure_waiting, few, many),
         "import": (importing.measure, rounds),
         "reconcile": (reconciling.measure,),
+        "hedge": (hedging.measure, short),
+        "hedge-grpc": (hedging.measure_grpc, short),
         "telemetry": (telemetry.measure_calls, rounds),
     }
 

@@ -190,6 +190,14 @@ def test_the_first_file_with_plug_in_gates_loads_to_the_same_objects(monkeypatch
         assert comparable(config.policy(name)) == comparable(Policy(UNAVAILABLE, TotalLimit(1), *gates, name=name))
 
 
+def test_the_first_file_with_hedges_loads_to_the_same_objects():
+    shared = holdoff.Hedge(1, ratio=0.1, burst=5, copies=2, on_failure="grpc", optional=True, name="reads")
+    meant = {"learned": [holdoff.Hedge(None, 0.05, 10, 1, "wait")], "fixed": [holdoff.Hedge(0.05)], "shared": [shared]}
+    config = holdoff.load(SAMPLES / "policy-hedge-v1.toml", env={})
+    for name, gates in (meant | {"off": []}).items():
+        assert comparable(config.policy(name)) == comparable(Policy(UNAVAILABLE, TotalLimit(1), *gates, name=name))
+
+
 def test_every_key_of_the_format_is_in_a_sample():
     def keys(table):
         return set(table).union(*(keys(value) for value in table.values() if isinstance(value, dict)))

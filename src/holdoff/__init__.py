@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from holdoff.gates.budget import GrpcBudget as GrpcBudget
     from holdoff.gates.budget import RetryBudget as RetryBudget
     from holdoff.gates.concurrency import ConcurrencyLimit as ConcurrencyLimit
+    from holdoff.gates.hedge import Hedge as Hedge
     from holdoff.gates.protocol import Gate as Gate
     from holdoff.gates.protocol import Outcome as Outcome
     from holdoff.gates.protocol import Permit as Permit
@@ -107,6 +108,7 @@ _MODULES = {
     "gates.bucket": "TokenBucket",
     "gates.budget": "GrpcBudget RetryBudget",
     "gates.concurrency": "ConcurrencyLimit",
+    "gates.hedge": "Hedge",
     "gates.protocol": "Gate Outcome Permit Refusal Request Wait",
     "gates.shared.bucket": "SharedTokenBucket",
     "gates.shared.budgets": "SharedGrpcBudget SharedRetryBudget",

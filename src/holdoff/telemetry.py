@@ -68,6 +68,9 @@ class _Instruments:
         self.retries = meter.create_counter("holdoff.retries", "{retry}", "Retries decided.")
         self.give_ups = meter.create_counter("holdoff.give_ups", "{give_up}", "Work given up on.")
         self.refusals = meter.create_counter("holdoff.gate.refusals", "{refusal}", "Attempts that a gate held back.")
+        self.hedges = meter.create_counter(
+            "holdoff.hedges", "{copy}", "Copies of slow attempts: sent, won or held_back."
+        )
         self.changes = meter.create_counter("holdoff.breaker.changes", "{change}", "Times a breaker opened or closed.")
         self.server_changes = meter.create_counter(
             "holdoff.server.changes", "{change}", "Times a shared gate lost or found its server."
@@ -137,6 +140,18 @@ def held_back(policy: str, gate: GateBase, request: object) -> None:
 def waited(policy: str, gate: GateBase, seconds: float) -> None:
     if gate.role == "limiter":
         _instruments().limiter_wait.record(seconds, {"holdoff.policy": policy})
+
+
+def hedged(policy: str, event: str, gate: str | None = None) -> None:
+    instruments = _instruments()
+    attributes = {"holdoff.policy": policy, "holdoff.state": event} | ({"holdoff.gate": gate} if gate else {})
+    instruments.hedges.add(1, attributes)
+    instruments.current_span().add_event("holdoff.hedge", attributes)
+
+
+def not_hedged(policy: str, driver: str) -> None:
+    message = "policy %s has a hedge, but %s cannot hedge, and sends each attempt once"
+    logger.warning(message, policy, driver, extra={"holdoff.policy": policy})
 
 
 def gate_changed(gate: GateBase, state: str) -> None:

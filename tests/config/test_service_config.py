@@ -80,13 +80,15 @@ def test_every_published_config_loads_and_says_what_its_file_says(shared):
         written = json.loads(file.read_text())
         entries = document.get("serviceconfig", document)["methodconfig"]
         for entry, spelt in zip(entries, written.get("serviceConfig", written)["methodConfig"], strict=True):
-            retry = entry.get("retrypolicy", {})
+            retry, hedging = entry.get("retrypolicy", {}), entry.get("hedgingpolicy", {})
             for name in spelt["name"]:
                 policy = config.for_method(f"/{name['service'] or 'any.Service'}/{name.get('method') or 'Any'}")
                 limits = {rule.name: rule for rule in policy.rules}
                 retried = {code.upper() for code in retry.get("retryablestatuscodes", ())}
                 kinds = {code.name: policy.classify.kind(Failure(f"grpc:{code.name}")) for code in StatusCode}
-                assert {code for code, kind in kinds.items() if kind != "fatal"} == retried, (file, name)
+                non_fatal = retried.union(map(str.upper, hedging.get("nonfatalstatuscodes", ())))
+                assert {code for code, kind in kinds.items() if kind != "fatal"} == non_fatal, (file, name)
+                assert getattr(policy.gates.get("hedge"), "copies", 0) == hedging.get("maxattempts", 1) - 1
                 assert limits["total"].retries == (min(retry.get("maxattempts", 5), 5) - 1 if retried else 0)
                 assert getattr(limits.get("deadline"), "after", 0) == float(entry.get("timeout", "0s")[:-1])
 
@@ -273,7 +275,9 @@ def test_the_command_line_reads_a_service_config(load, path, capsys):
         (retrying(maxAttempt=2), "did you mean 'maxAttempts'", [0.1, 0.2, 0.4]),
         (retrying() | {"loadBalancingPolicy": "round_robin"}, "give it to gRPC itself", [0.1, 0.2, 0.4]),
         ({"methodConfig": [method(waitForReady=True)]}, "waitForReady: is not applied", []),
-        ({"methodConfig": [method(hedgingPolicy={"maxAttempts": 3})]}, "hedgingPolicy: is not applied", []),
+        ({"methodConfig": [method(hedgingPolicy={})]}, "needs maxAttempts; so the hedgingPolicy is not applied", []),
+        ({"methodConfig": [method(hedgingPolicy={"maxAttempts": 2, "hedgingDelay": 1})]}, "is not applied", []),
+        ({"methodConfig": [method(hedgingPolicy={"maxAttempts": 9})]}, "maxAttempts: is above the most", []),
         ({"methodConfig": [method(), method(retryPolicy=RETRY)]}, "named again; the first one counts", []),
         ({"methodConfig": [method(), {"retryPolicy": RETRY}]}, "applies to no method", []),
         ({"clientLanguage": ["go"], "serviceConfig": retrying()}, "clientLanguage: is not applied", [0.1, 0.2, 0.4]),

@@ -8,7 +8,7 @@ import pytest
 
 from holdoff.testing import VirtualClock
 from tests.contract import differences
-from tests.contract.gates import GATES, WaitingPlugIn
+from tests.contract.gates import GATES, Hedge, WaitingPlugIn
 from tests.contract.rig import Rig, TooLate
 from tests.contract.situations import SITUATIONS, Situation
 from tests.support import LOOP
@@ -64,6 +64,10 @@ class Case:
         if self.hooks and not driver.can & {"on_retry", "on_give_up"}:
             return False
         if "loop" not in driver.can and any(gate.one_loop for gate in gates):
+            return False
+        if gates[:1] == (Hedge,) and (driver.name not in differences.HEDGE or self.hooks or situation.shuts == "retry"):
+            return False  # the last two happen between races, and would tell nothing new
+        if self.gate and not self.gate.shuts:
             return False
         if situation.fails and not all(gate.bears_failures for gate in gates):
             return False

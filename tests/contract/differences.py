@@ -20,6 +20,9 @@ FINISH_A_CANCELLED_ATTEMPT = {"flyte"}
 # It might be sync, so it can neither wait on the loop nor go ahead. tests/drivers/calls tests the refusal.
 CANNOT_FIRST_WAIT_FOR_A_PLUG_IN = {"retry_lambda"}
 
+# They can run two sends at once. tests/drivers/test_hedging.py has the others' refusal.
+HEDGE = {"retry_async", "queue", "queue_block", "httpx_async", "grpc_aio", "grpc_blocking", "grpc_future"}
+
 # What the caller catches after a failure, after a fatal one, and when a breaker or the deadline let nothing be sent.
 # A client raises what its own callers already catch.
 ERRORS = {

@@ -29,6 +29,7 @@ class Gate:
     bears_failures = True  # a few failed attempts do not shut it
     widens = False  # `widen` and a reload let a waiter through
     admits = None  # attempts at once, if it makes the rest wait
+    shuts = True  # a situation can make it hold an attempt back
     one_loop = False  # it works only on the test's own event loop
     real_time = False  # a server keeps its time, so the virtual clock will not do
     threads = ()  # parts of the names of threads that it may leave running
@@ -396,6 +397,24 @@ class RefusingPlugIn(PlugIn):
         assert self.shut_at is not None or self.send(KeyError), "the work blew the fuse"
 
 
+class Hedge(Gate):
+    """Every attempt is a race, in which no copy is due until a situation calls `send_copies`."""
+
+    role, shuts = "hedge", False
+
+    def make(self):
+        return holdoff.Hedge(NEVER)
+
+    def toml(self):
+        return f"{{ after = {NEVER} }}"
+
+    def send_copies(self):
+        self.it.after = self.rig.soon
+
+    async def assert_free(self):
+        """It holds nothing. The gates behind it show whether each send's permits came back."""
+
+
 ALONE = [Bucket, Aiolimiter, Budget, GrpcBudget, Breaker, HalfOpenBreaker, Slots, GroupSlots]
 ALONE += [WaitingPlugIn, RefusingPlugIn]
 
@@ -404,5 +423,6 @@ GATES = {
     "no_gate": (),
     **{gate.__name__: (gate,) for gate in ALONE},
     "all": (Slots, Breaker, Budget, Bucket),
+    "hedged": (Hedge, Slots, Bucket),
     "all_half_open": (GroupSlots, HalfOpenBreaker, GrpcBudget, Bucket),
 }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tests.contract.differences import FINISH_A_CANCELLED_ATTEMPT
 from tests.contract.drivers import CANCELLED, SUCCEEDED
-from tests.contract.gates import NEVER
+from tests.contract.gates import NEVER, Hedge
 from tests.contract.service import FAIL, FATAL, HANG, OK, PROGRESS
 
 SITUATIONS = {}
@@ -122,7 +122,7 @@ async def first_attempt_needs_no_budget(rig):
     fails=True,  # those of other calls
     shuts="first",
     watches=True,
-    when=lambda case: not (case.alone or case.gate.refuses or case.waits_when_refused),
+    when=lambda case: not (case.alone or is_hedged(case) or case.gate.refuses or case.waits_when_refused),
 )
 async def breaker_opens_during_a_wait(rig):
     await rig.set_up(OK, shut_for=rig.soon)
@@ -378,3 +378,38 @@ async def cancel_after_turns(rig):
         assert ended == CANCELLED
     await rig.stays_ended()
     return False
+
+
+# Hedging
+
+
+def is_hedged(case):
+    return case.gates[:1] == (Hedge,)
+
+
+async def start_two_sends(rig, *script):
+    await rig.set_up(HANG, *script)
+    rig.gates[0].send_copies()
+    rig.start()
+    await rig.until(lambda: rig.sent >= 2, "the copy is sent")
+
+
+@situation(when=is_hedged, watches=True)
+async def a_copy_answers_for_a_send_that_hangs(rig):
+    await start_two_sends(rig, OK)
+    await rig.expect(SUCCEEDED, sent=2)
+
+
+@situation(when=is_hedged, watches=True, fails=True)
+async def a_copy_fails_and_the_first_send_answers(rig):
+    await start_two_sends(rig, FAIL)
+    await rig.settle()
+    rig.answer(OK)
+    await rig.expect(SUCCEEDED, sent=2)
+
+
+@situation("cancel", when=is_hedged, watches=True, cancels=True)
+async def cancel_with_two_sends_in_flight(rig):
+    await start_two_sends(rig)
+    rig.cancel()
+    await rig.expect(CANCELLED, sent=2)

@@ -20,7 +20,7 @@ from holdoff.core.masking import described
 from holdoff.core.outcome import why
 from holdoff.core.policy import Policy, PolicySource, with_gates
 from holdoff.drivers import hosts
-from holdoff.drivers.arguments import source_of
+from holdoff.drivers.arguments import refuse_hedge, source_of
 from holdoff.drivers.queue.queue import RetryQueue
 from holdoff.engine.execution import Execution, Step
 from holdoff.gates import waiting
@@ -64,6 +64,7 @@ def install(policy: PolicySource | None = None) -> None:
     On an SDK whose internals it does not recognise, it raises `RuntimeError` and changes nothing.
     """
     source = load().policy("flyte-sdk") if policy is None else source_of(policy)
+    refuse_hedge(source, "the Flyte adapter")
     controller_class = _recognise()
     if os.environ.get("_F_USE_RUST_CONTROLLER", "").lower() in ("1", "true", "yes"):
         telemetry.logger.warning("_F_USE_RUST_CONTROLLER is set, and Flyte's Rust controller does not use the policy")
@@ -166,7 +167,8 @@ class _Enqueuer:
     async def take(self, controller: Any, action: Any) -> None:
         if controller not in self._queues:
             own = vars(controller)["_rate_limiter"]
-            policy = _Share(self._source, lambda place: place != "concurrency", limiter=own)  # `_Children` has that
+            # `_Children` has the concurrency limit, and a launch is never made twice at once.
+            policy = _Share(self._source, lambda place: place not in ("concurrency", "hedge"), limiter=own)
             self._queues[controller] = await RetryQueue(policy, _launch, controller._workers).__aenter__()
         task = asyncio.create_task(self._see_through(controller, action))
         self._tasks.add(task)

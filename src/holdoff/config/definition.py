@@ -223,6 +223,8 @@ def _is_name(key: str, entry: Entry) -> bool:
     """Whether a gate's value names a shared one, as `"api"` does and `"100/s"` does not."""
     if entry.is_table or entry.is_unlimited or not isinstance(entry.value, str):
         return False
+    if key == "hedge":
+        return is_word(entry.value) and values.fold(entry.value) != "learned"
     if key not in ROLES:
         return is_word(entry.value)
     try:

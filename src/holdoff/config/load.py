@@ -59,6 +59,7 @@ class LivePolicy:
     """Stands in for a policy in any driver. `current` changes when the file is reloaded."""
 
     current: Policy
+    unhedged_by: set[str] = attrs.field(factory=set, init=False, repr=False)  # drivers that follow it, and cannot hedge
 
 
 class Config:
@@ -151,6 +152,9 @@ class Config:
         for name, live in self._live.items():
             before = live.current
             live.current = self._policies[name] = self._with_gates_in_use(name)
+            if "hedge" in live.current.gates and "hedge" not in before.gates:
+                for driver in sorted(live.unhedged_by):
+                    telemetry.not_hedged(before.name, driver)
             for gate in in_order(before):
                 gate.wake_all()  # it may be gone, or their deadline nearer
         telemetry.logger.info("reloaded %s", printable(self._path))

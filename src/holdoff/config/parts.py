@@ -16,6 +16,7 @@ from holdoff.gates.breaker import CircuitBreaker
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.budget import GrpcBudget, RetryBudget
 from holdoff.gates.concurrency import ConcurrencyLimit
+from holdoff.gates.hedge import Hedge
 from holdoff.gates.protocol import Gate
 from holdoff.gates.shared.bucket import SharedTokenBucket
 from holdoff.gates.shared.budgets import SharedGrpcBudget, SharedRetryBudget
@@ -31,6 +32,7 @@ GATES: dict[str, tuple[type[Any], ...]] = {
     "budget": (RetryBudget, GrpcBudget, SharedRetryBudget, SharedGrpcBudget),
     "breaker": (CircuitBreaker,),
     "concurrency": (ConcurrencyLimit,),
+    "hedge": (Hedge,),
 }
 
 
@@ -134,9 +136,16 @@ def build_gate(key: str, layers: list[Entry], *, name: str = "", policy: str = "
         with layers[0].blamed():
             name = values.name(key)
     given = _settings(layers, sort.settings, extra=sort.other_keys)
+    if sort.name == "hedge":  # `true` turns it on, so `false` must turn it off
+        given = [(key, _false_as_unlimited(entry) if key == "after" else entry) for key, entry in given]
     if sort.name in GATES:
         return _built_in_gate(sort.role, name, given, layers[-1], policy)
     return _build(sort.classes[0], name, given, layers[-1])
+
+
+def _false_as_unlimited(entry: Entry) -> Entry:
+    is_false = str(entry.value).strip().lower() in ("false", "no", "off")
+    return attrs.evolve(entry, value="unlimited") if is_false else entry
 
 
 def _built_in_gate(role: str, name: str, given: list[tuple[str, Entry]], table: Entry, policy: str) -> Part:

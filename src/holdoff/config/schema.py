@@ -20,7 +20,7 @@ from holdoff.config.sources import shipped_names
 from holdoff.core import backoff, codes, policy, rule, values
 from holdoff.core.classify import ENDING, RETRIED
 from holdoff.core.gate import ROLES
-from holdoff.gates import breaker, budget, limiter
+from holdoff.gates import breaker, budget, hedge, limiter
 from holdoff.gates.shared import address, gate
 from holdoff.gates.shared.bucket import fallback_rate
 from holdoff.gates.shared.budgets import fallback_floor
@@ -264,6 +264,14 @@ _BY_PARSER: dict[Any, Schema] = {
     schedule.durations: _list_of(_ref("duration"), at_least=1),
     breaker.failure_share: _number(rf"{_NUMBER}\s*%", "50%", exclusiveMinimum=0, maximum=1),
     budget.thousandths: _number(minimum=0.001, maximum=1000),
+    hedge.hedge_delay: _any_of(
+        {"type": "boolean"},
+        {"allOf": [_ref("duration")], "not": _text("[01]")},
+        _text(_any_case(["true|yes|on|learned|false|no|off"])),
+    ),
+    hedge.load_share: _any_of(_number(rf"{_NUMBER}\s*%", "5%", exclusiveMinimum=0, maximum=1), {"const": "unlimited"}),
+    hedge.copy_count: _number(whole=True, minimum=1, maximum=hedge.MOST_COPIES),
+    hedge.on_failure_name: {"enum": list(hedge.ON_FAILURE)},
     address.address: _text(f"{address.SCHEMES}.+", "redis://127.0.0.1:6379"),
     annotations.integer: _any_of({"type": "integer"}, _text(rf"[+-]?{_NUMBER}")),
     annotations.real: _any_of({"type": "number"}, _text(rf"[+-]?{_NUMBER}|{_DURATION}")),

@@ -20,6 +20,7 @@ DEFAULT = "default"
 MAX_ATTEMPTS = 5  # gRPC's own ceiling
 _BUDGET = "retry-throttling"
 _RETRY_KEYS = ("maxAttempts", "initialBackoff", "maxBackoff", "backoffMultiplier", "retryableStatusCodes")
+_HEDGING_KEYS = ("maxAttempts", "hedgingDelay", "nonFatalStatusCodes")
 # Keys that only gRPC itself can act on.
 _CHANNEL_KEYS = ("loadBalancingPolicy", "loadBalancingConfig", "healthCheckConfig")
 _CALL_KEYS = ("waitForReady", "maxRequestMessageBytes", "maxResponseMessageBytes")
@@ -89,7 +90,10 @@ def _policy(method_config: Entry, settings: dict[str, Entry]) -> dict[str, Any]:
     if hedging := settings.get("hedgingPolicy"):
         if "retryPolicy" in settings:
             method_config.refuse("has both a retryPolicy and a hedgingPolicy; gRPC allows only one")
-        _warn(hedging, "is not applied, since holdoff never runs two attempts at once; each call is sent once")
+        try:
+            policy |= _hedges(hedging)
+        except ConfigError as error:  # earlier releases loaded any hedgingPolicy, so a bad one must not stop a program
+            warnings.warn(f"{error}; so the hedgingPolicy is not applied, and each call is sent once", stacklevel=2)
     if retry := settings.get("retryPolicy"):
         policy |= _retries(retry)
     if (timeout := settings.get("timeout")) and (seconds := timeout.parse(_duration)):  # to gRPC, 0s is none
@@ -114,6 +118,18 @@ def _retries(retry: Entry) -> dict[str, Any]:
         "max_hint": "unlimited",
         "classify": {"transient": retried},
     }
+
+
+def _hedges(hedging: Entry) -> dict[str, Any]:
+    fields = _fields(hedging, _HEDGING_KEYS)
+    non_fatal = [code.parse(_status) for code in _items(fields.get("nonFatalStatusCodes"))]
+    delay = fields["hedgingDelay"].parse(_duration) if "hedgingDelay" in fields else 0.0
+    _required(hedging, fields, "maxAttempts")  # no guess here, since each one more is load
+    if not (copies := _attempts(hedging, fields["maxAttempts"]) - 1):
+        return {}
+    # It is optional, since the config's author does not choose the driver.
+    hedge = {"after": delay, "copies": copies, "ratio": "unlimited", "on_failure": "grpc", "optional": True}
+    return {"hedge": hedge, "max_hint": "unlimited", "classify": {"transient": non_fatal}}
 
 
 def _attempts(retry: Entry, given: Entry | None) -> int:

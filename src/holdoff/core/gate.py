@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 # The roles that have a key of their own in a policy's table. A gate may also have a role that is not here.
-ROLES = ("limiter", "budget", "breaker", "concurrency")
+ROLES = ("limiter", "budget", "breaker", "concurrency", "hedge")
 
 
 class GateBase:

@@ -1,8 +1,10 @@
 """Checks on the policies and hooks that callers give to a driver."""
 
+import functools
 from collections.abc import Awaitable
 from typing import Any
 
+from holdoff import telemetry
 from holdoff.core.gate import GateBase
 from holdoff.core.policy import Policy, PolicySource
 
@@ -18,6 +20,24 @@ def refuse_async_limiter(policy: Policy) -> None:
     if (limiter := policy.gates.get("limiter")) is not None and not isinstance(limiter, GateBase):
         cure = 'make the function `async def`, or use a TokenBucket (backend = "holdoff")'
         raise TypeError(f"policy {policy.name}: an AsyncLimiter works only in async code; {cure}")
+
+
+def refuse_hedge(source: PolicySource, driver: str, cure: str = "") -> None:
+    """For a driver that cannot hedge, as it is built. A reload must not stop running work, so that only warns."""
+    policy = source.current
+    if (hedge := policy.gates.get("hedge")) is not None:
+        if not getattr(hedge, "optional", False):
+            advice = f"{cure}leave the hedge out, or make it optional"
+            raise TypeError(f"policy {policy.name} has a hedge, but {driver} cannot hedge; {advice}")
+        warn_of_hedge(policy.name, driver)
+    if source is not policy:
+        getattr(source, "unhedged_by", set[str]()).add(driver)
+
+
+@functools.lru_cache(maxsize=1024)
+def warn_of_hedge(policy: str, driver: str) -> None:
+    """Once, since some drivers are built for each call."""
+    telemetry.not_hedged(policy, driver)
 
 
 async def settle(result: object) -> None:

@@ -9,7 +9,7 @@ from holdoff.core.decision import DONE, Decision
 from holdoff.core.gate import label
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers import hosts
-from holdoff.drivers.arguments import refuse_async_limiter, source_of
+from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
 from holdoff.engine.admission import SUCCESS, Admission
 from holdoff.gates import waiting
 from holdoff.gates.protocol import SHORTEST_WAIT, Refusal, Wait
@@ -31,6 +31,7 @@ class Gatekeeper:
         on_wake: Callable[[Hashable], object] | None = None,
     ) -> None:
         self._source, self._on_wake = source_of(policy), on_wake
+        refuse_hedge(self._source, "a reconciler or Gatekeeper")
         self._poll: float = values.named("poll", values.positive_duration)(poll)
         self._admissions: dict[Hashable, Admission] = {}  # of keys that wait at a gate, or have an attempt running
         weakref.finalize(self, _cancel_all, self._admissions).atexit = False

@@ -1,5 +1,6 @@
 """Handing exceptions on, so that callers see what really happened."""
 
+import contextlib
 import sys
 from typing import NoReturn
 
@@ -44,3 +45,9 @@ def drop_frames(error: BaseException) -> None:
             BaseException.with_traceback(link, None)
             leaves = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
             unseen += [link.__cause__, link.__context__, *leaves]
+
+
+def shield_from_anyio() -> contextlib.AbstractContextManager[object]:
+    """A cancel scope of anyio's repeats its cancel on every turn of the loop, which would make a wait spin."""
+    anyio = sys.modules.get("anyio")
+    return anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext()

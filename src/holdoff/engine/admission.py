@@ -197,7 +197,7 @@ class Admission(Request):
         assert gate is not None
         in_line, pending = (answer.in_line, answer.pending) if isinstance(answer, Wait) else (False, False)
         _, since = self._places.get(id(gate), (gate, inf))
-        if since == inf and not pending:
+        if since == inf and not (pending or self.is_copy):
             self.lock.defer(self._host.report.held_back, self.policy.name, gate, self)
             since = now
         self._places[id(gate)], watchers_of(gate)[self] = (gate, since), None

@@ -42,6 +42,7 @@ class Request:
     patient: bool = False  # if it is refused it will ask again, where a call would give up
     queues: bool = True  # it takes a place in a line. Otherwise it polls, and may never come back.
     running: bool = False  # it has begun already, so a gate can count it but not stop it
+    is_copy: bool = False  # it is a hedge's copy of a running attempt, which never waits for its turn
     started_at: float = math.nan  # when it passed the last gate, so that `now - started_at` is its latency
 
     # For drivers. `woken` covers a wake that comes before there is a `waker`.
@@ -49,6 +50,7 @@ class Request:
     waker: Callable[[], object] | None = None
     noted_until = -math.inf  # the end of the last wait that the clock was told of
     lock: locks.Lock
+    hedge: Any = None  # the `Hedge` that it has passed
 
     def wake(self) -> bool:
         """Have a request that is `in_line` ask again now. Safe from any thread. False if its event loop has closed."""

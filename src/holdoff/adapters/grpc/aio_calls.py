@@ -9,6 +9,7 @@ from typing import Any, Self
 import grpc
 
 from holdoff import telemetry
+from holdoff.adapters.grpc.aio_race import race
 from holdoff.adapters.grpc.rpc import CANCELLED_DETAILS, EMPTY_HEADERS_SECONDS, Rpc
 from holdoff.core.masking import described
 
@@ -51,6 +52,8 @@ class Call(grpc.aio.Call):
                 begun = None
             while begun is not None or await rpc.run.begin_async():
                 try:
+                    if rpc.hedges and rpc.starts_race():
+                        begun = await race(rpc, self._invoke)
                     self._attempt, begun = begun or rpc.send(self._invoke), None
                     value = await self._follow(self._attempt)
                 except Exception as error:
@@ -160,7 +163,7 @@ class UnaryCall(Call, grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
 
     def _begin(self) -> None:
         try:
-            if not self._rpc.run.starts_at_once():
+            if self._rpc.hedges or not self._rpc.run.starts_at_once():
                 return self._spawn()
         except BaseException:
             self._rpc.close()
@@ -250,7 +253,7 @@ class StreamCall(Call, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
 
     async def _follow(self, attempt: Any) -> None:
         try:
-            async with asyncio.timeout(self._rpc.run.policy.progress_timeout) as patience:
+            async with asyncio.timeout(self._rpc.patience()) as patience:
                 await self._read_first(attempt)
         except Exception:
             attempt.cancel()

@@ -12,6 +12,7 @@ from holdoff import clock, marks
 from holdoff.core.failure import FailureError
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.calls.run import Options, Run
+from holdoff.engine.race import is_hedged
 from holdoff.engine.timeouts import Timeout, next_timeout
 
 MakeError = Callable[[grpc.StatusCode, str], Exception]
@@ -21,9 +22,9 @@ CANCELLED_DETAILS = "Locally cancelled by application!"  # grpcio's own words
 # no status has followed for this long.
 EMPTY_HEADERS_SECONDS = 0.25
 
-_PREVIOUS_ATTEMPTS = "grpc-previous-rpc-attempts"
+PREVIOUS_ATTEMPTS = "grpc-previous-rpc-attempts"
 _LONGEST_TIMEOUT = 1e9  # gRPC's clock overflows, and then fails the call at once
-_ALREADY_PASSED = -1.0  # gRPC rounds 0 up, and sends the request
+ALREADY_PASSED = -1.0  # gRPC rounds 0 up, and sends the request
 
 
 class Rpc:
@@ -33,18 +34,25 @@ class Rpc:
     _deadline: float | None = None
     _expiry: Timeout | None = None  # the policy's time-out, if that is this attempt's deadline
     _sent_at = 0.0
+    raced_since: float | None = None  # when the attempt began, if it is hedged
 
     def __init__(
         self, source: PolicySource, hooks: Options, method: str, request: Any, arguments: dict[str, Any], streams: bool
     ) -> None:
         self.run = run = Run(source, hooks, method, method)
-        self._request, self._arguments, self._streams = request, arguments, streams
+        self._request, self._arguments, self.streams = request, arguments, streams
         self._metadata = tuple(arguments.pop("metadata", None) or ())
+        self.hedges = "hedge" in run.policy.gates
         if streams:
             run.veto = lambda _: "committed" if self.committed else None
         if (timeout := arguments.pop("timeout", None)) is not None:
             run.limit_to(timeout, now := clock.current.now())
             self._deadline = now + timeout
+
+    def starts_race(self) -> bool:
+        """Whether the attempt that has just begun is hedged."""
+        self.raced_since = time.monotonic() if is_hedged(self.run) else None
+        return self.raced_since is not None
 
     def keep_request(self) -> None:
         """Copy the request, for a call that returns before it ends, whose caller may go on to change it."""
@@ -61,21 +69,31 @@ class Rpc:
         run, metadata = self.run, self._metadata
         timeout, self._expiry = run.timeout, None
         if run.policy.attempt_timeout or run.policy.progress_timeout:
-            own = next_timeout(run.policy, progressed=self._streams)  # a stream's reader watches for its progress
+            own = next_timeout(run.policy, progressed=self.streams)  # a stream's reader watches for its progress
             if own.seconds <= (own.seconds if timeout is None else timeout) < math.inf:
                 timeout, self._expiry, self._sent_at = own.seconds, own, time.monotonic()
         if run.number > 1:
-            metadata += ((_PREVIOUS_ATTEMPTS, str(run.number - 1)),)
+            metadata += ((PREVIOUS_ATTEMPTS, str(run.number - 1)),)
         if timeout is not None:
-            timeout = min(timeout, _LONGEST_TIMEOUT) or _ALREADY_PASSED
+            timeout = min(timeout, _LONGEST_TIMEOUT) or ALREADY_PASSED
         return invoke(self._request, timeout=timeout, metadata=metadata or None, **self._arguments)
 
     def raised(self, error: Exception) -> None:
+        self.run.raised(self.explained(error))
+
+    def explained(self, error: Exception) -> Exception:
+        """The error, or the policy's time-out if that is its cause."""
         expiry, took = self._expiry, time.monotonic() - self._sent_at
         # Any sooner, and it is the server's own answer.
         if expiry and took > 0.9 * expiry.seconds and status_of(error) is grpc.StatusCode.DEADLINE_EXCEEDED:
-            error = expiry.error(error)
-        self.run.raised(error)
+            return expiry.error(error)
+        return error
+
+    def patience(self) -> float | None:
+        """What is left of `progress_timeout` for a stream's first message."""
+        if (seconds := self.run.policy.progress_timeout) is None or self.raced_since is None:
+            return seconds
+        return max(0.0, seconds - (time.monotonic() - self.raced_since))
 
     def stalled(self) -> Exception:
         """The error of a stream that gave no message within `progress_timeout`."""

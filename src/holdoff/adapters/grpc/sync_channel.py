@@ -11,6 +11,7 @@ from holdoff.adapters.grpc.channel import Method, Retries, Wrapper
 from holdoff.adapters.grpc.intercepted import open_stream, tap
 from holdoff.adapters.grpc.rpc import Rpc
 from holdoff.adapters.grpc.sync_calls import Call, StreamCall
+from holdoff.adapters.grpc.sync_race import race
 from holdoff.adapters.grpc.sync_worker import LocalError, StreamWorker, Worker
 from holdoff.gates.waiting import Stop
 
@@ -59,7 +60,10 @@ class _UnaryUnary(_Method, grpc.UnaryUnaryMultiCallable):  # type: ignore[type-a
             while rpc.run.begin():
                 closed.check()
                 try:
-                    response, call = rpc.send(self._inner.with_call) if with_call else (rpc.send(self._inner), None)
+                    if rpc.hedges and rpc.starts_race():
+                        response = (call := race(rpc, self._inner.future)).result()
+                    else:
+                        response, call = rpc.send(self._inner.with_call) if with_call else (rpc.send(self._inner), None)
                 except Exception as error:
                     if closed.is_set:
                         raise

@@ -13,6 +13,7 @@ import grpc
 
 from holdoff import telemetry
 from holdoff.adapters.grpc.rpc import CANCELLED_DETAILS, EMPTY_HEADERS_SECONDS, Rpc, status_of
+from holdoff.adapters.grpc.sync_race import race
 from holdoff.core.masking import described
 from holdoff.gates.waiting import Stop
 
@@ -99,6 +100,8 @@ class Worker:
             return self.last is None
 
     def _begin_first(self) -> None:
+        if self.rpc.hedges:  # a race blocks
+            return self._in_thread(self._begin)
         if self.rpc.run.starts_at_once():
             return self._send()
         return self._in_thread(self._begin) if self.rpc.run.decision is None else self._begin()
@@ -109,10 +112,11 @@ class Worker:
         self._send()
 
     def _send(self) -> None:
+        rpc = self.rpc
         if self._stop.is_set:
-            return self.rpc.close()
+            return rpc.close()
         try:
-            attempt = self.rpc.send(self._invoke)
+            attempt = race(rpc, self._invoke) if rpc.hedges and rpc.starts_race() else rpc.send(self._invoke)
         except Exception as error:
             return self._in_thread(self._failed, error)
         with self.changed:
@@ -227,7 +231,7 @@ class StreamWorker(Worker):
 
     def _read_first(self, attempt: Any) -> None:
         alarm = None
-        if patience := self.rpc.run.policy.progress_timeout:
+        if (patience := self.rpc.patience()) is not None:
             alarm = threading.Timer(min(patience, threading.TIMEOUT_MAX), attempt.cancel)
             alarm.start()
         try:

@@ -14,6 +14,12 @@ def can_be_sent_again(library: Any, body: Any) -> bool:
     return isinstance(body, library.ByteStream)
 
 
+def can_be_sent_twice_at_once(library: Any, body: Any) -> bool:
+    if hasattr(body, "boundary"):  # a file has only one position
+        return all(isinstance(getattr(field, "file", b""), bytes | str) for field in body.fields)
+    return isinstance(body, library.ByteStream)
+
+
 class KeptBody:
     """The body of a response, read ahead and still whole for a caller who ends up with it.
 

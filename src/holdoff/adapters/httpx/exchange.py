@@ -1,6 +1,7 @@
 """One request over all of its attempts. The sync and async transports share this; nothing here waits."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,9 +11,11 @@ from holdoff.adapters.httpx import bodies, signing
 from holdoff.adapters.httpx.libraries import library_of
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.calls.run import Hook, Options, Run
+from holdoff.drivers.calls.run import Hook, Options, Run, as_failure
 from holdoff.drivers.raising import raise_as_it_was
+from holdoff.engine.race import is_hedged
 from holdoff.engine.timeouts import AttemptTimeout, next_timeout
+from holdoff.readers.exceptions import read_for
 from holdoff.readers.http import read_response
 
 ReadResult = Callable[[Any], Failure | bool | None]
@@ -55,6 +58,29 @@ class Exchange:
             except self.library.RequestError as error:
                 error.request = self.request  # the client sets it too late for the hooks
                 raise
+
+    def is_hedged(self) -> bool:
+        """Whether the attempt that has just begun is a race."""
+        if self.sent or not (is_hedged(self.run) and self._is_idempotent()):
+            return False
+        return bodies.can_be_sent_twice_at_once(self.library, self.request.stream)
+
+    def for_one_send(self) -> "Exchange":
+        """A twin for one send of a race, with its own verdict, and its own request to change."""
+        twin = copy.copy(self)
+        twin.request = signing.copy_of(self.library, self.request)
+        twin.request.extensions = dict(self.request.extensions)
+        return twin
+
+    def failure_of(self, response: Any, error: BaseException | None) -> Failure | None:
+        if error is not None:
+            return read_for(error, self.run.policy, self.run.last_mark)
+        return as_failure(self._read(response))
+
+    def adopt(self, twin: "Exchange", response: Any) -> Any:
+        """Take the response of the send that decided."""
+        self._verdict, response.request = twin._verdict, self.request
+        return response
 
     def outcome_of_short_cut(self) -> Any:
         last, self.run.last_mark = self.sent.pop()
@@ -127,11 +153,14 @@ class Exchange:
         unsent = library.ConnectError, library.ConnectTimeout, library.PoolTimeout, library.ProxyError
         if isinstance(last.__cause__ if isinstance(last, AttemptTimeout) else last, unsent) and not self._was_answered:
             return None
-        is_safe = request.method in settings.methods or "Idempotency-Key" in request.headers
-        is_safe |= isinstance(last, library.Response) and last.status_code in settings.statuses
-        if not request.extensions.get("idempotent", is_safe):
+        if not self._is_idempotent(isinstance(last, library.Response) and last.status_code in settings.statuses):
             return "not_idempotent"
         return None if bodies.can_be_sent_again(library, request.stream) else "body_consumed"
+
+    def _is_idempotent(self, by_its_answer: bool = False) -> bool:
+        request = self.request
+        is_safe = request.method in self._settings.methods or "Idempotency-Key" in request.headers
+        return bool(request.extensions.get("idempotent", is_safe or by_its_answer))
 
     @contextlib.contextmanager
     def _time_limit(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ def send_signed(library: Any, auth: Any, request: Any, send: Callable[[Any], Any
     """One attempt. A flow may take several requests, to answer a challenge or to fetch a token."""
     if getattr(auth, "requires_request_body", False):
         request.read()
-    with contextlib.closing(auth.sync_auth_flow(_copy(library, request))) as flow:
+    with contextlib.closing(auth.sync_auth_flow(copy_of(library, request))) as flow:
         outgoing = next(flow)
         while True:
             response = send(outgoing)
@@ -54,7 +54,7 @@ def send_signed(library: Any, auth: Any, request: Any, send: Callable[[Any], Any
 async def send_signed_async(library: Any, auth: Any, request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
     if getattr(auth, "requires_request_body", False):
         await request.aread()
-    async with contextlib.aclosing(auth.async_auth_flow(_copy(library, request))) as flow:
+    async with contextlib.aclosing(auth.async_auth_flow(copy_of(library, request))) as flow:
         outgoing = await anext(flow)
         while True:
             response = await send(outgoing)
@@ -69,7 +69,7 @@ async def send_signed_async(library: Any, auth: Any, request: Any, send: Callabl
                 raise
 
 
-def _copy(library: Any, request: Any) -> Any:
+def copy_of(library: Any, request: Any) -> Any:
     """Signing changes a request, and one signature must not end up under the next."""
     copy = library.Request(request.method, request.url, headers=request.headers, stream=request.stream)
     copy.extensions = request.extensions  # whose time-outs are changed back once the response has begun

@@ -9,10 +9,12 @@ from holdoff import marks
 from holdoff.adapters.httpx import bodies, libraries, proxies, signing
 from holdoff.adapters.httpx.exchange import Exchange, ReadResult, Sent, Settings
 from holdoff.core import values
+from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, plan_of
-from holdoff.drivers.arguments import refuse_async_limiter, source_of
+from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
 from holdoff.drivers.calls.functions import call, call_async
 from holdoff.drivers.calls.run import Hook
+from holdoff.engine.race import Send
 
 if TYPE_CHECKING:
     import httpx
@@ -51,6 +53,7 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
         self._source, in_use = source_of(policy), libraries.imported()
         if self._BASE == "BaseTransport":
             refuse_async_limiter(policy.current)
+            refuse_hedge(policy, "a sync transport", "use AsyncRetryTransport, ")
         if transport is not None and not any(isinstance(transport, getattr(each, self._BASE)) for each in in_use):
             raise TypeError(f"{type(transport).__name__} is not {self._SORT} transport, such as httpx.{self._DEFAULT}")
         if inspect.iscoroutinefunction(read_result) or not (read_result is None or callable(read_result)):
@@ -179,22 +182,12 @@ class AsyncRetryTransport(_Retrying, _Async):
         return await self._retry(Exchange(self._settings, request, sent), sender)
 
     async def _retry(self, exchange: Exchange, sender: Any) -> Any:
-        async def send(outgoing: Any) -> Any:
-            return exchange.answered(outgoing, await sender.handle_async_request(exchange.timed(outgoing)))
-
         async def attempt() -> Any:
             await discard.aclose()
-            with exchange.attempt():
-                if exchange.sent:
-                    response = exchange.outcome_of_short_cut()
-                elif exchange.auth:
-                    response = await signing.send_signed_async(exchange.library, exchange.auth, exchange.request, send)
-                else:
-                    response = await sender.handle_async_request(exchange.request)
-                discard.push_async_callback(response.aclose)
-                if most := exchange.bytes_wanted(response):
-                    await (body := bodies.keep_body(exchange.library, response)).read_ahead_async(most)
-                    exchange.judge(response, body)
+            if not exchange.is_hedged():
+                return await _attempt(exchange, sender, discard)
+            response = await _race(exchange, sender)
+            discard.push_async_callback(response.aclose)
             return response
 
         async with contextlib.AsyncExitStack() as discard:
@@ -215,6 +208,45 @@ class AsyncRetryTransport(_Retrying, _Async):
     async def __aexit__(self, *error: Any) -> None:
         for sender in self._open():
             await sender.__aexit__(*error)
+
+
+async def _attempt(exchange: Exchange, sender: Any, discard: contextlib.AsyncExitStack) -> Any:
+    async def send(outgoing: Any) -> Any:
+        return exchange.answered(outgoing, await sender.handle_async_request(exchange.timed(outgoing)))
+
+    with exchange.attempt():
+        if exchange.sent:
+            response = exchange.outcome_of_short_cut()
+        elif exchange.auth:
+            response = await signing.send_signed_async(exchange.library, exchange.auth, exchange.request, send)
+        else:
+            response = await sender.handle_async_request(exchange.request)
+        discard.push_async_callback(response.aclose)
+        if most := exchange.bytes_wanted(response):
+            await (body := bodies.keep_body(exchange.library, response)).read_ahead_async(most)
+            exchange.judge(response, body)
+    return response
+
+
+async def _race(exchange: Exchange, sender: Any) -> Any:
+    """A hedged attempt. Every response but the one that it returns is closed."""
+    from holdoff.drivers.racing import TaskRace  # it imports asyncio
+
+    twins: dict[int, Exchange] = {}  # by the id of a response
+
+    async def start(number: int) -> Any:
+        async with contextlib.AsyncExitStack() as discard:
+            response = await _attempt(twin := exchange.for_one_send(), sender, discard)
+            twins[id(response)] = twin
+            discard.pop_all()
+            return response
+
+    def judge(send: Send) -> Failure | None:
+        return twins.get(id(send.value), exchange).failure_of(send.value, send.error)
+
+    race = TaskRace(exchange.run, start, judge, lambda response: response.aclose())
+    response = await race.run(exchange.run.watchdog)
+    return exchange.adopt(twins[id(response)], response)
 
 
 def _status(value: int) -> int:

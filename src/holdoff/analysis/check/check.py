@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import attrs
 
-from holdoff.analysis.check import layers, waits
+from holdoff.analysis.check import hedges, layers, waits
 from holdoff.analysis.check.adversary import Adversary, Run, length
 from holdoff.analysis.check.caps import find_caps, or_infinity
 from holdoff.analysis.check.endless import Loop, Undecided, find_loop
@@ -26,7 +26,7 @@ def check(policy: PolicySource, *inner: PolicySource, max_attempts: int | None =
     """Play the worst failures against a policy, and report whether it ends and what is wrong with it.
 
     With `inner` policies, each called by the one before it, the report counts the calls to the bottom service.
-    It is not `ok` if it can run for ever without saying `endless`, or for more than `max_attempts`.
+    It is not `ok` if it can run for ever without saying `endless`, or for more than `max_attempts`, hedges included.
     """
     policies = [source_of(source).current for source in (policy, *inner)]
     reports = [analyse(each, each.endless) for each in policies]
@@ -38,9 +38,10 @@ def enforce_max_attempts(report: Report, max_attempts: int | None) -> Report:
     if max_attempts is None:
         return report
     allowed = values.named("max_attempts", values.positive_count)(max_attempts)
-    if report.max_attempts is not None and report.max_attempts <= allowed:
+    if report.max_sends is not None and report.max_sends <= allowed:
         return report
-    bound = "no bound" if report.max_attempts is None else f"a bound of {report.max_attempts:,}"
+    hedged = "" if report.max_sends == report.max_attempts else " with its hedges"
+    bound = "no bound" if report.max_sends is None else f"a bound of {report.max_sends:,}{hedged}"
     problem = f"It has {bound}, and must end within {counted(allowed, 'attempt')}."
     return attrs.evolve(report, problems=(*report.problems, problem))
 
@@ -59,21 +60,23 @@ def analyse(policy: Policy, declared: Collection[str]) -> Report:
         run, bound = longest.run, longest.bound
         if not all(map(adversary.is_known, adversary.occurring)):
             run = None
-    retries = or_infinity(bound)
+    retries, sends = or_infinity(bound), hedges.sends_per_attempt(policy)
     knows_waits = all(map(adversary.is_known, adversary.kinds))
     return Report(
         name=policy.name,
         bounded=False if loops else None if undecided else True,
         max_attempts=None if bound is None else bound + 1,
+        max_sends=None if bound is None else (bound + 1) * sends,
         exact=run is not None and length(run) == bound and not matcher_of(policy.classify).predicates,
         witness_attempts=None if run is None else length(run) + (not loops),
         max_wait=_finite(waits.longest_wait(adversary, caps, retries)) if knows_waits else None,
         max_wait_with_hints=(
             _finite(waits.longest_wait_with_hints(adversary, retries, policy.max_hint)) if knows_waits else None
         ),
-        cycles=tuple(_describe(adversary, loop, kind in declared) for kind, loop in loops.items()),
+        cycles=tuple(_describe(adversary, loop, kind in declared, sends) for kind, loop in loops.items()),
         warnings=(
             *find_warnings(policy, adversary, caps, retries),
+            *hedges.find_warnings(policy),
             *_refusals(policy, [*declared, *loops, *undecided]),
         ),
         problems=_problems(loops, undecided, declared),
@@ -98,7 +101,7 @@ def _find_loops(adversary: Adversary, declared: Collection[str]) -> tuple[dict[s
     return {loop.move.kind: loop for loop in loops}, undecided
 
 
-def _describe(adversary: Adversary, loop: Loop, declared: bool) -> Cycle:
+def _describe(adversary: Adversary, loop: Loop, declared: bool, sends: int) -> Cycle:
     kind, ran_for = loop.move
     clauses = []
     if ran_for is not None:
@@ -119,6 +122,8 @@ def _describe(adversary: Adversary, loop: Loop, declared: bool) -> Cycle:
         rate = f"up to one attempt every {values.spell(loop.gap)}"
     else:
         rate = f"up to {math.ceil(round(per_hour, 6)):,} attempts an hour"
+    if sends > 1:
+        rate += f", with up to {sends} sends in each"
     return Cycle(kind, declared, per_hour, f"Failures of kind {kind} can loop: {', '.join(clauses)}. That is {rate}.")
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from holdoff.analysis.check.adversary import Adversary
+from holdoff.analysis.check.hedges import sends_per_attempt
 from holdoff.analysis.check.report import Note, Report
 from holdoff.analysis.words import counted
 from holdoff.core.classify import ENDING, matcher_of
@@ -16,7 +17,7 @@ def stack(policies: Sequence[Policy], reports: Sequence[Report]) -> Report:
     """The report on policies that wrap each other, outermost first. It counts the calls to the bottom service."""
     name = ",".join(policy.name for policy in policies)
     problems = tuple(f"{report.name}: {problem}" for report in reports for problem in report.problems)
-    counts = [report.max_attempts for report in reports if report.max_attempts is not None]
+    counts = [report.max_sends for report in reports if report.max_sends is not None]
     if len(counts) < len(reports):
         unbounded = " and ".join(report.name for report in reports if not report.bounded)
         note = Note("layers", name, f"No bound is known on the calls to the bottom service, as {unbounded} has none.")
@@ -28,13 +29,15 @@ def stack(policies: Sequence[Policy], reports: Sequence[Report]) -> Report:
         f"The layers multiply: {' x '.join(f'{count:,}' for count in counts)} = {calls:,} calls to the bottom service."
     )
     stopping = [_stops_after(outer, inner) for outer, inner in itertools.pairwise(policies)]
-    in_process = math.prod(count for count, stops in zip(counts, [*stopping, False], strict=True) if not stops)
+    # A layer that never retries the next one still hedges it.
+    layers = zip(policies, counts, [*stopping, False], strict=True)
+    in_process = math.prod(sends_per_attempt(policy) if stops else count for policy, count, stops in layers)
     if in_process < calls:
         text += f" Within one process, `gave_up:` patterns cut that to {counted(in_process, 'call')}."
     else:
         text += ' Within one process, fatal = ["gave_up:*"] in an outer layer with no time-outs prevents that.'
     warnings = (Note("layers", name, text),) if calls > max(counts) else ()
-    return Report(name=name, bounded=True, max_attempts=calls, warnings=warnings, problems=problems)
+    return Report(name=name, bounded=True, max_attempts=calls, max_sends=calls, warnings=warnings, problems=problems)
 
 
 def _stops_after(outer: Policy, inner: Policy) -> bool:

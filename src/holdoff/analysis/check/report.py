@@ -40,6 +40,7 @@ class Report:
     name: str
     bounded: bool | None  # None: not known, and `problems` or `warnings` says why
     max_attempts: int | None = None  # an upper bound
+    max_sends: int | None = None  # the same, with each copy that a hedge may send
     exact: bool = False  # the witness reaches it
     witness_attempts: int | None = None  # None: there is no witness
     max_wait: float | None = None  # an upper bound on the sum of the waits, if no server sends a hint
@@ -80,7 +81,10 @@ def as_text(report: Report, title: str) -> str:
 
 def _verdict(report: Report) -> str:
     if report.max_attempts is not None:
-        return f"ends within {counted(report.max_attempts, 'attempt')}"
+        hedged = (
+            "" if report.max_sends in (None, report.max_attempts) else f", or {report.max_sends:,} sends with hedges"
+        )
+        return f"ends within {counted(report.max_attempts, 'attempt')}{hedged}"
     if report.bounded is None:
         return "not known to end"
     declared = report.cycles and all(cycle.declared for cycle in report.cycles)

@@ -14,6 +14,7 @@ from holdoff.gates.breaker import CircuitBreaker
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.budget import GrpcBudget, RetryBudget
 from holdoff.gates.concurrency import ConcurrencyLimit
+from holdoff.gates.hedge import Hedge
 from holdoff.gates.shared.bucket import SharedTokenBucket
 from holdoff.gates.shared.budgets import SharedGrpcBudget, SharedRetryBudget
 from holdoff.gates.shared.gate import SharedGate, server_key
@@ -132,6 +133,22 @@ def _breaker(gate: CircuitBreaker) -> str:
     )
 
 
+def _hedge(gate: Hedge) -> str:
+    delay = "a delay that it learns" if gate.after is None else duration(gate.after)
+    again = f", and again until there are {gate.copies} copies" if gate.copies > 1 else ""
+    budget = (
+        "No budget of its own caps the copies."
+        if gate.ratio is None
+        else f"Copies are capped at {percent(gate.ratio)} of calls, and {gate.burst:,} can be saved up."
+    )
+    grpc = " A failure of a retried kind brings the next copy forward, and any other ends the attempt."
+    optional = " A driver that cannot hedge sends each attempt once."
+    return (
+        f"Sends a copy of an attempt that has no answer after {delay}{again}. The first good answer counts. {budget}"
+        f"{grpc if gate.on_failure == 'grpc' else ''}{optional if gate.optional else ''}"
+    )
+
+
 def _shared(gate: SharedGate, alone: str) -> str:
     return (
         f"{describe(gate.simulated())} That is over all processes that use the key {server_key(gate)} on {gate.url}."
@@ -155,6 +172,7 @@ _SENTENCES: dict[type, Callable[[Any], str]] = {
     RetryBudget: _budget,
     GrpcBudget: _grpc_budget,
     CircuitBreaker: _breaker,
+    Hedge: _hedge,
     ConcurrencyLimit: lambda gate: (
         f"Allows {counted(gate.limit, 'attempt')} in flight at once{' for each group' if gate.per_group else ''}."
     ),

@@ -22,6 +22,7 @@ from holdoff.core.gate import label as gate_label
 from holdoff.core.pattern import Pattern, Predicate
 from holdoff.core.policy import Policy, plan_of
 from holdoff.gates.concurrency import ConcurrencyLimit
+from holdoff.gates.hedge import hedge_delay, load_share
 from holdoff.gates.protocol import Gate
 from holdoff.gates.shared.address import address
 from holdoff.gates.shared.bucket import fallback_rate
@@ -33,9 +34,10 @@ GIVEN = "given"  # a Policy object does not know who set it
 
 _DURATIONS = values.duration, values.optional_duration, values.positive_duration, values.timeout, durations
 _SPELLERS: dict[Any, Callable[[Any], str]] = {
-    **dict.fromkeys(_DURATIONS, words.duration),
+    **dict.fromkeys([*_DURATIONS, hedge_delay], words.duration),
     **dict.fromkeys([values.rate, values.positive_rate, fallback_rate, fallback_floor], words.rate),
 }
+_UNSET: dict[Any, str] = {hedge_delay: "learned", load_share: "unlimited"}
 _OUTCOMES = {
     "success": "the work is done",
     "success_on_retry": "the work is done if an earlier attempt failed, and otherwise gives up",
@@ -193,7 +195,7 @@ def _setting(field: "attrs.Attribute[Any]", value: Any, source: str, unset: str 
     value = str(value) if parser is address else _as_json(value)
     if isinstance(value, list):
         return Setting(name, value, f"[{', '.join(map(spell, value))}]", source)
-    return Setting(name, value, unset if value is None else spell(value), source)
+    return Setting(name, value, _UNSET.get(parser, unset) if value is None else spell(value), source)
 
 
 def _spell(value: Any) -> str:

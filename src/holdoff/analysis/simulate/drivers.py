@@ -3,11 +3,13 @@
 import itertools
 import math
 
+from holdoff.analysis.simulate.hedging import HedgedAttempt
 from holdoff.analysis.simulate.models import ROUNDING
 from holdoff.analysis.simulate.world import Client, World
 from holdoff.core.decision import DONE
 from holdoff.core.policy import Policy
 from holdoff.engine.execution import BACK_OFF, START, Execution, Step
+from holdoff.engine.race import is_hedged
 from holdoff.engine.scheduler import Scheduler
 from holdoff.engine.timeouts import next_timeout
 from holdoff.gates.protocol import Refusal, Wait
@@ -34,6 +36,8 @@ class Calls:
         if not isinstance(step, Step):
             return self._hold(client, step)
         self._passed(client, running=step is START)
+        if step is START and is_hedged(execution):
+            return HedgedAttempt(self._world, client, self._progress, self._answered).start()
         if step is START:
             return self._send(client)
         if step is BACK_OFF:
@@ -68,7 +72,7 @@ class Calls:
 
     def _send(self, client: Client) -> None:
         world, now = self._world, self._events.now
-        lasts, failure, progress_after = world.model.attempt(client.index, client.execution.number, now)
+        lasts, failure, progress_after, _ = world.model.attempt(client.index, client.execution.number, now)
         timeout = next_timeout(self._policy, progressed=False)
         if progress_after <= timeout.seconds:
             timeout = next_timeout(self._policy, progressed=True)

@@ -22,6 +22,7 @@ class Behaviour(NamedTuple):
     lasts: float
     failure: Failure | None = None
     progress_after: float = math.inf
+    work: float = 0.0  # of `lasts`, the time in a server's slot
 
 
 class Model:
@@ -35,6 +36,9 @@ class Model:
 
     def attempt(self, client: int, number: int, now: float) -> Behaviour:
         raise NotImplementedError
+
+    def decided(self, client: int, behaviour: Behaviour, began: float) -> None:
+        """Note which send of a hedged attempt counts."""
 
     def progressed(self, client: int, now: float) -> None:
         """Note that the attempt is doing real work."""

@@ -108,7 +108,10 @@ class Server(Model):
             return Behaviour(traffic.latency, self._refusal)
         waits, self._work[client] = served
         self._began[client] = now
-        return Behaviour(waits + self._work[client])
+        return Behaviour(waits + self._work[client], work=self._work[client])
+
+    def decided(self, client: int, behaviour: Behaviour, began: float) -> None:
+        self._work[client], self._began[client] = behaviour.work, began
 
     def ended(self, client: int, now: float, *, succeeded: bool) -> None:
         work, began = self._work.pop(client, 0.0), self._began.pop(client, now)

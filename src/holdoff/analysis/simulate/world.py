@@ -65,6 +65,10 @@ class Tally:
             client.held_by += (name,)
             self.held[name] += 1
 
+    def hedged(self, policy: str, event: str, gate: str | None = None) -> None:
+        if gate is not None:
+            self.held[gate] += 1
+
     def gate_changed(self, gate: Gate, state: str) -> None:
         self.opened[label(gate)] += state == "open"
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterat
 
 from holdoff.core.decision import GIVE_UP
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, settle, source_of
+from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, refuse_hedge, settle, source_of
 from holdoff.drivers.calls.run import Hook, Options, Run
 
 
@@ -92,4 +92,5 @@ def attempts(
 ) -> Attempts:
     """Retry a block: `for attempt in attempts(policy): with attempt: ...`, or the same with `async for`."""
     source, options = source_of(policy), Options(on_retry, on_give_up)
+    refuse_hedge(source, "a block in `attempts`")
     return Attempts(lambda: Run(source, options, group=group))

@@ -93,6 +93,11 @@ def find(function: object, arguments: list[Any], named: Named) -> Inputs | None:
     return Inputs(function, noted, [], named) if noted else None
 
 
+def holds_any(arguments: list[Any]) -> bool:
+    """Whether there is a file or an iterator among them, which two sends could not use at once."""
+    return bool(_search(arguments, sys.maxsize)[0])
+
+
 def by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
     while isinstance(function, functools.partial):
         function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs

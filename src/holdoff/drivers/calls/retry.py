@@ -16,7 +16,7 @@ from holdoff.core.classify import Classify, Patterns
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, plan_of
 from holdoff.drivers import hosts
-from holdoff.drivers.arguments import refuse_async_limiter, source_of
+from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
 from holdoff.drivers.calls import inputs
 from holdoff.drivers.calls.functions import (
     Arguments,
@@ -83,7 +83,10 @@ def retry(
             cure = "use holdoff.stream, or put retry above @contextmanager"
             raise TypeError(f"retry cannot see the errors of a generator function; {cure}")
         calls = _Calls(source, options, function, group, rewind)
-        wrapper = around_entering(function, calls.wrap_entering) or calls.wrap(function)
+        if (wrapper := around_entering(function, calls.wrap_entering)) is None:
+            wrapper = calls.wrap(function)
+        else:
+            refuse_hedge(source, "a context manager")
         # A callable object's attributes are its own state, and are not copied.
         updated = ("__dict__",) if inspect.isroutine(function) else ()
         return functools.update_wrapper(wrapper, function, updated=updated)
@@ -101,9 +104,14 @@ class _Calls:
         self.name: str | None = getattr(function, "__qualname__", None)
         self.function, self.bound = function, _bound_arguments(function)
         self.is_method, self.underlying = _takes_self(function), _underlying(function)
+        self.can_hedge = False
 
     def wrap(self, function: Function) -> Function:
-        return (_wrap_async if _is_async(function) else _wrap_sync)(function, self)
+        if not _is_async(function):
+            refuse_hedge(self.source, "a plain function", "make it `async def`, ")
+            return _wrap_sync(function, self)
+        self.can_hedge = True
+        return _wrap_async(function, self)
 
     def wrap_entering(self, enter: Function) -> Function:
         return _wrap_async(enter, self) if _is_async(enter) else _wrap_sync(enter, self, is_sync=True)
@@ -120,7 +128,17 @@ class _Calls:
 
     def watches_attempts(self, policy: Policy) -> bool:
         """Whether even the first attempt of an async call needs a run."""
-        return bool(self.options.read_result or policy.attempt_timeout or policy.progress_timeout)
+        timed = policy.attempt_timeout or policy.progress_timeout
+        return bool(self.options.read_result or timed or "hedge" in policy.gates)
+
+    def in_full(self, function: Function, arguments: Arguments, given: inputs.Inputs | None = None) -> Awaitable[Any]:
+        """An async call that takes no short cut."""
+        run, (args, kwargs) = self.new_run(arguments, given), arguments
+        if "hedge" in run.policy.gates and self.can_hedge and not inputs.holds_any([args, kwargs, self.bound]):
+            from holdoff.drivers.calls.hedged import hedged  # it imports asyncio
+
+            function = hedged(run, function)
+        return call_async(run, function, arguments)
 
     def new_run(self, arguments: Arguments, given: inputs.Inputs | None = None) -> Run:
         run = Run(self.source, self.options, self.name, self.group and self.group(*arguments[0], **arguments[1]))
@@ -153,13 +171,13 @@ def _wrap_async(function: Function, calls: _Calls) -> Function:
                 if (given := calls.inputs_of(args, kwargs)) is None:
                     break
                 with given:
-                    return await call_async(calls.new_run((args, kwargs), given), function, (args, kwargs))
+                    return await calls.in_full(function, (args, kwargs), given)
         began, last_mark, admission = clock.current.now() if timed else None, marks.latest, None
         try:
             policy: Any = source if source is quick else source.current
             if policy is not quick:
                 if calls.watches_attempts(policy):
-                    return await call_async(calls.new_run((args, kwargs)), function, (args, kwargs))
+                    return await calls.in_full(function, (args, kwargs))
                 quick = policy
             if policy.gates:
                 admission = Admission(policy, hosts.CALL, calls.name, calls.group and calls.group(*args, **kwargs))

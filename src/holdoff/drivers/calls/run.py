@@ -39,6 +39,11 @@ _REJECTED = Failure("result:rejected", "the call returned a value that counts as
 _YIELD_EVERY = 32  # retries with no wait; a turn of the event loop costs more than the rest of a retry
 
 
+def as_failure(verdict: Failure | bool | None) -> Failure | None:
+    """What a `read_result` means."""
+    return verdict if isinstance(verdict, Failure) else _REJECTED if verdict else None
+
+
 class Options(NamedTuple):
     on_retry: Hook | None = None
     on_give_up: Hook | None = None

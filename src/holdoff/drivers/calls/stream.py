@@ -12,7 +12,7 @@ from holdoff.core import values
 from holdoff.core.classify import matcher_of
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.arguments import refuse_async_limiter, settle, source_of
+from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, settle, source_of
 from holdoff.drivers.calls.run import Hook, Options, Run
 from holdoff.drivers.calls.seen import Followers, Positions
 
@@ -196,5 +196,6 @@ def stream(
     if not callable(factory):
         raise TypeError("stream needs a function that opens the stream, such as lambda resume: stub.Watch(...)")
     source, options = source_of(policy), Options(on_retry, on_give_up)
+    refuse_hedge(source, "a stream")
     healthy = values.named("healthy_after", values.optional_duration)(healthy_after)
     return Stream(factory, lambda: _Reading(Run(source, options, group=group), position, identity, healthy))

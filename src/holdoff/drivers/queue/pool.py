@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import contextvars
-import sys
 
 from holdoff import clock
 from holdoff.drivers import hosts
 from holdoff.drivers.queue.entries import Entries, Entry
 from holdoff.drivers.queue.worker import Job, Worker
+from holdoff.drivers.raising import shield_from_anyio
 from holdoff.engine.scheduler import Scheduler
 
 
@@ -40,7 +40,7 @@ class Pool:
             worker.cancel()
         while self.workers:
             try:
-                with _shield_from_anyio() if cancelled else contextlib.nullcontext():
+                with shield_from_anyio() if cancelled else contextlib.nullcontext():
                     await asyncio.wait(self.workers)
             except asyncio.CancelledError as error:
                 cancelled = error
@@ -65,9 +65,3 @@ class Pool:
             self._spawn()
         if not (self.workers or self.entries):
             self._changed.set()
-
-
-def _shield_from_anyio() -> contextlib.AbstractContextManager[object]:
-    """A cancel scope of anyio's repeats its cancel on every turn of the loop, which would make a wait spin."""
-    anyio = sys.modules.get("anyio")
-    return anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext()

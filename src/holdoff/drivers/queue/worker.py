@@ -10,15 +10,19 @@ from opentelemetry import context as tracing
 
 from holdoff import clock, marks, telemetry
 from holdoff.core.decision import DONE, Decision
+from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, plan_of
 from holdoff.drivers import hosts
 from holdoff.drivers.arguments import settle
+from holdoff.drivers.calls import inputs
 from holdoff.drivers.calls.attempts import Attempt
 from holdoff.drivers.queue.entries import Entries, Entry, GiveUpHook
+from holdoff.drivers.racing import TaskRace
 from holdoff.drivers.raising import drop_frames
 from holdoff.drivers.watchdog import Watchdog
 from holdoff.engine.admission import SUCCESS, Admission
 from holdoff.engine.execution import BACK_OFF, FINISHED, Execution, Step
+from holdoff.engine.race import Send, is_hedged
 from holdoff.gates import waiting
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.limiter import READY
@@ -54,6 +58,8 @@ class Worker:
         self._may_have_deadline = self._is_live or plan_of(self._policy).has_deadline
         self._watchdog = Watchdog(self._policy)
         self._bucket = _lone_bucket(self._policy)
+        self._hedges = "hedge" in self._policy.gates
+        self._race: TaskRace | None = None  # of the running attempt
         self.running = False  # the handler has been called and has not returned
         self.committed = self._cancelled = False
         # Of an attempt on the short cut.
@@ -69,7 +75,7 @@ class Worker:
         execution = self._execution(entry)
 
         def progress() -> None:
-            if entry.execution is execution and self.running:
+            if entry.execution is execution and self.running and (self._race is None or self._race.commit()):
                 execution.progress(clock.current.now())
                 self._watchdog.progress()
 
@@ -95,7 +101,7 @@ class Worker:
                     if self._starts_at_once(entry) or await self._may_start(entry):
                         last_mark, pending = marks.latest, _NOT_CALLED
                         try:
-                            result = await (pending := handler(entry.item))
+                            result = await (pending := self._hedged(entry) if self._hedges else handler(entry.item))
                         except BaseException as raised:
                             self._failed(entry, raised, pending, last_mark)
                         else:
@@ -122,7 +128,7 @@ class Worker:
         """Take an entry in hand, and start it on the short cut if that is open to it."""
         entry.worker, entry.due, self.committed = self, 0.0, False
         if self._is_live and (current := self._job.source.current) is not self._policy:
-            self._policy, self._bucket = current, _lone_bucket(current)
+            self._policy, self._bucket, self._hedges = current, _lone_bucket(current), "hedge" in current.gates
         if entry.history is not None or entry.execution is not None or entry.lane is not None:
             return False
         policy, bucket = self._policy, self._bucket
@@ -138,6 +144,20 @@ class Worker:
         if policy.attempt_timeout or policy.progress_timeout:
             self._watchdog.start(policy, self.task)
         return True
+
+    async def _hedged(self, entry: Entry) -> Any:
+        execution, handler, item, last_mark = self._execution(entry), self._job.handler, entry.item, marks.latest
+        if not is_hedged(execution) or inputs.holds_any([item]):
+            return await handler(item)
+
+        def judge(send: Send) -> Failure | None:
+            return None if send.error is None else read_for(send.error, execution.policy, last_mark, self._entries)
+
+        self._race = TaskRace(execution, lambda number: handler(item), judge)
+        try:
+            return await self._race.run(self._watchdog)
+        finally:
+            self._race = None
 
     def _succeeded(self, entry: Entry, result: Any) -> None:
         self.running = False

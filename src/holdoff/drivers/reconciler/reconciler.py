@@ -23,7 +23,7 @@ from holdoff.core.events import Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, Random, give_up, plan_of
 from holdoff.core.state import State, StateError
-from holdoff.drivers.arguments import source_of
+from holdoff.drivers.arguments import source_of, warn_of_hedge
 from holdoff.drivers.gatekeeper import Gatekeeper
 from holdoff.drivers.reconciler import records
 from holdoff.drivers.reconciler.census import Census
@@ -185,7 +185,10 @@ class Reconciler:
         if self._policy_for is None:
             return self._source.current
         found = self._policy_for(key)
-        return source_of(await found if isinstance(found, Awaitable) else found).current
+        policy = source_of(await found if isinstance(found, Awaitable) else found).current
+        if "hedge" in policy.gates:
+            warn_of_hedge(policy.name, "a reconciler or Gatekeeper")
+        return policy
 
     async def _advance(self, policy: Policy, key: str, state: State, poll: float) -> State | Reconciled:
         """The state to save, or else when to look again."""
