@@ -34,6 +34,7 @@ NAMES = {
     "holdoff.adapters.kopf": "retry",
     "holdoff.adapters.kubernetes": "ResourceStore PodLauncher Operator key_of",
     "holdoff.adapters.monarch": "MeshTracker read_failure",
+    "holdoff.adapters.postgres": "PostgresStore",
     "holdoff.adapters.process": "ProcessLauncher",
     "holdoff.adapters.sqlite": "SqliteStore",
 }
@@ -103,4 +104,5 @@ def test_only_what_is_used_is_imported():
     at_start = modules_after("pass")
     assert modules_after("from holdoff import retry") - at_start == {"holdoff", "attr", "attrs"}
     optional = {"grpc", "httpx", "redis", "matplotlib", "kubernetes_asyncio", "kopf", "flyte", "monarch", "pytest"}
+    optional |= {"psycopg"}
     assert not optional & modules_after("from holdoff import *; import holdoff.testing")

@@ -9,7 +9,7 @@ import pytest
 
 SRC = Path(__file__).parent.parent / "src"
 PUBLIC_PACKAGES = {"holdoff", "holdoff.cli", "holdoff.testing"} | {
-    f"holdoff.adapters.{name}" for name in ("grpc", "httpx", "kubernetes")
+    f"holdoff.adapters.{name}" for name in ("grpc", "httpx", "kubernetes", "postgres")
 }
 # Members of Flyte's controller and of a named tuple, which only share a name with something of ours.
 FOREIGN = {

@@ -16,6 +16,7 @@ import hashlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -44,6 +45,7 @@ class ProcessLauncher:
     A child makes progress by sending sd_notify's `READY=1`, by printing `progress_text`, or by staying up for
     `progress_after`. A discarded one gets SIGTERM, and SIGKILL after `grace`. Output is appended to the file
     `log(key)`, or else goes where the controller's does. `env` is added to the controller's environment.
+    A key whose live attempt has another `machine` or `directory` is refused.
     """
 
     _stdin: int | None = subprocess.DEVNULL
@@ -59,9 +61,13 @@ class ProcessLauncher:
         log: Callable[[str], Text] | None = None,
         env: Mapping[str, str] | None = None,
         cwd: Text | None = None,
+        machine: str | None = None,
     ) -> None:
         if progress_text is not None and not (progress_text and isinstance(progress_text, str)):
             raise values.SettingError("progress_text", f"expected some text, not {values.shown(progress_text)}")
+        if machine is not None and not (machine and isinstance(machine, str)):
+            raise values.SettingError("machine", f"expected a name, not {values.shown(machine)}")
+        self.local_to: str | None = f"{machine or _this_machine()}:{os.path.realpath(directory)}"
         self._directory, self._log = Path(directory).absolute(), log
         self._command = command if callable(command) else _arguments(command)
         self._env = {_text(name): _text(value) for name, value in (env or {}).items()}
@@ -253,6 +259,16 @@ class KeyFolder:
             except (BlockingIOError, FileNotFoundError):  # the second: its holder has removed the folder
                 held = False
             yield lock if held else None
+
+
+def _this_machine() -> str:
+    """Host names need not be unique, and machine ids are copied with images, so it takes both."""
+    try:
+        identity = Path("/etc/machine-id").read_bytes().strip()
+    except OSError:
+        identity = b""
+    # The id itself is meant to stay on its machine.
+    return socket.gethostname() + (f"+{hashlib.sha256(b'holdoff' + identity).hexdigest()[:8]}" if identity else "")
 
 
 def _arguments(command: Sequence[Text]) -> list[str]:

@@ -10,17 +10,39 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
+import attrs
+
 from holdoff.config.characters import odd_character
 from holdoff.core import codes, failure, values
 from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
 
 MAX_LINE = 2**20
-_FIELDS = frozenset("at event attempt code message where retry_after no_retry ran_for cause".split())  # noqa: SIM905
+_FAILURE_FIELDS = ("code", "message", "where", "retry_after", "no_retry", "ran_for", "cause", "verbatim")
+_FIELDS = frozenset({"at", "event", "attempt", "partial", *_FAILURE_FIELDS})
 _ARRAY = re.compile(r"\s*\[\s*($|[{\]])")
-EVENTS: dict[str, Any] = {cls.__name__.lower(): cls for cls in (Started, Progress, Failed, Succeeded, Aborted)}
 
 
-def read_trace(file: io.BufferedReader, name: str) -> Iterator[tuple[float, Event]]:
+@attrs.frozen
+class Revived:
+    """Someone undid a give-up. It is no event of the step."""
+
+    attempt: None = None
+
+
+@attrs.frozen
+class Expired:
+    """A deadline passed while the key waited. Whether another policy's has passed too depends on that policy."""
+
+    attempt: None = None
+
+
+Traced = Event | Revived | Expired
+EVENTS: dict[str, Any] = {
+    cls.__name__.lower(): cls for cls in (Started, Progress, Failed, Succeeded, Aborted, Revived, Expired)
+}
+
+
+def read_trace(file: io.BufferedReader, name: str) -> Iterator[tuple[float, Traced]]:
     """Each event with its time, in constant memory. A bad line raises `ValueError` with its number."""
     encoding = json.detect_encoding(file.peek(4)[:4])
     lines = io.TextIOWrapper(file, encoding, errors="surrogateescape" if "8" in encoding else "replace")
@@ -43,7 +65,7 @@ def read_trace(file: io.BufferedReader, name: str) -> Iterator[tuple[float, Even
         warnings.warn(f"{name} has no events", stacklevel=1)
 
 
-def parse_event(record: Any) -> tuple[float, Event]:
+def parse_event(record: Any) -> tuple[float, Traced]:
     if not isinstance(record, dict):
         raise ValueError('expected one object on each line, such as {"at": 0, "event": "started"}')
     for key in ("at", "event"):
@@ -55,9 +77,13 @@ def parse_event(record: Any) -> tuple[float, Event]:
     at, cls = _time(record["at"]), EVENTS.get(values.fold(str(record["event"])))
     if cls is None:
         raise ValueError(values.unknown("event", record["event"], EVENTS))
+    if record.get("partial") is True:
+        warnings.warn("the trace is partial, so the policy may count fewer failures than there were", stacklevel=1)
+    if cls in (Revived, Expired):
+        return at, cls()
     if cls is not Failed:
         return at, cls(record.get("attempt"))
-    link: Any = record
+    link: Any = None if record.get("verbatim") is True else record
     while isinstance(link, dict) and isinstance(link.get("code"), str):
         link["code"] = ":".join(codes.parse(link["code"]))
         link = link.get("cause")

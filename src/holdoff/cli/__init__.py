@@ -9,21 +9,31 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from holdoff import __version__
 from holdoff.cli.common import print_error
-from holdoff.core.masking import described
+from holdoff.core.masking import described, masked
 
 BAD_INPUT = 2
 _COMMANDS = {
+    "abort": "give up on keys of a store",
     "check": "prove that policies end, or show the loop",
     "explain": "say what a policy does, and where each setting came from",
     "free-pods": "remove holdoff's finalizer from Kubernetes pods that no operator will free",
+    "history": "show the recent attempts of a key of a store",
     "replay": "feed a history of events to a policy, and print its decisions",
+    "revive": "undo give-ups in a store",
     "run": "supervise a command under a policy",
     "schema": "print a JSON Schema of the policy file",
     "simulate": "compare policies on thousands of clients, in virtual time",
+    "status": "say what is retrying in a store, for how long, and why",
 }
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(masked(message))  # it quotes arguments, and one may be a URL with a password
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,7 +57,7 @@ def _die_of_sigint() -> None:
 def _run(argv: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="holdoff",
         description="Retry and backoff policies for controllers.",
         epilog="Exit status: 0 for success, 1 for a finding, 2 for bad input. `holdoff COMMAND --help` says more.",

@@ -1,7 +1,7 @@
 """Feed a history of events to a policy, without its gates, and print each decision.
 
 A trace is JSON Lines. `at` is seconds or an RFC 3339 time, and the events are started,
-progress, failed, succeeded and aborted:
+progress, failed, succeeded, aborted, revived and expired:
 
   {"at": 0, "event": "started", "attempt": 1}
   {"at": 60, "event": "failed", "attempt": 1, "code": "signal:KILL"}
@@ -17,14 +17,15 @@ import os
 import random
 from typing import Any
 
-from holdoff.analysis.trace import read_trace
+from holdoff.analysis.trace import Expired, Revived, Traced, read_trace
 from holdoff.cli.common import add_config_option, standard_input
 from holdoff.cli.state_file import read_state, refuse_dash, write_state
 from holdoff.config.load import open_catalog
 from holdoff.core import failure
-from holdoff.core.decision import Decision
-from holdoff.core.events import Event
+from holdoff.core.decision import NOTHING, Decision
+from holdoff.core.policy import Policy, Random, give_up, plan_of
 from holdoff.core.state import State
+from holdoff.drivers.reconciler.records import revived
 
 _DRAWS = {"min": lambda: 0.0, "max": lambda: 1.0}
 
@@ -49,17 +50,29 @@ def run(args: argparse.Namespace) -> int:
     with standard_input() if piped else open(args.trace, "rb") as file:
         for at, event in read_trace(file, "standard input" if piped else args.trace):
             before = state
-            state, decision = policy.step(state, event, at, draw)
+            state, decision = _step(policy, state, event, at, draw)
             print(_as_json(at, event, decision) if args.json else _as_text(at, event, decision, before))
     if args.state:
         write_state(args.state, state)
     return 0
 
 
-def _as_text(at: float, event: Event, decision: Decision, before: State) -> str:
+def _step(policy: Policy, state: State, event: Traced, at: float, draw: Random) -> tuple[State, Decision]:
+    if isinstance(event, Revived):
+        return revived(state, at), NOTHING
+    if not isinstance(event, Expired):
+        return policy.step(state, event, at, draw)
+    if not state.decision.final and (missed := plan_of(policy).missed(state.decision.kind, state.since, at)):
+        state = give_up(state, *missed)
+    return state, state.decision if state.decision.final else NOTHING
+
+
+def _as_text(at: float, event: Traced, decision: Decision, before: State) -> str:
     what = f"{type(event).__name__.lower()} {event.attempt or ''}"
     said = "" if decision.action == "none" else str(decision)
-    if said and decision is before.decision:
+    if isinstance(event, Revived):
+        said = "the counts are cleared" if before.decision.action == "give_up" else "this policy had not given up"
+    elif said and decision is before.decision:
         said = (
             "already ended" if decision.final else f"already counted: the retry at {_seconds(decision.retry_at)} stands"
         )
@@ -70,7 +83,7 @@ def _seconds(at: float | None) -> str:
     return f"{at:.3f}".rstrip("0").rstrip(".") + "s"
 
 
-def _as_json(at: float, event: Event, decision: Decision) -> str:
+def _as_json(at: float, event: Traced, decision: Decision) -> str:
     record: dict[str, Any] = {"at": at, "event": type(event).__name__.lower(), "attempt": event.attempt}
     record |= {"decision" if name == "action" else name: value for name, value in vars(decision).items()}
     record["failure"] = decision.failure and failure.to_dict(decision.failure)

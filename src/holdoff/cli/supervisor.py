@@ -39,6 +39,7 @@ class Child(ProcessLauncher):
 
     def __init__(self, directory: str, command: Sequence[str], **settings: Any) -> None:
         super().__init__(directory, command, **settings)
+        self.local_to = None  # the directory goes wherever the state file goes, and the two have one lock
         self.command = CommandRecord(directory, command)
         self._input = StandardInput()
 

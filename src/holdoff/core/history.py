@@ -1,4 +1,4 @@
-"""What a reconciled key's record keeps for people to read. No decision depends on it."""
+"""What a reconciled key's record keeps for people to read. No policy's decision depends on it."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from holdoff.core.failure import Failure
 EVENTS = ("failed", "succeeded", "aborted", "expired", "revived")
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)  # frozen classes are built faster without slots
 class Entry:
     """How one attempt ended, or that the key was aborted, passed its deadline (`expired`), or was revived."""
 
@@ -29,7 +29,7 @@ class Entry:
     first_at: float | None = None
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class History:
     """A key's recent attempts, oldest first, and how it stood against its policy when it was last saved."""
 
@@ -40,6 +40,9 @@ class History:
     retries_left: int | None = None  # after the current attempt, if it goes on failing as it last did
     nearest_rule: str | None = None  # which allows only those
     deadline_at: float | None = None
+    # Where an attempt may be alive, and which, if its launcher can see only its own machine.
+    claimed_by: str | None = None
+    claimed_attempt: int = 0
 
 
 def to_dict(history: History) -> dict[str, Any]:
@@ -87,4 +90,6 @@ _HISTORY_FIELDS: record.Fields = {
     "retries_left": record.count,
     "nearest_rule": record.name,
     "deadline_at": record.time,
+    "claimed_by": record.name,
+    "claimed_attempt": record.count,
 }

@@ -10,6 +10,7 @@ from holdoff.core.decision import RETRY, Decision
 from holdoff.core.failure import Failure
 from holdoff.core.state import State
 from holdoff.drivers.reconciler.ports import Launcher, Observation, Store, Stored
+from holdoff.testing.reports import Reports, require
 
 NewKey = Callable[[], Awaitable[str]]
 
@@ -23,48 +24,60 @@ async def check_store(
     new_key: NewKey,
     delete: Callable[[str], Awaitable[object]],
     add_again: Callable[[str], Awaitable[object]] | None = None,
+    timeout: values.Duration = 30.0,
 ) -> None:
     """Raise `AssertionError` naming the first promise that the store breaks.
 
     `new_key()` creates a key with no record and returns it, and `delete(key)` removes one. Give `add_again(key)`
-    if a deleted key can come back under the same name.
+    if a deleted key can come back under the same name. If the store has `changes()`, it may take `timeout` to report.
     """
     key, neighbour = await new_key(), await new_key()
     new = await _load(store, key)
-    _require(new.data is None, "a new key has no record", new)
+    require(new.data is None, "a new key has no record", new)
 
     versions = [new.version]
     # The second record has fewer fields than the first, and the third is the first again.
     for record in (_record(1), State().to_json(), _record(1)):
         saved = await store.save(key, record, version=versions[-1])
-        _require(saved is True, "a save at the current version returns True", saved)
+        require(saved is True, "a save at the current version returns True", saved)
         loaded = await _load(store, key)
-        _require(loaded.data == record, "load returns exactly what was saved", loaded.data)
-        _require(loaded.version not in versions, "each save gives a version that the key has not had", loaded.version)
+        require(loaded.data == record, "load returns exactly what was saved", loaded.data)
+        require(loaded.version not in versions, "each save gives a version that the key has not had", loaded.version)
         versions.append(loaded.version)
     for stale in versions[:-1]:
         saved = await store.save(key, _record(2), version=stale)
-        _require(saved is False, "a save at an old version returns False", saved)
-        _require(await _load(store, key) == loaded, "a refused save changes nothing")
+        require(saved is False, "a save at an old version returns False", saved)
+        require(await _load(store, key) == loaded, "a refused save changes nothing")
 
     for racing in (key, await new_key()):
         version, records = (await _load(store, racing)).version, [_record(n + 2) for n in range(_RACERS)]
         won = await asyncio.gather(*(store.save(racing, record, version=version) for record in records))
-        _require(won.count(True) == 1, "exactly one of several saves at one version wins", won)
-        _require((await _load(store, racing)).data == records[won.index(True)], "the winner's record is the one kept")
+        require(won.count(True) == 1, "exactly one of several saves at one version wins", won)
+        require((await _load(store, racing)).data == records[won.index(True)], "the winner's record is the one kept")
 
     versions.append((await _load(store, key)).version)
     await delete(key)
-    _require(await store.load(key) is None, "a deleted key loads as None")
+    require(await store.load(key) is None, "a deleted key loads as None")
     saved = await store.save(key, _record(1), version=versions[-1])
-    _require(saved is False and await store.load(key) is None, "a save never creates a key", saved)
-    _require((await _load(store, neighbour)).data is None, "keys do not share a record")
+    require(saved is False and await store.load(key) is None, "a save never creates a key", saved)
+    require((await _load(store, neighbour)).data is None, "keys do not share a record")
 
     if add_again is not None:
         await add_again(key)
         again = await _load(store, key)
-        _require(again.data is None, "a key that is added again has no record", again.data)
-        _require(again.version not in versions, "a key that is added again reuses no version", again.version)
+        require(again.data is None, "a key that is added again has no record", again.data)
+        require(again.version not in versions, "a key that is added again reuses no version", again.version)
+
+    async with Reports(store, values.positive_duration(timeout)) as reports:
+        if reports.exist:
+            await reports.expect(key := await new_key(), "a new key is reported")
+            for failures in (1, 2):
+                await reports.settle(new_key)
+                await store.save(key, _record(failures), version=(await _load(store, key)).version)
+                await reports.expect(key, "each save is reported")
+            await reports.settle(new_key)
+            await delete(key)
+            await reports.expect(key, "a deleted key is reported")
 
 
 async def check_launcher(
@@ -87,6 +100,7 @@ async def check_launcher(
     checks = _LauncherChecks(launcher, new_key, starts, store, values.positive_duration(timeout))
     try:
         await checks.run(end, fenced)
+        await checks.run_on_changes(end)
     finally:
         for key in checks.keys:
             await checks.discard(key, None)
@@ -103,21 +117,21 @@ class _LauncherChecks:
 
     async def run(self, end: Callable[[str, int, bool], Awaitable[object]], fenced: bool) -> None:
         launcher, key = self.launcher, await self.key()
-        _require(await launcher.observe(key, 1) is None, "an attempt that was never launched is observed as None")
+        require(await launcher.observe(key, 1) is None, "an attempt that was never launched is observed as None")
         await self.discard(await self.key(), None)
 
         await asyncio.gather(*(launcher.launch(key, 1) for _ in range(_RACERS)))
         await self.launch(key, 1)
         neighbour = await self.let_strays_start()
-        _require(await self.starts(key, 1) == 1, "an attempt starts once, however often it is launched")
-        _require(await launcher.observe(key, 2) is None, "attempts are told apart by their number")
+        require(await self.starts(key, 1) == 1, "an attempt starts once, however often it is launched")
+        require(await launcher.observe(key, 2) is None, "attempts are told apart by their number")
 
         await end(key, 1, False)
         failed = await self.ended(key, 1, "failed")
         await launcher.launch(key, 1)
         await self.let_strays_start()
-        _require(await self.starts(key, 1) == 1, "launching an attempt that has ended does not start it again")
-        _require(await launcher.observe(key, 1) == failed, "an ended attempt's evidence is kept until it is discarded")
+        require(await self.starts(key, 1) == 1, "launching an attempt that has ended does not start it again")
+        require(await launcher.observe(key, 1) == failed, "an ended attempt's evidence is kept until it is discarded")
 
         await self.make_current(key, 2)
         await self.discard(key, 1)
@@ -128,7 +142,7 @@ class _LauncherChecks:
             # A replica that was paused may launch late. It may be refused with an error: its save will conflict.
             await asyncio.gather(launcher.launch(key, 1), return_exceptions=True)
             await self.let_strays_start()
-            _require(await self.starts(key, 1) == 1, "a discarded attempt never starts (the fence)")
+            require(await self.starts(key, 1) == 1, "a discarded attempt never starts (the fence)")
 
         await end(key, 2, True)
         await self.ended(key, 2, "succeeded")
@@ -136,12 +150,26 @@ class _LauncherChecks:
         await self.discard(key, 2)
         await self.launch(key, 3)
         await self.discard(key, None)
-        _require(await launcher.observe(key, 3) is None, "discarding all removes a live attempt")
+        require(await launcher.observe(key, 3) is None, "discarding all removes a live attempt")
         await self.alive(neighbour, 1, "keys do not affect each other")
 
         await self.make_current(neighbour, 2)
         await self.discard(neighbour, 1)
-        _require(await launcher.observe(neighbour, 1) is None, "discard returns True only once a live attempt is gone")
+        require(await launcher.observe(neighbour, 1) is None, "discard returns True only once a live attempt is gone")
+
+    async def run_on_changes(self, end: Callable[[str, int, bool], Awaitable[object]]) -> None:
+        async with Reports(self.launcher, self.timeout) as reports:
+            for succeeded in (False, True) if reports.exist else ():
+                await self.launch(key := await self.key(), 1)
+                await self.let_strays_start()
+                reports.forget()
+                await end(key, 1, succeeded)
+                # As in `run`, only a report leads to a look. So one that comes before the end can be seen is no use.
+                while True:
+                    await reports.expect(key, "an attempt's end is reported, once it can be observed")
+                    seen = await self.launcher.observe(key, 1)
+                    if seen is None or seen.phase in ("succeeded", "failed"):
+                        break
 
     async def key(self) -> str:
         self.keys.append(await self.new_key())
@@ -159,18 +187,18 @@ class _LauncherChecks:
 
     async def alive(self, key: str, attempt: int, promise: str) -> None:
         seen = await self.launcher.observe(key, attempt)
-        _require(isinstance(seen, Observation) and seen.phase in ("pending", "running"), promise, seen)
+        require(isinstance(seen, Observation) and seen.phase in ("pending", "running"), promise, seen)
 
     async def ended(self, key: str, attempt: int, phase: str) -> Observation | None:
         async def has_ended() -> bool:
             seen = await self.launcher.observe(key, attempt)
-            _require(seen is not None, "an ended attempt's evidence is kept until it is discarded")
+            require(seen is not None, "an ended attempt's evidence is kept until it is discarded")
             return seen is not None and seen.phase not in ("pending", "running")
 
         await self.until(has_ended, "an attempt that ends is seen to end")
         seen = await self.launcher.observe(key, attempt)
-        _require(seen is not None, "an ended attempt's evidence is kept until it is discarded")
-        _require(seen and seen.phase == phase, f"an attempt that {phase} is observed as {phase}", seen)
+        require(seen is not None, "an ended attempt's evidence is kept until it is discarded")
+        require(seen and seen.phase == phase, f"an attempt that {phase} is observed as {phase}", seen)
         return seen
 
     async def discard(self, key: str, through: int | None) -> None:
@@ -187,7 +215,7 @@ class _LauncherChecks:
         loop = asyncio.get_running_loop()
         give_up_at = loop.time() + self.timeout
         while not await holds():
-            _require(loop.time() < give_up_at, f"{promise}, within {values.spell(self.timeout)}")
+            require(loop.time() < give_up_at, f"{promise}, within {values.spell(self.timeout)}")
             await asyncio.sleep(0.02)
 
 
@@ -201,8 +229,3 @@ async def _load(store: Store, key: str) -> Stored:
 def _record(failures: int) -> str:
     decision = Decision(RETRY, _AWKWARD, "system", failures, delay=2.0, retry_at=1_700_000_002.0)
     return State(failures, failures, tallies={"system": failures}, decision=decision).to_json()
-
-
-def _require(holds: object, promise: str, *got: object) -> None:
-    if not holds:  # not `assert`, which -O removes
-        raise AssertionError(f"broken promise: {promise}" + "".join(f"; got {values.shown(each)}" for each in got))

@@ -1,6 +1,7 @@
 """Runs two replicas of a real controller in the current directory, killing them at random until all work has ended.
 
-Each is a fork, so that none of its short life is spent on imports. Prints how many were killed.
+Each is a fork, so that none of its short life is spent on imports. The argument is the store.
+Prints how many were killed.
 """
 
 import asyncio
@@ -8,6 +9,7 @@ import logging
 import os
 import random
 import signal
+import sys
 import time
 import traceback
 
@@ -26,6 +28,14 @@ JOBS = {
 PROLOGUE = 'echo $HOLDOFF_ATTEMPT >> "$0.runs"; exec 9> "$0.lock"; flock -n 9; [ $? != 1 ] || touch overlap; '
 
 
+def open_store(name):
+    if "://" not in name:
+        return SqliteStore(name, timeout=60)
+    from holdoff.adapters.postgres import PostgresStore
+
+    return PostgresStore(name, timeout=60)
+
+
 def policy(**options):
     table = Classify(system="signal:KILL", preempted="signal:TERM")
     rules = ConsecutiveLimit(4), TotalLimit(7, exempt="preempted"), TotalLimit(50, name="lifetime"), Backoff(0.01)
@@ -36,7 +46,7 @@ async def control():
     launcher = ProcessLauncher(
         "attempts", lambda job: ["sh", "-c", PROLOGUE + JOBS[job], job], progress_text="up", grace=0.05
     )
-    async with SqliteStore("jobs.db", timeout=60) as store:
+    async with open_store(sys.argv[1]) as store:
         await store.add(*JOBS)
         ports = {"store": store, "launcher": launcher, "poll": 0.005}
         await asyncio.gather(
@@ -58,6 +68,7 @@ def start():
 
 def main():
     holdoff.telemetry._instruments()
+    open_store(sys.argv[1])  # for its imports
     logging.getLogger("holdoff").setLevel(logging.ERROR)
     rng, replicas, kills, status = random.Random(1), [start(), start()], 0, None
     while status is None or os.WIFSIGNALED(status):

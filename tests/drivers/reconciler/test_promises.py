@@ -50,9 +50,11 @@ class Launcher(MemoryLauncher):
 class World:
     """A backend whose attempts follow a history. `at_edge` runs before and after every call to it."""
 
+    new_store = MemoryStore  # tests/systems/postgres runs these tests on another
+
     def __init__(self, history, clock, at_edge, launcher=None):
         self.history, self.clock, self.at_edge = history, clock, at_edge
-        self.store, self.launcher = MemoryStore(), launcher or Launcher()
+        self.store, self.launcher = self.new_store(), launcher or Launcher()
         self.failures, self.saved = {}, []
 
     def reconciler(self):

@@ -7,19 +7,23 @@ from pathlib import Path
 
 import pytest
 
-from holdoff.adapters.sqlite import SqliteStore
+from tests.drivers.reconciler.killed_controllers import open_store
 from tests.processes import lines_of
 
 pytestmark = pytest.mark.slow
 
 
 def test_counts_are_exact_through_sigkill_of_two_replicas(tmp_path):
+    check_killed_controllers(tmp_path, str(tmp_path / "jobs.db"))
+
+
+def check_killed_controllers(tmp_path, name):
     script = Path(__file__).with_name("killed_controllers.py")
-    done = subprocess.run([sys.executable, script], cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True)
+    done = subprocess.run([sys.executable, script, name], cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True)
     assert int(done.stdout.split()[-1]) >= 5
 
     async def outcomes():
-        async with SqliteStore(tmp_path / "jobs.db") as store:
+        async with open_store(name) as store:
             states = {key: (await store.load(key)).state for key in await store.keys()}
         return {key: (state.decision.rule or state.decision.action, state.tallies) for key, state in states.items()}
 

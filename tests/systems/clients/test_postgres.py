@@ -16,7 +16,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 import holdoff
 from tests.support import ROOT
 from tests.systems.clients.faults import closed_port
-from tests.systems.clients.postgres import Postgres
+from tests.servers.postgres import Postgres
 
 
 def through_dbapi(driver, url, steps):

@@ -137,7 +137,16 @@ class Loop:
             raise
         if stored is None:
             self._revivable.discard(key)
+            await self._free_name(key)
         return stored is not None and not state_of(key, stored).decision.final
+
+    async def _free_name(self, key: str) -> None:
+        """A key that is deleted after its end still has its fence, which would refuse new work under that name."""
+        self._changed.add(key)  # until it is done, in case of an error
+        if (wait := (await self._look(key, False)).requeue_after) is None:
+            self._changed.discard(key)
+        else:
+            self._queue.add(key, after=max(wait, 1e-3))
 
     def _leave_alone(self, key: str, error: BaseException) -> None:
         self._damaged.add(key)

@@ -129,6 +129,7 @@ class Launcher(Protocol):
     """Every call is safe to repeat. It may have `changes()`, as a store may.
 
     If `observe` answers from a cache, add `observe_fresh`, which is asked before an abort or a time-out is recorded.
+    One that sees only its own machine's attempts names that place in the text `local_to`.
     """
 
     async def launch(self, key: str, attempt: int) -> None:

@@ -25,7 +25,7 @@ from holdoff.core.policy import Policy, PolicySource, Random, give_up, plan_of
 from holdoff.core.state import State, StateError
 from holdoff.drivers.arguments import source_of, warn_of_hedge
 from holdoff.drivers.gatekeeper import Gatekeeper
-from holdoff.drivers.reconciler import records
+from holdoff.drivers.reconciler import claims, records
 from holdoff.drivers.reconciler.census import Census
 from holdoff.drivers.reconciler.feeds import changes_of
 from holdoff.drivers.reconciler.loop import Loop
@@ -83,6 +83,7 @@ class Reconciler:
         self._now, self._rng = clock or (lambda: clocks.current.utc()), rng
         self._poll: float = values.named("poll", values.positive_duration)(poll)
         self._kept: int = values.named("history", _history_length)(history)
+        self._place = claims.place_of(launcher)
         self._loops: list[Loop] = []  # one for each `run` under way
         self._wake = functools.partial(_wake, self._loops)  # not a method, which would keep a dropped one alive
         self._gates = Gatekeeper(self._source, poll=poll, on_wake=self._wake)
@@ -164,11 +165,14 @@ class Reconciler:
         return result
 
     async def _rounds(self, key: str, patience: float) -> tuple[Policy | None, State, Reconciled]:
+        policy = None
         for _ in range(records.ROUNDS):
             if (stored := await self._store.load(key)) is None:
                 return None, State(), await self._clean_up(key, NOTHING, through=None)
             if (state := state_of(key, stored)).decision.final:
-                return None, state, await self._clean_up(key, state.decision, through=state.attempt)
+                if (result := await self._wind_up(key, stored, state)) is None:
+                    continue
+                return None, state, result
             try:
                 policy = await self._policy(key)
                 outcome = await self._advance(policy, key, state, max(self._poll, patience))
@@ -193,6 +197,8 @@ class Reconciler:
     async def _advance(self, policy: Policy, key: str, state: State, poll: float) -> State | Reconciled:
         """The state to save, or else when to look again."""
         n = state.attempt
+        if claims.is_elsewhere(state, self._place):
+            raise claims.refusal(key, state, self._place)
         if n > 1 and not await self._launcher.discard(key, through=n - 1):
             return Reconciled(state.decision, self._poll, "stopping")
         if self._wanted is not None and not (answer := await self._wanted(key)):
@@ -214,7 +220,8 @@ class Reconciler:
 
     async def _called_off(self, policy: Policy, key: str, state: State, reason: str) -> State:
         """Aborted, unless the attempt has succeeded while nobody was looking."""
-        seen = await self._observe_fresh(key, state.attempt)
+        is_ours = not claims.is_elsewhere(state, self._place)
+        seen = await self._observe_fresh(key, state.attempt) if is_ours else None
         if seen is not None and seen.phase == "succeeded" and not judges_clean_exit(policy.classify):
             return self._step(policy, state, Succeeded(state.attempt))
         return records.aborted(state, self._now(), reason, self._kept)
@@ -231,7 +238,11 @@ class Reconciler:
             if _stepped_back(key, standing.retry_at - standing.delay, now):
                 return attrs.evolve(state, decision=attrs.evolve(standing, retry_at=now + standing.delay))
             if standing.retry_at > now:
+                if self._place and claims.holder(state) and not claims.is_current(state):
+                    return claims.released(state)
                 return Reconciled(standing, min(standing.retry_at - now, standing.delay or 1e-3), "waiting")
+        if self._place and self._kept and not claims.is_current(state):
+            return claims.claimed(state, self._place, now)
         if wait := await self._gates.admit_async(key, standing.attempts + 1, group=self._group_of(key), policy=policy):
             left = plan.cutoff(standing.kind, state.since) - now
             return Reconciled(standing, left if 0 < left < wait else wait, "held", self._gates.held_by(key))
@@ -280,6 +291,16 @@ class Reconciler:
         wait = min(poll, max(timeout.seconds - age, 1e-3))
         return Reconciled(state.decision, wait, "running" if state.progress else "pending", obstacle=seen.obstacle)
 
+    async def _wind_up(self, key: str, stored: Stored, state: State) -> Reconciled | None:
+        """Clean up after a key that has ended, and give up this place's claim on it. None after a conflict."""
+        if claims.is_elsewhere(state, self._place):
+            self._gates.release(key)
+            return Reconciled(state.decision, None)
+        result = await self._clean_up(key, state.decision, through=state.attempt)
+        if result.requeue_after is not None or not (self._place and claims.holder(state)):
+            return result
+        return result if await self._store.save(key, claims.released(state).to_json(), version=stored.version) else None
+
     async def _clean_up(self, key: str, decision: Decision, through: int | None) -> Reconciled:
         if not await self._launcher.discard(key, through=through):
             return Reconciled(decision, self._poll, "stopping")
@@ -292,6 +313,8 @@ class Reconciler:
             # Reconciling the key will meet any error again, and report it.
             with contextlib.suppress(Exception), only_our_own_cancels():
                 if (stored := await self._store.load(key)) and (state := stored.state).started > state.counted:
+                    if claims.is_elsewhere(state, self._place):
+                        continue
                     self._gates.adopt(key, group=self._group_of(key), policy=await self._policy(key))
 
     def _step(self, policy: Policy, state: State, event: Event) -> State:

@@ -16,7 +16,7 @@ import psycopg
 class Postgres:
     def __enter__(self):
         program = shutil.which("initdb")
-        assert program, "needs initdb on PATH; tests/systems/run clients installs one"
+        assert program, "needs initdb on PATH; tests/systems/run postgres installs one"
         self.folder = tempfile.TemporaryDirectory()
         self.home, self.bin, self.user = Path(self.folder.name), Path(program).parent, {}
         if os.geteuid() == 0:  # it refuses to run as root, and another user may not be let into the checkout
@@ -27,18 +27,25 @@ class Postgres:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         assert self._run("initdb", "-A", "trust", "-U", "test", "-E", "UTF8", "--no-locale", "--no-sync").wait() == 0
+        self.start()
+        return self
+
+    def start(self):
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "fsync=off", "deadlock_timeout=50ms"]
         self.process = self._run("postgres", f"--port={self.port}", *(f"--{setting}" for setting in settings))
         self._wait_until_ready()
-        return self
+
+    def stop(self, how=signal.SIGINT):
+        """SIGINT is a fast shutdown. SIGQUIT is as a crash: the next start has to recover."""
+        self.process.send_signal(how)
+        self.process.wait()
 
     def __exit__(self, *error):
-        self.process.send_signal(signal.SIGQUIT)
-        self.process.wait()
+        self.stop(signal.SIGQUIT)
         self.folder.cleanup()
 
-    def url(self, user="test"):
-        return f"postgresql://{user}@127.0.0.1:{self.port}/postgres"
+    def url(self, user="test", database="postgres"):
+        return f"postgresql://{user}@127.0.0.1:{self.port}/{database}"
 
     def _run(self, program, *arguments):
         command = [self.bin / program, "-D", self.home / "data", *arguments]

@@ -1,0 +1,70 @@
+"""How a stored key stands, from its record alone."""
+
+from typing import Any
+
+from holdoff.core import failure
+from holdoff.core.decision import DONE, GIVE_UP
+from holdoff.core.masking import masked
+from holdoff.core.state import State, StateError
+from holdoff.drivers.reconciler import records
+
+PHASES = ("new", "waiting", "pending", "running", "gave_up", "aborted", "done", "damaged")
+
+
+def phase_of(state: State | StateError) -> str:
+    if isinstance(state, StateError):
+        return "damaged"
+    if state.decision.action is DONE:
+        return "done"
+    if state.decision.action is GIVE_UP:
+        return "aborted" if state.decision.rule == "aborted" else "gave_up"
+    if state.started < state.attempt:
+        return "waiting" if state.decision.attempts else "new"
+    return "running" if state.progress else "pending"
+
+
+def is_failing(state: State | StateError, now: float) -> bool:
+    """Whether it may need a person."""
+    if isinstance(state, StateError):
+        return True
+    return phase_of(state) == "gave_up" or records.failing_since(state, now) is not None
+
+
+def ended_at(state: State) -> float | None:
+    return state.history.entries[-1].at if state.decision.final and state.history and state.history.entries else None
+
+
+def abort_reason(state: State) -> str | None:
+    entries = state.history.entries if state.history and state.decision.rule == "aborted" else ()
+    return entries[-1].reason if entries else None
+
+
+def to_dict(key: str, state: State | StateError, now: float) -> dict[str, Any]:
+    """What is not known, or does not apply, is left out."""
+    phase = phase_of(state)
+    if isinstance(state, StateError):
+        return {"key": key, "phase": phase, "error": str(state)}
+    decision, history, since = state.decision, state.history, records.failing_since(state, now)
+    fields = {
+        "key": key,
+        "phase": phase,
+        "attempt": state.attempt,
+        "failures": decision.attempts,
+        "failing_since": since,
+        "failing_for": None if since is None else max(0.0, now - since),
+        "kind": decision.kind,
+        "failure": decision.failure and failure.to_dict(decision.failure, masked),
+        "retry_at": decision.retry_at if phase == "waiting" else None,
+        "rule": decision.rule,
+        "reason": abort_reason(state),
+        "ended_at": ended_at(state),
+    }
+    if history is not None:
+        fields |= {
+            "policy": history.policy,
+            "retries_left": history.retries_left,
+            "nearest_rule": history.nearest_rule,
+            "deadline_at": history.deadline_at,
+            "claimed_by": history.claimed_by,
+        }
+    return {name: value for name, value in fields.items() if value is not None}

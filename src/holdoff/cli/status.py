@@ -1,0 +1,94 @@
+"""Say how each key of a store stands: what is retrying, for how long, why, and when it is next tried.
+
+Exits 1 if the key does not exist, or a record is damaged.
+
+Examples:
+
+  holdoff status jobs.db --failing
+  holdoff status postgresql://app@db/jobs nightly-export
+  holdoff status tasks.holdoff.example.com -n batch --json
+"""
+
+import argparse
+import json
+import math
+from collections import Counter
+from collections.abc import AsyncIterator
+
+from holdoff import clock
+from holdoff.analysis import status, words
+from holdoff.cli.stores.opening import FINDING, add_store_arguments, with_store
+from holdoff.cli.stores.view import Record, View
+from holdoff.cli.table import Table
+from holdoff.core.state import State, StateError
+from holdoff.core.values import spell
+from holdoff.drivers.reconciler.records import failing_since
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_arguments(parser)
+    parser.add_argument("key", metavar="KEY", nargs="?", help="only this key")
+    parser.add_argument("--failing", action="store_true", help="only keys that are failing, gave up or are damaged")
+
+
+def run(args: argparse.Namespace) -> int:
+    return with_store(args, _show)
+
+
+async def _show(view: View, args: argparse.Namespace) -> int:
+    table, phases = Table("KEY", "PHASE", "FAILURES", "FAILING FOR", "RETRIES LEFT", "NEXT TRY", "WHY"), Counter[str]()
+    async for key, record in view.records() if args.key is None else _only(view, args.key):
+        now, phase = clock.current.utc(), status.phase_of(record)
+        phases[phase] += 1
+        if args.failing and not status.is_failing(record, now):
+            continue
+        if args.json:
+            print(json.dumps(status.to_dict(key, record, now)))
+        elif isinstance(record, StateError):
+            table.add(view.short(key), phase, "-", "-", "-", "-", str(record))
+        else:
+            table.add(view.short(key), phase, *_cells(record, phase, now))
+    table.flush()
+    if args.key is None and not args.json:
+        counts = ", ".join(f"{phases[phase]:,} {phase}" for phase in status.PHASES if phases[phase])
+        print(words.counted(phases.total(), "key") + (f": {counts}" if counts else ""))
+    return FINDING if phases["damaged"] else 0
+
+
+async def _only(view: View, typed: str) -> AsyncIterator[tuple[str, Record]]:
+    yield await view.find(typed)
+
+
+def _cells(state: State, phase: str, now: float) -> tuple[str, ...]:
+    since, retry_at = failing_since(state, now), state.decision.retry_at
+    next_try = "due" if phase == "new" else "-"
+    if phase == "waiting" and retry_at is not None:
+        next_try = f"in {_span(retry_at - now)}" if retry_at > now else f"due {_span(now - retry_at)} ago"
+    failing_for = "-" if since is None else _span(now - since)
+    return str(state.decision.attempts), failing_for, _left(state, now), next_try, _why(state, now)
+
+
+def _left(state: State, now: float) -> str:
+    if state.decision.final or (history := state.history) is None or history.policy is None:
+        return "-" if state.decision.final or state.since is None else "unknown"
+    limits = []
+    if history.retries_left is not None:
+        limits.append(f"{history.retries_left} ({history.nearest_rule})")
+    if history.deadline_at is not None:
+        limits.append(f"for {_span(history.deadline_at - now)}")
+    return ", ".join(limits) or "no limit"
+
+
+def _why(state: State, now: float) -> str:
+    decision, ended_at = state.decision, status.ended_at(state)
+    cause = f"{decision.kind}: {decision.failure}" if decision.failure else ""
+    if decision.rule is None:
+        return cause
+    when = "" if ended_at is None else f"{_span(now - ended_at)} ago"
+    if decision.rule == "aborted":
+        return ": ".join(filter(None, [when, status.abort_reason(state)]))
+    return "; ".join(filter(None, [f"by rule {decision.rule} {when}".rstrip(), cause]))
+
+
+def _span(seconds: float) -> str:
+    return spell(max(0, math.floor(seconds + 0.5)))

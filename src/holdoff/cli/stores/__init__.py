@@ -1,0 +1,1 @@
+"""The stores that `status`, `history`, `revive` and `abort` work on."""

@@ -1,0 +1,141 @@
+"""A Kubernetes resource type as a store: finding it by name, listing it in pages, and keys as people type them."""
+
+import argparse
+import contextlib
+import json
+import re
+from collections.abc import AsyncIterator
+from typing import Any
+
+from holdoff import extras
+from holdoff.adapters.kubernetes import ResourceStore, key_of
+from holdoff.cli.stores.kubeconfig import find_cluster
+from holdoff.cli.stores.view import NoSuchKey, Record, View, read
+from holdoff.core import values
+from holdoff.core.failure import FailureError
+from holdoff.core.masking import described, for_log
+from holdoff.core.state import State, StateError
+from holdoff.drivers.reconciler.ports import Stored
+
+with extras.required("kubernetes"):
+    import aiohttp
+    from kubernetes_asyncio.client import ApiClient
+
+Json = dict[str, Any]
+
+PAGE = 250
+_TIMEOUT_SECONDS = 30
+_NAME = "[a-z0-9][a-z0-9.-]*"
+
+
+@contextlib.asynccontextmanager
+async def opened(args: argparse.Namespace) -> AsyncIterator[View]:
+    if args.namespace is not None and not re.fullmatch(_NAME, args.namespace):
+        raise ValueError(f"--namespace: {values.shown(args.namespace)} is not a namespace's name")
+    cluster, usual = await find_cluster(args.kubeconfig, args.context)
+    try:
+        async with ApiClient(cluster) as client:
+            api_version, plural = await _discover(client, args.store)
+            yield Resources(client, api_version, plural, None if args.all_namespaces else args.namespace or usual)
+    except FailureError as error:
+        raise OSError(f"the API server refused: {error.failure}") from None
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise ConnectionError(f"no answer from {for_log(str(cluster.host))}: {described(error)}") from None
+
+
+class Resources(View):
+    """The objects of one type in `namespace`, or in all for None."""
+
+    def __init__(self, client: ApiClient, api_version: str, plural: str, namespace: str | None) -> None:
+        super().__init__(ResourceStore(client, api_version, plural))
+        self._client, self._api_version, self._plural, self._namespace = client, api_version, plural, namespace
+
+    async def records(self) -> AsyncIterator[tuple[str, Record]]:
+        query = {"limit": str(PAGE)}
+        while True:
+            if (page := await _get(self._client, self._path(self._namespace), **query)) is None:
+                raise ValueError(f"the cluster no longer serves {self._plural}")
+            for body in page["items"]:
+                if "deletionTimestamp" not in body["metadata"]:
+                    yield key_of(body), _record_in(body)
+            if not (more := page["metadata"].get("continue")):
+                break
+            query["continue"] = more
+        if not (page["items"] or "continue" in query):
+            await self._require_namespace()
+
+    async def find(self, typed: str) -> tuple[str, Record]:
+        if not re.fullmatch(f"{_NAME}(/{_NAME}){{0,2}}", typed):
+            raise ValueError(f"{values.shown(typed)} is not NAME, NAMESPACE/NAME or NAMESPACE/NAME/UID")
+        if "/" not in typed and self._namespace is None:
+            raise ValueError(f"with --all-namespaces, give a key as NAMESPACE/{typed}")
+        namespace, name, *uid = (typed if "/" in typed else f"{self._namespace}/{typed}").split("/")
+        body = await _get(self._client, f"{self._path(namespace)}/{name}")
+        if body is None or "deletionTimestamp" in body["metadata"] or uid not in ([], [body["metadata"]["uid"]]):
+            raise NoSuchKey(typed, f"the {self._plural} of namespace {namespace}")
+        return key_of(body), _record_in(body)
+
+    def short(self, key: str) -> str:
+        namespace, name, _ = key.split("/")
+        return name if namespace == self._namespace else f"{namespace}/{name}"
+
+    async def _require_namespace(self) -> None:
+        """The server lists a namespace that does not exist as an empty one, which would look like good news."""
+        with contextlib.suppress(PermissionError):
+            if self._namespace and await _get(self._client, f"/api/v1/namespaces/{self._namespace}") is None:
+                raise ValueError(f"there is no namespace {self._namespace}")
+
+    def _path(self, namespace: str | None) -> str:
+        return f"/apis/{self._api_version}{f'/namespaces/{namespace}' if namespace else ''}/{self._plural}"
+
+
+def _record_in(body: Json) -> Record:
+    section = (body.get("status") or {}).get("holdoff") or {}
+    if isinstance(record := section.get("record"), str):
+        return read(Stored(record, ""))
+    return StateError("status.holdoff has lost its record") if section else State()
+
+
+async def _discover(client: ApiClient, typed: str) -> tuple[str, str]:
+    """The API version and plural of `NAME.GROUP` or `NAME.VERSION.GROUP`, where NAME is any that kubectl takes."""
+    name, _, group = typed.lower().partition(".")
+    if (served := await _get(client, f"/apis/{group}")) is not None:
+        versions = [each["groupVersion"] for each in (served["preferredVersion"], *served["versions"])]
+    else:
+        versions = ["{2}/{0}".format(*group.partition("."))]
+    known: set[str] = set()
+    for version in dict.fromkeys(versions):
+        for resource in (await _get(client, f"/apis/{version}") or {}).get("resources", ()):
+            if "/" in (plural := resource["name"]):
+                continue
+            known.add(f"{plural}.{version.partition('/')[0]}")
+            if name in (plural, resource["singularName"], resource["kind"].lower(), *resource.get("shortNames", ())):
+                if not resource["namespaced"]:
+                    raise ValueError(f"{typed} is not namespaced, so it cannot be a store")
+                return version, plural
+    if known:
+        raise ValueError(values.unknown("resource type", typed, known))
+    raise ValueError(f"there is no such store: {typed} is neither a file nor a resource type of the cluster")
+
+
+async def _get(client: Any, path: str, **query: str) -> Json | None:
+    response = await client.call_api(
+        path,
+        "GET",
+        query_params=list(query.items()),
+        header_params={"Accept": "application/json"},
+        auth_settings=["BearerToken"],
+        _preload_content=False,
+        _request_timeout=_TIMEOUT_SECONDS,
+    )
+    content = await response.read()
+    if response.status == 200:
+        return dict(json.loads(content))
+    if response.status == 404:
+        return None
+    try:
+        message = str(json.loads(content)["message"])
+    except (ValueError, LookupError, TypeError):
+        message = path
+    refusal = PermissionError if response.status == 403 else OSError
+    raise refusal(f"the API server refused: http:{response.status} ({for_log(message)})")

@@ -1,0 +1,56 @@
+"""`SqliteStore.changes()`, about what other connections write. The conformance suite covers its own."""
+
+import asyncio
+import contextlib
+import sqlite3
+import threading
+
+import pytest
+
+from holdoff.adapters import sqlite
+from holdoff.adapters.sqlite import SqliteStore
+from tests.processes import wait_until
+
+
+@pytest.fixture(autouse=True)
+def quick_looks(monkeypatch):
+    monkeypatch.setattr(sqlite, "_LOOK_EVERY", 0.002)
+
+
+def following(path, check):
+    async def main():
+        async with SqliteStore(path) as store, SqliteStore(path) as other:
+            await other.add("idle", "job")
+            async with contextlib.aclosing(store.changes()) as changes, asyncio.timeout(60):
+                assert await anext(changes) is None
+                await check(store, other, changes)
+
+    asyncio.run(main())
+    wait_until(lambda: "holdoff-changes" not in [thread.name for thread in threading.enumerate()])
+
+
+def test_only_the_keys_that_another_connection_changed_are_reported(tmp_path):
+    async def check(store, other, changes):
+        await other.save("job", "{}", version=(await other.load("job")).version)
+        assert await anext(changes) == "job"
+        await other.add("new")
+        assert await anext(changes) == "new"
+        await store.close()
+        await other.delete("job")
+        assert await anext(changes) == "job"
+        with contextlib.closing(sqlite3.connect(tmp_path / "jobs.db", isolation_level=None)) as db:
+            db.execute("UPDATE records SET data = 'mended by a person' WHERE key = 'new'")
+        assert await anext(changes) == "new"
+
+    following(tmp_path / "jobs.db", check)
+
+
+def test_an_idle_database_has_no_row_read(tmp_path):
+    async def check(store, other, changes):
+        statements = []
+        await store._run(lambda db: db.set_trace_callback(statements.append))
+        while len(statements) < 5:
+            await asyncio.sleep(0.002)
+        assert set(statements) == {"PRAGMA data_version"}
+
+    following(tmp_path / "jobs.db", check)

@@ -1,0 +1,158 @@
+"""`status`, `history`, `revive` and `abort` on SQLite, and what does not depend on the store."""
+
+import asyncio
+import contextlib
+import os
+import sqlite3
+
+import pytest
+
+from holdoff import Backoff, Classify, Deadline, Failure, Policy, Reconciler, TokenBucket
+from holdoff.adapters.sqlite import SqliteStore
+from holdoff.cli import main
+from tests.cli.shell_cases import OOM, POLICIES, ShellCases, check_a_running_controller_acts, plain_desk
+from tests.support import SAMPLES
+
+COMMANDS = [["status"], ["history", "job"], ["revive", "job"], ["abort", "job"]]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "no-kubeconfig"))
+
+
+@pytest.fixture
+def desk(clock, capsys, tmp_path):
+    yield plain_desk(store := SqliteStore("jobs.db"), ["jobs.db"], clock, capsys, tmp_path)
+    asyncio.run(store.close())
+
+
+class TestOnSqlite(ShellCases):
+    pass
+
+
+def test_a_running_controller_acts_on_the_shell():
+    check_a_running_controller_acts(SqliteStore("jobs.db"), "jobs.db")
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
+@pytest.mark.parametrize("store", ["jbos.db", "jobs.v2.db", "no/such.db", ":memory:", ".", ""])
+def test_a_mistyped_store_is_an_error_and_is_never_created(command, store, capsys):
+    assert main([command[0], store, *command[1:]]) == 2
+    assert "a SQLite file, a postgresql:// URL" in capsys.readouterr().err
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize("content", [b"", b"notes" * 1000], ids=["empty", "text"])
+def test_another_file_is_left_as_it_is(tmp_path, content, capsys):
+    (tmp_path / "notes").write_bytes(content)
+    assert main(["status", "notes"]) == 2
+    assert "The file was left as it is" in capsys.readouterr().err
+    assert (os.listdir(), (tmp_path / "notes").read_bytes()) == (["notes"], content)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["status", "postgress://app:hunter2@db/jobs"],
+        ["status", "postgresql:/app:hunter2@db/jobs"],
+        ["status", "host=db password=hunter2"],
+        ["status", "jobs.db", "postgresql://app:hunter2@db/jobs"],
+        ["status", "jobs.db", "job", "postgresql://app:hunter2@db/jobs"],
+        ["postgresql://app:hunter2@db/jobs", "status"],
+    ],
+)
+def test_no_password_reaches_an_error(desk, arguments, capsys):
+    desk.add("job")
+    with contextlib.suppress(SystemExit):
+        assert main(arguments)
+    errors = capsys.readouterr().err
+    assert errors
+    assert "hunter2" not in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        (["revive"], "give either keys or --code"),
+        (["revive", "job", "--code", "*"], "give either keys or --code"),
+        (["revive", "--code", "503"], "did you mean 'http:503'"),
+        (["status", "-n", "batch"], "--namespace is for a Kubernetes store"),
+        (["status", "--table", "jobs"], "--table is for a PostgreSQL store"),
+    ],
+)
+def test_bad_arguments_name_their_cause(desk, arguments, problem):
+    desk.add("job")
+    desk.shell(*arguments, status=2)
+    assert problem in desk.errors
+
+
+def test_text_cannot_drive_the_terminal_or_the_query(desk):
+    key = "x'; DROP TABLE records; --\x1b[2J\n{0}"
+    desk.play(key, Failure("pod:Error", "\x1b]0;title\x07\nforged"))
+    printed = desk.shell("abort", key, "--reason", "\x1b[31m") + desk.shell("status") + desk.shell("history", key)
+    assert printed.replace("\n", "").isprintable()
+    assert len(printed.splitlines()) == 1 + 3 + 3
+    assert desk.json("status")[0]["key"] == key
+
+
+def test_more_keys_than_a_page_are_each_listed_once(desk):
+    keys = [f"key-{n:04}" for n in range(1203)]
+    desk.run(desk.store.add(*keys))
+    assert [row.split()[0] for row in desk.rows("status")] == ["KEY", *keys, "1,203"]
+
+
+def test_a_record_that_is_not_text_hides_no_other(desk):
+    desk.run(desk.store.add("a", "b", "c"))
+    with contextlib.closing(sqlite3.connect("jobs.db", isolation_level=None)) as db:
+        db.execute("UPDATE records SET data = CAST(x'7bff7d' AS TEXT) WHERE key = 'b'")
+    assert [row["phase"] for row in desk.json("status", status=1)] == ["new", "damaged", "new"]
+
+
+def test_a_version_1_record_is_shown_and_stays_version_1(desk):
+    desk.write("old", (SAMPLES / "state-v1-given-up.json").read_text())
+    assert desk.json("status")[0]["phase"] == "gave_up"
+    assert desk.shell("history", "old").startswith("The last decision: gave up by rule")
+    assert "it was not kept from the start" in desk.errors
+    desk.shell("revive", "old")
+    assert desk.stored("old").data.startswith('{"version":1,')
+
+
+def test_failed_launches_that_share_an_entry_each_count_in_a_replay(desk, monkeypatch):
+    async def refuse(key, attempt):
+        raise ConnectionError("refused")
+
+    monkeypatch.setattr(desk.launcher, "launch", refuse)
+    desk.add("job")
+    while (wait := desk.look("job").requeue_after) is not None:
+        desk.clock.advance(wait)
+    assert "1 launch failed 3 times in 3m - gave up by rule total" in desk.rows("history", "job")[1]
+    assert [line.get("estimated") for line in desk.json("history", "job")] == [None, True, None]
+    assert [line["decision"] for line in desk.replay("job", "job")] == ["retry", "retry", "give_up"]
+
+
+def test_a_history_that_has_lost_entries_says_so_and_so_does_its_replay(desk):
+    desk.reconciler = Reconciler(desk.policy, store=desk.store, launcher=desk.launcher, history=2)
+    desk.play("job", OOM, OOM, OOM)
+    desk.shell("history", "job")
+    assert "its 1 oldest entries have been dropped" in desk.errors
+    assert [line["attempt"] for line in desk.replay("job", "job")] == [2, 2, 3, 3]
+    assert "the trace is partial" in desk.errors
+
+
+def test_a_code_of_the_programs_own_is_replayed_as_it_was(desk):
+    desk.play("job", Failure("disk on fire", cause=Failure("exit:-9")))
+    failure = desk.replay("job", "job")[-1]["failure"]
+    assert failure == {"code": "disk on fire", "cause": {"code": "exit:-9"}}
+
+
+def test_a_deadline_that_passed_in_a_wait_ends_only_a_policy_that_has_it(desk):
+    policy = Policy(Classify(system="pod:*"), Deadline("1h"), Backoff(1), TokenBucket("1/d", burst=1))
+    desk.reconciler = Reconciler(policy, store=desk.store, launcher=desk.launcher)
+    desk.play("job", OOM)
+    assert "for 59m50s" in desk.rows("status")[1]
+    desk.clock.advance("2h")
+    desk.look("job")
+    (desk.folder / "retry.toml").write_text(POLICIES + 'deadline = "1h"')
+    assert [desk.replay("job", name)[-1].get("rule") for name in ("patient", "job")] == ["deadline", None]

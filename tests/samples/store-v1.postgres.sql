@@ -1,0 +1,24 @@
+CREATE TABLE "holdoff_records" (
+    key text COLLATE "C" PRIMARY KEY,
+    data text,
+    version text NOT NULL DEFAULT gen_random_uuid()
+);
+COMMENT ON TABLE "holdoff_records" IS 'holdoff records, schema 1';
+CREATE OR REPLACE FUNCTION "holdoff_records_changed"() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    changed text;
+BEGIN
+    IF TG_OP = 'UPDATE' AND NEW.version = OLD.version AND NEW.data IS DISTINCT FROM OLD.data THEN
+        NEW.version := gen_random_uuid();
+    END IF;
+    IF TG_LEVEL = 'ROW' AND (TG_OP <> 'UPDATE' OR NEW.key = OLD.key) THEN
+        changed := '=' || coalesce(NEW.key, OLD.key);
+    END IF;
+    PERFORM pg_notify(TG_TABLE_NAME, CASE WHEN octet_length(changed) < 7000 THEN changed ELSE '' END);
+    RETURN NEW;
+END $$;
+CREATE TRIGGER updated BEFORE UPDATE ON "holdoff_records" FOR EACH ROW EXECUTE FUNCTION "holdoff_records_changed"();
+CREATE TRIGGER added_or_deleted AFTER INSERT OR DELETE ON "holdoff_records" FOR EACH ROW EXECUTE FUNCTION "holdoff_records_changed"();
+CREATE TRIGGER emptied AFTER TRUNCATE ON "holdoff_records" EXECUTE FUNCTION "holdoff_records_changed"();
+INSERT INTO holdoff_records VALUES ('given-up', '{"version":1,"counted":4,"started":4,"started_at":null,"since":0.0,"progress":null,"tallies":{"user":4},"memory":{"backoff":4},"decision":{"action":"give_up","failure":{"code":"exit:1"},"kind":"user","attempts":4,"rule":"user","count":4,"limit":3}}', '6f1c2a52-0d0e-4c55-9a57-3f6d7c1b8e24');
+INSERT INTO holdoff_records VALUES ('new', NULL, 'b7a4e0c9-52f3-4f0b-8d16-9c2e5a7d4f31');
