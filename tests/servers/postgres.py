@@ -13,6 +13,13 @@ from pathlib import Path
 import psycopg
 
 
+def _link(source, target):
+    try:
+        os.link(source, target)
+    except OSError:  # another file system
+        shutil.copy2(source, target)
+
+
 class Postgres:
     def __enter__(self):
         program = shutil.which("initdb")
@@ -22,7 +29,7 @@ class Postgres:
         if os.geteuid() == 0:  # it refuses to run as root, and another user may not be let into the checkout
             nobody = pwd.getpwnam("nobody")
             self.user = {"user": nobody.pw_uid, "group": nobody.pw_gid}
-            self.bin = shutil.copytree(self.bin.parent, self.home / "copy", symlinks=True) / "bin"
+            self.bin = shutil.copytree(self.bin.parent, self.home / "copy", symlinks=True, copy_function=_link) / "bin"
             os.chown(self.home, nobody.pw_uid, nobody.pw_gid)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
