@@ -14,12 +14,13 @@ PHASES = ("new", "waiting", "pending", "running", "gave_up", "aborted", "done", 
 def phase_of(state: State | StateError) -> str:
     if isinstance(state, StateError):
         return "damaged"
-    if state.decision.action is DONE:
+    decision = state.decision
+    if decision.action is DONE:
         return "done"
-    if state.decision.action is GIVE_UP:
-        return "aborted" if state.decision.rule == "aborted" else "gave_up"
-    if state.started < state.attempt:
-        return "waiting" if state.decision.attempts else "new"
+    if decision.action is GIVE_UP:
+        return "aborted" if decision.rule == "aborted" else "gave_up"
+    if state.started <= state.counted:
+        return "waiting" if decision.attempts else "new"
     return "running" if state.progress else "pending"
 
 

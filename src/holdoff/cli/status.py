@@ -19,7 +19,7 @@ from holdoff import clock
 from holdoff.analysis import status, words
 from holdoff.cli.stores.opening import FINDING, add_store_arguments, with_store
 from holdoff.cli.stores.view import Record, View
-from holdoff.cli.table import Table
+from holdoff.cli.table import Lines, Table
 from holdoff.core.state import State, StateError
 from holdoff.core.values import spell
 from holdoff.drivers.reconciler.records import failing_since
@@ -36,19 +36,21 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _show(view: View, args: argparse.Namespace) -> int:
-    table, phases = Table("KEY", "PHASE", "FAILURES", "FAILING FOR", "RETRIES LEFT", "NEXT TRY", "WHY"), Counter[str]()
+    table = Table("KEY", "PHASE", "FAILURES", "FAILING FOR", "RETRIES LEFT", "NEXT TRY", "WHY")
+    lines, phases = Lines(), Counter[str]()
     async for key, record in view.records() if args.key is None else _only(view, args.key):
         now, phase = clock.current.utc(), status.phase_of(record)
         phases[phase] += 1
         if args.failing and not status.is_failing(record, now):
             continue
         if args.json:
-            print(json.dumps(status.to_dict(key, record, now)))
+            lines.add(json.dumps(status.to_dict(key, record, now)))
         elif isinstance(record, StateError):
             table.add(view.short(key), phase, "-", "-", "-", "-", str(record))
         else:
             table.add(view.short(key), phase, *_cells(record, phase, now))
     table.flush()
+    lines.flush()
     if args.key is None and not args.json:
         counts = ", ".join(f"{phases[phase]:,} {phase}" for phase in status.PHASES if phases[phase])
         print(words.counted(phases.total(), "key") + (f": {counts}" if counts else ""))
@@ -80,10 +82,11 @@ def _left(state: State, now: float) -> str:
 
 
 def _why(state: State, now: float) -> str:
-    decision, ended_at = state.decision, status.ended_at(state)
+    decision = state.decision
     cause = f"{decision.kind}: {decision.failure}" if decision.failure else ""
     if decision.rule is None:
         return cause
+    ended_at = status.ended_at(state)
     when = "" if ended_at is None else f"{_span(now - ended_at)} ago"
     if decision.rule == "aborted":
         return ": ".join(filter(None, [when, status.abort_reason(state)]))

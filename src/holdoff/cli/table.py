@@ -1,33 +1,46 @@
-"""Columns on a terminal."""
+"""Long output, in constant memory."""
 
 from collections.abc import Sequence
 
 from holdoff.core.masking import printable
 
-_MEASURED = 1000  # rows, which set the widths. The rest are printed as they come, so memory stays constant.
+_BATCH = 1000
 
 
-class Table:
-    def __init__(self, *heading: str) -> None:
-        self._held: list[Sequence[str]] = [heading]
-        self._form = ""
+class Lines:
+    """Printed a batch at a time, since a terminal or an unbuffered pipe would cost a system call for each."""
 
-    def add(self, *cells: str) -> None:
-        if self._form:
-            self._print(cells)
-            return
-        self._held.append(list(map(printable, cells)))
-        if len(self._held) > _MEASURED:
+    def __init__(self) -> None:
+        self._held: list[str] = []
+
+    def add(self, line: str) -> None:
+        self._held.append(line)
+        if len(self._held) >= _BATCH:
             self.flush()
 
     def flush(self) -> None:
-        """A table with no rows prints nothing."""
-        if len(self._held) > 1:
-            widths = [max(map(len, column)) for column in zip(*self._held, strict=True)]
-            self._form = "  ".join([*(f"{{:<{width}}}" for width in widths[:-1]), "{}"])
-            for cells in self._held:
-                self._print(cells)
-            self._held = []
+        held, self._held = self._held, []
+        if held:
+            print("\n".join(held))
 
-    def _print(self, cells: Sequence[str]) -> None:
-        print(printable(self._form.format(*cells).rstrip(" ")))
+
+class Table:
+    """The first batch of rows sets the columns' widths. A table with no rows prints nothing."""
+
+    def __init__(self, *heading: str) -> None:
+        self._heading, self._form = heading, ""
+        self._held: list[Sequence[str]] = []
+
+    def add(self, *cells: str) -> None:
+        self._held.append(cells if "".join(cells).isprintable() else list(map(printable, cells)))
+        if len(self._held) >= _BATCH:
+            self.flush()
+
+    def flush(self) -> None:
+        rows, self._held = self._held, []
+        if rows and not self._form:
+            rows.insert(0, self._heading)
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            self._form = "  ".join([*(f"{{:<{width}}}" for width in widths[:-1]), "{}"])
+        if rows:
+            print("\n".join(self._form.format(*cells).rstrip(" ") for cells in rows))

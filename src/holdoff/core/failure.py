@@ -216,13 +216,13 @@ def from_dict(data: object, depth: int = 0) -> Failure:
         raise ValueError('a failure needs a "code", such as "grpc:UNAVAILABLE"')
     if depth > MAX_CAUSES:
         raise ValueError(f"more than {MAX_CAUSES} nested causes")
-    given = {key: value for key, value in data.items() if value is not None}
+    given = {key: value for key, value in data.items() if value is not None} if None in data.values() else data
     return Failure(
         given["code"],
         given.get("message", ""),
         cause=from_dict(given["cause"], depth + 1) if "cause" in given else None,
         where=given.get("where", ""),
         retry_after=given.get("retry_after"),
-        no_retry=values.named("no_retry", values.flag)(given.get("no_retry", False)),
+        no_retry="no_retry" in given and values.named("no_retry", values.flag)(given["no_retry"]),
         ran_for=given.get("ran_for"),
     )

@@ -1,6 +1,7 @@
 """All that a policy remembers about one key, and its JSON record."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import attrs
@@ -66,9 +67,9 @@ class State:
             if len(text) > MAX_RECORD_SIZE:
                 raise ValueError(f"it is larger than {MAX_RECORD_SIZE} bytes")
             fields = record.table(json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text))
-            version = values.named("version", record.count)(fields.pop("version", None))
+            version = _version(fields.pop("version", None))
             if version in (1, VERSION):
-                known = _STATE_FIELDS if version == 1 else {**_STATE_FIELDS, "history": _history}
+                known = _STATE_FIELDS if version == 1 else _FIELDS_WITH_HISTORY
                 return cls(**record.read(fields, known, required=known))
         except (ValueError, RecursionError) as error:
             raise StateError(f"damaged state record: {error}") from None
@@ -83,23 +84,33 @@ def _memory(value: object) -> Memory:
 
 
 def _history(value: object) -> "History":
+    return _history_reader()(value)
+
+
+@functools.cache
+def _history_reader() -> "Callable[[object], History]":
     from holdoff.core import history  # in-process drivers never need it
 
-    return history.from_dict(value)
+    return history.from_dict
 
 
 def _progress(value: object) -> tuple[int | None, float]:
     if not isinstance(value, list) or len(value) != 2:
         raise ValueError(f"expected an attempt and a time, not {values.shown(value)}")
-    return record.optional(record.count)(value[0]), record.time(value[1])
+    return None if value[0] is None else record.count(value[0]), record.time(value[1])
 
 
 def _decision(value: object) -> Decision:
-    action = Action(record.table(value).get("action"))
-    needs = {RETRY: ("failure", "kind", "delay", "retry_at"), GIVE_UP: ("rule",)}.get(action, ())
-    return Decision(**record.read(value, _DECISION_FIELDS, required=("attempts", *needs)))
+    fields = record.table(value)
+    if fields == _NOTHING_YET and type(fields["attempts"]) is int:  # most records
+        return NOTHING
+    needs = _NEEDS.get(Action(fields.get("action")), ())
+    return Decision(**record.read(fields, _DECISION_FIELDS, required=("attempts", *needs)))
 
 
+_version = values.named("version", record.count)
+_NOTHING_YET = {"action": "none", "attempts": 0}
+_NEEDS = {RETRY: ("failure", "kind", "delay", "retry_at"), GIVE_UP: ("rule",)}
 _DECISION_FIELDS: record.Fields = {
     "action": Action,
     "failure": failure.from_dict,
@@ -121,3 +132,4 @@ _STATE_FIELDS: record.Fields = {
     "memory": lambda value: {rule: _memory(memory) for rule, memory in record.table(value).items()},
     "decision": _decision,
 }
+_FIELDS_WITH_HISTORY = {**_STATE_FIELDS, "history": _history}

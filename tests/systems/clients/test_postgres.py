@@ -14,9 +14,9 @@ import sqlalchemy
 from sqlalchemy.ext.asyncio import create_async_engine
 
 import holdoff
+from tests.servers.postgres import Postgres
 from tests.support import ROOT
 from tests.systems.clients.faults import closed_port
-from tests.servers.postgres import Postgres
 
 
 def through_dbapi(driver, url, steps):

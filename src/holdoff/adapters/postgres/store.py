@@ -14,7 +14,7 @@ from holdoff.adapters.postgres.table import Table
 from holdoff.core import values
 from holdoff.drivers.reconciler.ports import Stored, key_text
 
-_PAGE = 500
+_PAGE = 1000
 _KEYS_PAGE = 20_000
 
 Loads = list[tuple[str, "asyncio.Future[Stored | None]"]]

@@ -78,7 +78,7 @@ def with_history(
 
 def failing_since(state: State, now: float) -> float | None:
     """When the key began to fail. None if it has ended, has never failed, or has since run for long enough."""
-    if state.decision.final or not state.decision.attempts:
+    if not state.decision.attempts or state.decision.final:
         return None
     if state.progress and now - state.progress[1] >= RECOVERED_AFTER:
         return None
