@@ -17,13 +17,13 @@ import psycopg
 import holdoff
 from benchmarks.measuring import MARGIN
 from holdoff.adapters.postgres import PostgresStore
+from holdoff.drivers.reconciler.loop import ROUTINE_LOOKS
 from holdoff.testing import MemoryLauncher, MemoryStore
 from tests.servers.postgres import Postgres
 
 POLICY = holdoff.load(env={"HOLDOFF_POLICY__FLYTE_BACKEND__BACKOFF": "0"}).policy("flyte-backend")
 RUNNING = holdoff.Observation("running", started_at=time.time())
 KILLED = holdoff.Failure("pod:Evicted", "The node was low on resource: memory.", cause=holdoff.Failure("signal:KILL"))
-ROUTINE = 1800  # seconds: the most often that `run` looks at a live attempt about which nothing is reported
 IDLE = 10  # seconds of each measurement
 # The peak of a child includes its parent's memory at the fork, so the command reads its own.
 STATUS = """
@@ -102,7 +102,7 @@ async def control(url, count):
             await asyncio.sleep(0.2)
         yield "taking up every key, s", time.process_time() - used, None
         yield "idle, % of a core", await percent_of_a_core(backend, count, 0), 5
-        yield "idle, with its routine looks, % of a core", await percent_of_a_core(backend, count, count / ROUTINE), 5
+        yield "idle, with its routine looks, % of a core", await percent_of_a_core(backend, count, ROUTINE_LOOKS), 5
         slowest = 0.0
         for key in (f"task-{n}" for n in random.sample(range(1, count), 50)):
             began = time.monotonic()
@@ -124,10 +124,9 @@ def status(url, table, lines, *options):
     """Its seconds and its megabytes."""
     before = sum(os.times()[2:4])
     command = [sys.executable, "-c", STATUS, "status", url, "--table", table, *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        assert sum(1 for _ in process.stdout) == lines
-        megabytes = int(process.stderr.read()) / 1000
-    return sum(os.times()[2:4]) - before, megabytes
+    done = subprocess.run(command, capture_output=True, check=True)
+    assert done.stdout.count(b"\n") == lines
+    return sum(os.times()[2:4]) - before, int(done.stderr) / 1000
 
 
 async def figures(url, count):

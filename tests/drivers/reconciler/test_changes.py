@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from holdoff import Backoff, Classify, Failure, Policy, Reconciler, TotalLimit
+from holdoff.drivers.reconciler import loop
 from holdoff.testing import MemoryLauncher, MemoryStore
 from tests.support import virtual
 
@@ -104,6 +105,16 @@ async def test_a_time_out_is_still_on_time_and_a_lost_report_is_made_up_within_t
         await asyncio.sleep(3600)
         (entry,) = (await controller.store.load("hung")).state.history.entries
     assert entry.at - entry.started_at == pytest.approx(7200)
+
+
+@virtual
+async def test_routine_looks_keep_to_their_rate_however_many_keys_there_are(clock, monkeypatch):
+    monkeypatch.setattr(loop, "ROUTINE_LOOKS", 0.001)
+    controller = Controller(clock)
+    async with controller.running(*map(str, range(50))):
+        loads = controller.store.loads
+        await asyncio.sleep(200_000)
+        assert 100 <= controller.store.loads - loads <= 200
 
 
 @pytest.mark.parametrize("port", ["store", "launcher"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any
 
@@ -21,14 +22,17 @@ from holdoff.drivers.reconciler.records import state_of
 _CONTROLLER_ERRORS = Policy(
     Classify(transient="*", fatal=StateError), Backoff(initial=0.1, max=30), endless=True, name="reconcile-loop"
 )
+# While changes are reported, a live attempt is looked at only in case a report was lost.
+_RESYNC = 3600.0
+ROUTINE_LOOKS = 10  # a second, at most, so that the cost of idle keys does not grow with their number
 
 
 class Loop:
-    """One `Reconciler.run`. `look(key, is_watched)` reconciles a key, and is told whether changes are reported."""
+    """One `Reconciler.run`. `look(key, patience)` reconciles a key, whose live attempt may then rest that long."""
 
     def __init__(
         self,
-        look: Callable[[str, bool], Awaitable[Reconciled]],
+        look: Callable[[str, float], Awaitable[Reconciled]],
         store: Any,
         launcher: Launcher,
         workers: int,
@@ -110,7 +114,7 @@ class Loop:
             for keys in (self._given, self._changed, self._damaged, self._revivable):
                 keys.discard(key)
             self.unfinished.add(key)
-            result = await self._look(key, self._records.is_live and self._attempts.is_live)
+            result = await self._look(key, self._patience())
         if result.requeue_after is not None:
             self._queue.add(key, after=max(result.requeue_after, 1e-3))
             return
@@ -124,6 +128,11 @@ class Loop:
                     await settle(self._on_end(key, result.decision))
             except Exception as error:
                 telemetry.hook_failed(_CONTROLLER_ERRORS.name, error)
+
+    def _patience(self) -> float:
+        if not (self._records.is_live and self._attempts.is_live):
+            return 0.0
+        return max(_RESYNC, 2 * len(self._queue) / ROUTINE_LOOKS) * random.uniform(0.5, 1)
 
     async def _is_live_again(self, key: str) -> bool:
         """For a key that has ended or is new. It may only have been woken during the look that ended it."""
@@ -143,7 +152,7 @@ class Loop:
     async def _free_name(self, key: str) -> None:
         """A key that is deleted after its end still has its fence, which would refuse new work under that name."""
         self._changed.add(key)  # until it is done, in case of an error
-        if (wait := (await self._look(key, False)).requeue_after) is None:
+        if (wait := (await self._look(key, 0.0)).requeue_after) is None:
             self._changed.discard(key)
         else:
             self._queue.add(key, after=max(wait, 1e-3))

@@ -7,7 +7,6 @@ between any two calls. `_advance` is the whole algorithm: each save or conflict 
 import asyncio
 import contextlib
 import functools
-import random
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
 from math import inf
 from typing import Any
@@ -44,7 +43,6 @@ from holdoff.engine.admission import counts_running
 from holdoff.engine.timeouts import next_timeout
 from holdoff.readers.exceptions import read
 
-_RESYNC = 3600.0  # the longest that a live attempt goes unobserved while changes are reported
 _LONGEST_HISTORY = 1000
 _GONE = Failure("launch:gone", "the attempt was launched, and has vanished")
 _CLEAN_EXIT = Failure("exit:0")
@@ -91,7 +89,7 @@ class Reconciler:
 
     async def reconcile(self, key: str) -> Reconciled:
         """Do whatever is due for the key. Errors of the store, `observe` and `discard` propagate, and cost no retry."""
-        return await self._look(key, is_watched=False)
+        return await self._look(key, patience=0.0)
 
     async def abort(self, key: str, reason: str = "") -> Reconciled:
         """Give up on the key with rule `aborted`, unless it has ended or just succeeded, and discard what runs."""
@@ -153,9 +151,9 @@ class Reconciler:
                     self._gates.release(key)
                     self._census.forget(key)
 
-    async def _look(self, key: str, is_watched: bool) -> Reconciled:
+    async def _look(self, key: str, patience: float) -> Reconciled:
         try:
-            policy, state, result = await self._rounds(key, _RESYNC * random.uniform(0.5, 1) if is_watched else 0.0)
+            policy, state, result = await self._rounds(key, patience)
             if self._after_reconcile is not None and await self._after_reconcile(key, result):
                 result = attrs.evolve(result, requeue_after=0.0)
         except Exception as error:
