@@ -165,6 +165,7 @@ class ShellCases:
         assert desk.rows("revive", "--code", code, "--dry-run") == [f"{name}: would be revived" for name in chosen]
         assert desk.shell("status") == before
         assert desk.rows("revive", "--code", code) == [f"{name}: revived" for name in chosen]
+        assert desk.rows("status", "a")[1] == "a new 0 - - due"
         assert [name for name in desk.keys if desk.stored(name).state.decision.action == "none"] == chosen
         assert (desk.shell("revive", "--code", code, status=1), "no key has given up" in desk.errors) == ("", True)
 

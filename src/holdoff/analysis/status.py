@@ -40,7 +40,7 @@ def abort_reason(state: State) -> str | None:
     return entries[-1].reason if entries else None
 
 
-def to_dict(key: str, state: State | StateError, now: float) -> dict[str, Any]:
+def to_dict(key: str, state: State | StateError, now: float, stuck: str | None = None) -> dict[str, Any]:
     """What is not known, or does not apply, is left out."""
     phase = phase_of(state)
     if isinstance(state, StateError):
@@ -56,6 +56,7 @@ def to_dict(key: str, state: State | StateError, now: float) -> dict[str, Any]:
         "kind": decision.kind,
         "failure": decision.failure and failure.to_dict(decision.failure, masked),
         "retry_at": decision.retry_at if phase == "waiting" else None,
+        "stuck": stuck,
         "rule": decision.rule,
         "reason": abort_reason(state),
         "ended_at": ended_at(state),

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _show(view: View, args: argparse.Namespace) -> int:
-    _, state = await view.find(args.key)
+    _, state, _ = await view.find(args.key)
     if isinstance(state, StateError):
         print_error(f"key {shown(args.key)}: {state}")
         return FINDING

@@ -50,7 +50,7 @@ async def _revive(is_chosen: Callable[[State], bool], view: View, args: argparse
     if args.keys:
         await changer.change_all(args.keys)
         return changer.status
-    async for key, record in view.records():
+    async for key, record, _ in view.records():
         if isinstance(record, StateError):
             changer.pass_over_damaged(key, record)
         elif is_chosen(record):

@@ -18,7 +18,7 @@ from collections.abc import AsyncIterator
 from holdoff import clock
 from holdoff.analysis import status, words
 from holdoff.cli.stores.opening import FINDING, add_store_arguments, with_store
-from holdoff.cli.stores.view import Record, View
+from holdoff.cli.stores.view import Listed, View
 from holdoff.cli.table import Lines, Table
 from holdoff.core.state import State, StateError
 from holdoff.core.values import spell
@@ -28,7 +28,7 @@ from holdoff.drivers.reconciler.records import failing_since
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_arguments(parser)
     parser.add_argument("key", metavar="KEY", nargs="?", help="only this key")
-    parser.add_argument("--failing", action="store_true", help="only keys that are failing, gave up or are damaged")
+    parser.add_argument("--failing", action="store_true", help="only keys that are failing, stuck, given up or damaged")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,17 +38,17 @@ def run(args: argparse.Namespace) -> int:
 async def _show(view: View, args: argparse.Namespace) -> int:
     table = Table("KEY", "PHASE", "FAILURES", "FAILING FOR", "RETRIES LEFT", "NEXT TRY", "WHY")
     lines, phases = Lines(), Counter[str]()
-    async for key, record in view.records() if args.key is None else _only(view, args.key):
+    async for key, record, stuck in view.records() if args.key is None else _only(view, args.key):
         now, phase = clock.current.utc(), status.phase_of(record)
         phases[phase] += 1
-        if args.failing and not status.is_failing(record, now):
+        if args.failing and not (stuck or status.is_failing(record, now)):
             continue
         if args.json:
-            lines.add(json.dumps(status.to_dict(key, record, now)))
+            lines.add(json.dumps(status.to_dict(key, record, now, stuck)))
         elif isinstance(record, StateError):
             table.add(view.short(key), phase, "-", "-", "-", "-", str(record))
         else:
-            table.add(view.short(key), phase, *_cells(record, phase, now))
+            table.add(view.short(key), phase, *_cells(record, phase, now), _joined(stuck, _why(record, now)))
     table.flush()
     lines.flush()
     if args.key is None and not args.json:
@@ -57,7 +57,7 @@ async def _show(view: View, args: argparse.Namespace) -> int:
     return FINDING if phases["damaged"] else 0
 
 
-async def _only(view: View, typed: str) -> AsyncIterator[tuple[str, Record]]:
+async def _only(view: View, typed: str) -> AsyncIterator[Listed]:
     yield await view.find(typed)
 
 
@@ -67,12 +67,14 @@ def _cells(state: State, phase: str, now: float) -> tuple[str, ...]:
     if phase == "waiting" and retry_at is not None:
         next_try = f"in {_span(retry_at - now)}" if retry_at > now else f"due {_span(now - retry_at)} ago"
     failing_for = "-" if since is None else _span(now - since)
-    return str(state.decision.attempts), failing_for, _left(state, now), next_try, _why(state, now)
+    return str(state.decision.attempts), failing_for, _left(state, now), next_try
 
 
 def _left(state: State, now: float) -> str:
-    if state.decision.final or (history := state.history) is None or history.policy is None:
-        return "-" if state.decision.final or state.since is None else "unknown"
+    if state.decision.final or state.since is None:
+        return "-"
+    if (history := state.history) is None or history.policy is None:
+        return "unknown"
     limits = []
     if history.retries_left is not None:
         limits.append(f"{history.retries_left} ({history.nearest_rule})")
@@ -90,7 +92,11 @@ def _why(state: State, now: float) -> str:
     when = "" if ended_at is None else f"{_span(now - ended_at)} ago"
     if decision.rule == "aborted":
         return ": ".join(filter(None, [when, status.abort_reason(state)]))
-    return "; ".join(filter(None, [f"by rule {decision.rule} {when}".rstrip(), cause]))
+    return _joined(f"by rule {decision.rule} {when}".rstrip(), cause)
+
+
+def _joined(first: str | None, second: str) -> str:
+    return f"{first}; {second}" if first and second else first or second
 
 
 def _span(seconds: float) -> str:

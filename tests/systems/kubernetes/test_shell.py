@@ -50,6 +50,14 @@ def test_the_operator_acts_on_the_shell(namespace, operators):
     assert namespace.reaches("job", "Running")["attempts"] == 2
 
 
+def test_status_says_why_the_operator_finds_a_task_stuck(desk, namespace, operators):
+    namespace.add_task("job", nodeSelector={"no": "such"})
+    operators.start()
+    namespace.reaches("job", "Unschedulable")
+    (row,) = desk.json("status", "--failing")
+    assert (row["phase"], row["stuck"]) == ("pending", f"Unschedulable: {namespace.status('job')['message']}")
+
+
 def test_keys_and_types_are_taken_as_people_type_them(desk, namespace):
     desk.play("job", OOM)
     key = desk.keys["job"]
@@ -74,7 +82,10 @@ def test_a_list_comes_in_pages_from_the_contexts_namespace_or_from_all(desk, nam
     desk.arguments = [TASKS]
     assert [row.split()[0] for row in desk.rows("status")] == ["KEY", *"abcde", "5"]
     monkeypatch.setattr(kubernetes, "PAGE", 50)
-    assert {f"{namespace.name}/e", f"{other.name}/a"} <= {row.split()[0] for row in desk.rows("status", "-A")}
+    main(["status", TASKS, "-A"])  # its status depends on what other tests have left
+    listed = {row.split()[0] for row in desk.capsys.readouterr().out.splitlines()}
+    other.clear()
+    assert {f"{namespace.name}/e", f"{other.name}/a"} <= listed
 
 
 def test_a_status_that_has_lost_its_record_is_damaged(desk, namespace):

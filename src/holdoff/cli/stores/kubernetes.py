@@ -10,7 +10,7 @@ from typing import Any
 from holdoff import extras
 from holdoff.adapters.kubernetes import ResourceStore, key_of
 from holdoff.cli.stores.kubeconfig import find_cluster
-from holdoff.cli.stores.view import NoSuchKey, Record, View, read
+from holdoff.cli.stores.view import Listed, NoSuchKey, View, read
 from holdoff.core import values
 from holdoff.core.failure import FailureError
 from holdoff.core.masking import described, for_log
@@ -50,21 +50,21 @@ class Resources(View):
         super().__init__(ResourceStore(client, api_version, plural))
         self._client, self._api_version, self._plural, self._namespace = client, api_version, plural, namespace
 
-    async def records(self) -> AsyncIterator[tuple[str, Record]]:
+    async def records(self) -> AsyncIterator[Listed]:
         query = {"limit": str(PAGE)}
         while True:
             if (page := await _get(self._client, self._path(self._namespace), **query)) is None:
                 raise ValueError(f"the cluster no longer serves {self._plural}")
             for body in page["items"]:
                 if "deletionTimestamp" not in body["metadata"]:
-                    yield key_of(body), _record_in(body)
+                    yield _listed(body)
             if not (more := page["metadata"].get("continue")):
                 break
             query["continue"] = more
         if not (page["items"] or "continue" in query):
             await self._require_namespace()
 
-    async def find(self, typed: str) -> tuple[str, Record]:
+    async def find(self, typed: str) -> Listed:
         if not re.fullmatch(f"{_NAME}(/{_NAME}){{0,2}}", typed):
             raise ValueError(f"{values.shown(typed)} is not NAME, NAMESPACE/NAME or NAMESPACE/NAME/UID")
         if "/" not in typed and self._namespace is None:
@@ -73,7 +73,7 @@ class Resources(View):
         body = await _get(self._client, f"{self._path(namespace)}/{name}")
         if body is None or "deletionTimestamp" in body["metadata"] or uid not in ([], [body["metadata"]["uid"]]):
             raise NoSuchKey(typed, f"the {self._plural} of namespace {namespace}")
-        return key_of(body), _record_in(body)
+        return _listed(body)
 
     def short(self, key: str) -> str:
         namespace, name, _ = key.split("/")
@@ -89,11 +89,16 @@ class Resources(View):
         return f"/apis/{self._api_version}{f'/namespaces/{namespace}' if namespace else ''}/{self._plural}"
 
 
-def _record_in(body: Json) -> Record:
+def _listed(body: Json) -> Listed:
     section = (body.get("status") or {}).get("holdoff") or {}
-    if isinstance(record := section.get("record"), str):
-        return read(Stored(record, ""))
-    return StateError("status.holdoff has lost its record") if section else State()
+    if not isinstance(data := section.get("record"), str):
+        return key_of(body), StateError("status.holdoff has lost its record") if section else State(), None
+    record, stuck = read(Stored(data, "")), section.get("reason")
+    if stuck and isinstance(record, State):
+        # The message ends with the standing decision, which the record gives too.
+        detail = str(section.get("message") or "").partition(str(record.decision))[0].removesuffix("; ")
+        stuck = f"{stuck}: {detail}" if detail else stuck
+    return key_of(body), record, stuck
 
 
 async def _discover(client: ApiClient, typed: str) -> tuple[str, str]:

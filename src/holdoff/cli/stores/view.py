@@ -8,6 +8,7 @@ from holdoff.core.state import State, StateError
 from holdoff.drivers.reconciler.ports import Store, Stored
 
 Record = State | StateError
+Listed = tuple[str, Record, str | None]  # a key, its record, and why its controller says that it is stuck
 
 
 class NoSuchKey(LookupError):
@@ -22,15 +23,15 @@ class View:
         self.store: Store = store
         self._records = getattr(store, "records", None)
 
-    async def records(self) -> AsyncIterator[tuple[str, Record]]:
+    async def records(self) -> AsyncIterator[Listed]:
         assert self._records is not None
         async for key, stored in self._records():
-            yield key, read(stored)
+            yield key, read(stored), None
 
-    async def find(self, typed: str) -> tuple[str, Record]:
+    async def find(self, typed: str) -> Listed:
         if (stored := await self.store.load(typed)) is None:
             raise NoSuchKey(typed, "the store")
-        return typed, read(stored)
+        return typed, read(stored), None
 
     def short(self, key: str) -> str:
         """The key as a person would type it."""
