@@ -198,7 +198,8 @@ class Definition:
             with entry.blamed():
                 parsed = list(map(pattern.parse, own))
             for found in parsed:
-                assert isinstance(found, Pattern)
+                if not isinstance(found, Pattern):
+                    entry.refuse("a predicate cannot be configured; build the policy with holdoff.Classify")
                 if layer.setdefault(found, (kind, entry))[0] != kind:
                     entry.refuse(f"'{found}' is also listed under {layer[found][0]}")
         earlier = self.patterns or {}

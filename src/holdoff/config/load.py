@@ -21,19 +21,22 @@ from holdoff.gates.protocol import Gate, lock_of
 from holdoff.gates.shared.gate import only_settings
 
 Path = str | os.PathLike[str]
+Tables = Mapping[str, Any]  # as a file would have them
 
 
-def load(path: Path | None = None, *, env: Mapping[str, str] | None = None) -> "Config":
+def load(path: Path | Tables | None = None, *, env: Mapping[str, str] | None = None) -> "Config":
     """Read a TOML file and the `HOLDOFF_` variables. Any mistake in either raises `ConfigError` now.
 
     The file is `path`, or else `HOLDOFF_CONFIG`; none is searched for. `env` replaces `os.environ`.
-    A `.json` file is read as a gRPC service config: see `Config.for_method`.
+    A `.json` file is read as a gRPC service config: see `Config.for_method`. A mapping may stand for the file.
     """
     return Config(path, env)
 
 
-def locate(path: Path | None, env: Mapping[str, str] | None) -> tuple[str | None, dict[str, str]]:
+def locate(path: Path | Tables | None, env: Mapping[str, str] | None) -> tuple[str | None, dict[str, str]]:
     variables = dict(os.environ if env is None else env)
+    if isinstance(path, Mapping):
+        return None, variables
     return os.fspath(path) if path is not None else variables.get("HOLDOFF_CONFIG", "").strip() or None, variables
 
 
@@ -65,7 +68,8 @@ class LivePolicy:
 class Config:
     """The policies of one file and one environment, with the shipped ones. Safe across threads."""
 
-    def __init__(self, path: Path | None = None, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, path: Path | Tables | None = None, env: Mapping[str, str] | None = None) -> None:
+        self._tables = sources.read_mapping(path) if isinstance(path, Mapping) else None
         self._shown_path, self._env = locate(path, env)
         # Not resolved: a ConfigMap is updated by pointing a symlink somewhere else.
         self._path = None if self._shown_path is None else os.path.abspath(self._shown_path)
@@ -165,7 +169,7 @@ class Config:
         return self._by_method.setdefault(method, None if name is None else self._policy(name))
 
     def _read(self, content: bytes | None) -> Catalog:
-        catalog = Catalog(None if content is None else parse(content, self._shown_path or ""), self._env)
+        catalog = Catalog(self._tables if content is None else parse(content, self._shown_path or ""), self._env)
         catalog.build_all()
         return catalog
 

@@ -78,6 +78,22 @@ def _advice(text: str, error: str) -> str:
     return '; text needs quotes, as in "500ms"' if re.search("Invalid value|after a statement|Unclosed", error) else ""
 
 
+def read_mapping(tables: Mapping[str, object]) -> Entry:
+    """A copy, so that a later change to the mapping changes no policy."""
+    try:
+        return Entry((), _plain(tables), "the mapping")
+    except RecursionError:
+        raise ConfigError("the mapping: is nested too deeply, or holds itself") from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        if odd := [key for key in value if not isinstance(key, str)]:
+            raise ConfigError(f"the mapping: the key {values.shown(odd[0])} is not text")
+        return {key: _plain(each) for key, each in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
 def read_variables(env: Mapping[str, str]) -> list[Entry]:
     """The `HOLDOFF_` variables, with shorter paths first, so that `..._TOTAL__RETRIES` wins over `..._TOTAL`."""
     entries = []
