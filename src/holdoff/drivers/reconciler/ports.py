@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import inspect
 import math
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Protocol
+from typing import Any, Protocol
 
 import attrs
 
@@ -21,6 +22,12 @@ def key_text(key: str) -> str:
     if not isinstance(key, str):
         raise TypeError(f"a key must be text, not {type(key).__name__}")
     return key
+
+
+def optional_method(port: object, name: str) -> Any:
+    """None unless the port really has it. A proxy or a mock that answers to any name does not."""
+    method = getattr(port, name, None)
+    return method if inspect.ismethod(method) or inspect.getattr_static(port, name, None) is not None else None
 
 
 @contextlib.contextmanager

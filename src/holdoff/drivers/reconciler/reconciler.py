@@ -37,6 +37,7 @@ from holdoff.drivers.reconciler.ports import (
     Unwanted,
     key_text,
     only_our_own_cancels,
+    optional_method,
 )
 from holdoff.drivers.reconciler.records import state_of
 from holdoff.engine.admission import counts_running
@@ -77,7 +78,7 @@ class Reconciler:
         self._policy_for: Any = policy if callable(policy) and not hasattr(policy, "current") else None
         self._source = Policy(Classify(), endless=True) if self._policy_for else source_of(policy)
         self._store, self._launcher, self._wanted = store, launcher, wanted
-        self._after_reconcile = getattr(store, "after_reconcile", None)
+        self._after_reconcile = optional_method(store, "after_reconcile")
         self._now, self._rng = clock or (lambda: clocks.current.utc()), rng
         self._poll: float = values.named("poll", values.positive_duration)(poll)
         self._kept: int = values.named("history", _history_length)(history)
@@ -214,7 +215,9 @@ class Reconciler:
         return self._judge(policy, key, state, seen, poll)
 
     async def _observe_fresh(self, key: str, attempt: int) -> Observation | None:
-        return await getattr(self._launcher, "observe_fresh", self._launcher.observe)(key, attempt)
+        observe = optional_method(self._launcher, "observe_fresh") or self._launcher.observe
+        seen: Observation | None = await observe(key, attempt)
+        return seen
 
     async def _called_off(self, policy: Policy, key: str, state: State, reason: str) -> State:
         """Aborted, unless the attempt has succeeded while nobody was looking."""
