@@ -73,13 +73,13 @@ class World:
         await self.at_edge(method.__name__)
         launched = len(self.launcher.launched)
         result = await method(*arguments, **options)
-        stored = await self.store.load("job")
         assert len(self.launcher.alive("job")) <= 1, "two attempts are alive"
         if len(self.launcher.launched) > launched:
             assert self.launcher.launched.count(self.launcher.launched[-1]) == 1, "an attempt started twice"
+            stored = await self.store.load("job")
             assert self.clock.utc() >= (stored.state.decision.retry_at or 0), "launched before its time"
         if method.__name__ == "save" and result:
-            self.saved.append(stored.state)
+            self.saved.append((await self.store.load("job")).state)
         await self.at_edge(method.__name__)
         return result
 
