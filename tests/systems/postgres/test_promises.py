@@ -7,6 +7,8 @@ import pytest
 from tests.drivers.reconciler import test_promises as promises
 from tests.drivers.reconciler.test_sigkill import check_killed_controllers
 
+pytestmark = pytest.mark.timeout(600)  # each makes tens of thousands of queries
+
 
 @pytest.fixture(autouse=True)
 def on_postgres(store, monkeypatch):
