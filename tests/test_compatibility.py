@@ -198,6 +198,16 @@ def test_the_first_file_with_hedges_loads_to_the_same_objects():
         assert comparable(config.policy(name)) == comparable(Policy(UNAVAILABLE, TotalLimit(1), *gates, name=name))
 
 
+def test_the_file_with_several_limiters_keeps_its_meaning():
+    gates = [
+        TokenBucket("500/min", pause_on_hint=True, per_group=True, name="requests"),
+        TokenBucket(500, 30000, weighted=True, name="tokens"),
+        holdoff.CircuitBreaker(per_group=True),
+    ]
+    policy = holdoff.load(SAMPLES / "policy-limits-v1.toml", env={}).policy("chat")
+    assert comparable(policy) == comparable(Policy(UNAVAILABLE, TotalLimit(1), *gates, name="chat"))
+
+
 def test_every_key_of_the_format_is_in_a_sample():
     def keys(table):
         return set(table).union(*(keys(value) for value in table.values() if isinstance(value, dict)))

@@ -43,10 +43,11 @@ MEMBERS = {
     "Config": "names policy live reload watching for_method",
     "Decision": "action final failure kind attempts delay retry_at rule count limit",
     "Failure": "code message cause where retry_after no_retry ran_for chain",
-    "Gate": "name role refuses admit withdraw retuned wake_all simulated per_group groups is_idle for_group",
-    "Gatekeeper": "admit admit_async held_by adopt progress release close",
+    "Gate": "name role refuses admit withdraw retuned wake_all simulated per_group groups is_idle for_group"
+    " expect most_cost",
+    "Gatekeeper": "admit admit_async held_by adopt progress release close settle",
     "Outcome": "healthy kind failure hint",
-    "Permit": "lasting wants_outcome release progress",
+    "Permit": "lasting wants_outcome release progress settle",
     "Refusal": "retry_after reason scope",
     "Wait": "seconds in_line pending scope",
     "Policy": """
@@ -59,7 +60,7 @@ MEMBERS = {
     "Stored": "data version state is_current",
     "TokenBucket": """
         name role refuses rate burst try_acquire reserve acquire acquire_sync admit withdraw retuned wake_all simulated
-        per_group groups is_idle for_group
+        per_group groups is_idle for_group expect most_cost weighted pause_on_hint
     """,
     "Tracker": "started progress failed succeeded forget state",
 }

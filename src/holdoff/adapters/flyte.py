@@ -16,6 +16,7 @@ from typing import Any
 
 from holdoff import clock, extras, telemetry
 from holdoff.config.load import load
+from holdoff.core.gate import role_of
 from holdoff.core.masking import described
 from holdoff.core.outcome import why
 from holdoff.core.policy import Policy, PolicySource, with_gates
@@ -70,8 +71,8 @@ def install(policy: PolicySource | None = None) -> None:
         telemetry.logger.warning("_F_USE_RUST_CONTROLLER is set, and Flyte's Rust controller does not use the policy")
     uninstall()
     process, cancel, enqueuer = controller_class._bg_process, controller_class._bg_cancel_action, _Enqueuer(source)
-    tokens = _Share(source, lambda place: place == "limiter")
-    slots = _Share(source, lambda place: place == "concurrency")
+    tokens = _Share(source, lambda role: role == "limiter")
+    slots = _Share(source, lambda role: role == "concurrency")
 
     async def hand_over(controller: Any, action: Any) -> None:
         await (process if action.is_started() else enqueuer.take)(controller, action)
@@ -139,7 +140,7 @@ async def _passing(source: PolicySource, group: str | None = None) -> AsyncItera
 
 
 class _Share:
-    """A policy with some of its gates, by their places, and with no time-outs.
+    """A policy with some of its gates, by their roles, and with no time-outs.
 
     The SDK must see its own deadline pass: that is how it finds out that its connections are dead.
     """
@@ -151,7 +152,8 @@ class _Share:
     @property
     def current(self) -> Policy:
         if (whole := self._source.current) is not self._whole:
-            gates = [gate for place, gate in {**self._defaults, **whole.gates}.items() if self._keeps(place)]
+            gates = [gate for gate in whole.gates.values() if self._keeps(role_of(gate))]
+            gates += [gate for role, gate in self._defaults.items() if role not in map(role_of, gates)]
             self._share, self._whole = with_gates(whole, gates, timeouts=False), whole
         return self._share
 
@@ -168,7 +170,7 @@ class _Enqueuer:
         if controller not in self._queues:
             own = vars(controller)["_rate_limiter"]
             # `_Children` has the concurrency limit, and a launch is never made twice at once.
-            policy = _Share(self._source, lambda place: place not in ("concurrency", "hedge"), limiter=own)
+            policy = _Share(self._source, lambda role: role not in ("concurrency", "hedge"), limiter=own)
             self._queues[controller] = await RetryQueue(policy, _launch, controller._workers).__aenter__()
         task = asyncio.create_task(self._see_through(controller, action))
         self._tasks.add(task)

@@ -19,6 +19,7 @@ from holdoff.rules.built_in import BUILT_IN
 
 OPTIONS = ("attempt_timeout", "progress_timeout", "max_hint", "long_hint", "endless")
 KEYS = ("extends", "classify", "rules", "gates", "env", *BUILT_IN, *ROLES, *OPTIONS)
+_LISTED = "limiter:"  # begins the key of each limiter in a list. No name has a colon.
 INHERITED = ("...", "\N{HORIZONTAL ELLIPSIS}")  # in a list of patterns; some editors turn the first into the second
 
 
@@ -87,9 +88,10 @@ class Definition:
                 layers[-1].refuse(f"needs a type: one of {', '.join(BUILT_IN)}")
             self.rules[name] = parts.build_rule(name if name in BUILT_IN else layers[0].key, cls, layers)
         for key in self.gate_layers:
-            part = self.gates[key] = self._build_gate(key, named_gate)
-            if part.value is not None:
-                self._take_place(key, place(part.value))
+            self.gates[key] = self._build_gate(key, named_gate)
+        gates = {key: part.value for key, part in self.gates.items() if part.value is not None}
+        for key, gate in gates.items():
+            self._take_place(key, place(gate, gates.values()))
         kinds: dict[str, list[Any]] = {kind: [] for kind in (*ENDING, *RETRIED, *sorted(self.custom_kinds))}
         for found, (kind, _) in self.patterns.items():
             kinds[kind].append(found)
@@ -153,6 +155,8 @@ class Definition:
 
     def _add_gate(self, entry: Entry) -> None:
         key = values.fold(entry.key)
+        if key == "limiter" and self._add_limiters(entry):
+            return
         layers = self.gate_layers.get(key, [])
         if (name := self.shared_name(key)) and entry.is_variable and entry.is_table:
             section = _section(key)
@@ -162,6 +166,26 @@ class Definition:
         if layers and _is_name(key, layers[0]) and (key in ROLES or not entry.is_unlimited):
             layers = []
         self.gate_layers[key] = [entry] if _is_name(key, entry) else [*layers, entry]
+
+    def _add_limiters(self, entry: Entry) -> bool:
+        """Drop an inherited list of limiters. If the entry is a list, give each name in it a key, and return True."""
+        inherited = [self.gate_layers.pop(key)[0] for key in list(self.gate_layers) if key.startswith(_LISTED)]
+        if inherited and entry.is_variable and entry.is_table:
+            shared = f"HOLDOFF_LIMITER__{values.fold(inherited[0].value)}__{entry.path[-1]}".upper()
+            entry.refuse(f"this policy shares its limiters by name; set {shared}, or the same for another, instead")
+        if entry.is_variable and not entry.is_table and re.search(r"^\[|,", str(entry.value)):
+            entry = entry.as_list()
+        if entry.is_table or not isinstance(entry.value, list):
+            return False
+        if not entry.value:
+            entry.refuse('the list is empty; write "unlimited" for no limiter')
+        self.gate_layers.pop("limiter", None)
+        for name in (attrs.evolve(entry, value=value) for value in entry.value):
+            if not _is_name("limiter", name):
+                entry.refuse("a list takes only names; give each limiter a [limiter.NAME] table of its own")
+            if self.gate_layers.setdefault(_LISTED + values.fold(name.value), [name])[0] is not name:
+                entry.refuse(f"{name.value!r} is listed twice")
+        return True
 
     def _pattern_lists(self, classify: Entry) -> list[tuple[str, Entry]]:
         lists = []
@@ -217,7 +241,7 @@ def is_word(text: str) -> bool:
 
 def _section(key: str) -> str:
     """The top-level table that holds the shared gates which this key of a policy can name."""
-    return key if key in ROLES else "gates"
+    return key if key in ROLES else "limiter" if key.startswith(_LISTED) else "gates"
 
 
 def _is_name(key: str, entry: Entry) -> bool:
@@ -226,7 +250,7 @@ def _is_name(key: str, entry: Entry) -> bool:
         return False
     if key == "hedge":
         return is_word(entry.value) and values.fold(entry.value) != "learned"
-    if key not in ROLES:
+    if _section(key) == "gates":
         return is_word(entry.value)
     try:
         values.share(entry.value.partition("/")[0])

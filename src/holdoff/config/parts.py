@@ -164,7 +164,7 @@ def _built_in_gate(role: str, name: str, given: list[tuple[str, Entry]], table: 
         return part
     if cls is not TokenBucket:
         part.entries["backend"].refuse("aiolimiter works within one process, so it takes only rate and burst")
-    for key in filter(lambda key: getattr(part.value, key), [_PER_GROUP]):
+    for key in (key for key in (_PER_GROUP, "weighted", "pause_on_hint") if getattr(part.value, key)):
         part.entries[key].refuse('aiolimiter takes only rate and burst; write backend = "holdoff"')
     from aiolimiter import AsyncLimiter
 

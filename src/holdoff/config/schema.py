@@ -97,6 +97,8 @@ def _policy(rule_types: list[str], gate_types: list[parts.GateType]) -> Schema:
         },
         **{name: _option(name) for name in OPTIONS},
     }
+    several = {"type": "array", "items": _ref("name"), "minItems": 1, "uniqueItems": True}
+    keys["limiter"]["anyOf"].append(_described(several, "The names of several limiters. An attempt needs them all."))
     return _table({key: keys[key] for key in KEYS})
 
 

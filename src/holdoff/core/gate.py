@@ -1,7 +1,7 @@
 """What a policy knows of its gates: it carries them to the drivers, and the step never touches them."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 # The roles that have a key of their own in a policy's table. A gate may also have a role that is not here.
@@ -41,9 +41,36 @@ def group_of(gate: GateBase) -> Hashable:
     return getattr(gate, "_group", None)
 
 
-def place(gate: GateBase | AsyncLimiter) -> str:
-    """A gate's key in `policy.gates`: its role if that is built in, and otherwise its label."""
-    return gate.role if isinstance(gate, GateBase) and gate.role in ROLES else label(gate)
+def role_of(gate: GateBase | AsyncLimiter) -> str:
+    return gate.role if isinstance(gate, GateBase) else "limiter"
+
+
+def place(gate: GateBase | AsyncLimiter, among: Iterable[GateBase | AsyncLimiter] = ()) -> str:
+    """A gate's key in `policy.gates`: a built-in role, or else its label. Several limiters go by their labels too."""
+    role = role_of(gate)
+    is_one_of_several = role == "limiter" and any(role_of(other) == role and other is not gate for other in among)
+    return role if role in ROLES and not is_one_of_several else label(gate)
+
+
+def by_place(gates: Iterable[GateBase | AsyncLimiter]) -> dict[str, Any]:
+    gates, placed = list(gates), dict[str, Any]()
+    for gate in gates:
+        if placed.setdefault(key := place(gate, gates), gate) is not gate:
+            cure = "" if key in ROLES and key != "limiter" else "; give one a name= of its own"
+            raise ValueError(f"a policy takes one {key}, not two{cure}")
+    if len(several := limiters(placed.values())) > 1 and not all(isinstance(gate, GateBase) for gate in several):
+        raise ValueError("aiolimiter takes no token back, so it must be a policy's only limiter; use a TokenBucket")
+    return placed
+
+
+def limiters(gates: Iterable[Any]) -> list[Any]:
+    return [gate for gate in gates if role_of(gate) == "limiter"]
+
+
+def rank(place: str) -> tuple[int, str]:
+    """For listing a policy's gates: the built-in roles first."""
+    role = place.partition(".")[0]
+    return ROLES.index(role) if role in ROLES else len(ROLES), place
 
 
 def picklable(gate: GateBase | AsyncLimiter) -> object:

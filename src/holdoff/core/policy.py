@@ -50,7 +50,7 @@ class Policy:
     name: str
     classify: Classify
     rules: tuple[Rule, ...]  # by name
-    gates: Mapping[str, Any] = attrs.field(hash=False)  # by role, or by label if the role is not built in
+    gates: Mapping[str, Any] = attrs.field(hash=False)  # by `gate.place`
     endless: frozenset[str] = attrs.field(metadata={"doc": "Kinds that may be retried for ever. true means all."})
     attempt_timeout: float | None = attrs.field(
         converter=values.timeout, metadata={"doc": "An attempt that runs this long fails as timeout:attempt."}
@@ -127,11 +127,18 @@ class Policy:
     ) -> "Policy":
         """A copy in which each part takes the place of the one with its name or role, or else is added.
 
-        The copy shares the gates that it keeps, so both policies count against the same limits.
+        Where there are several limiters, they go by name. The copy shares the gates that it keeps, so both policies
+        count against the same limits.
         """
-        taken = set(map(_slot, parts))
+        several = limiters if len(limiters := gate.limiters(self.gates.values())) > 1 else []
+        taken = {_slot(part, several) for part in parts}
+        if several and ("gate", "limiter") in taken and "limiter" not in self.gates:
+            names = ", ".join(sorted(limiter.name for limiter in several))
+            raise ValueError(
+                f"policy {self.name} has several limiters, so give the new one a name=: {names}, or its own"
+            )
         own: tuple[Any, ...] = self.classify, *self.rules, *self.gates.values()
-        kept = (part for part in own if _slot(part) not in taken)
+        kept = (part for part in own if _slot(part, several) not in taken)
         return Policy(*kept, *parts, **{**{option: getattr(self, option) for option in _OPTIONS}, **options})
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -228,7 +235,7 @@ def with_gates(policy: Policy, gates: Iterable[Any], *, timeouts: bool = True) -
     """The same policy with other gates. An adapter whose client enforces the time-outs leaves those out."""
     twin, plan = object.__new__(Policy), copy.copy(policy._plan)
     plan.gates = None
-    changes: dict[str, Any] = {"gates": {gate.place(each): each for each in gates}, "_plan": plan}
+    changes: dict[str, Any] = {"gates": gate.by_place(gates), "_plan": plan}
     if not timeouts:
         changes |= {"attempt_timeout": None, "progress_timeout": None}
     for field in attrs.fields(Policy):
@@ -271,17 +278,17 @@ def _rebuild(parts: tuple[Any, ...], options: dict[str, Any]) -> Policy:
     return Policy(*parts, **options)
 
 
-def _slot(part: object) -> tuple[str, str]:
+def _slot(part: object, limiters: list[Any]) -> tuple[str, str]:
     """A policy has one part in each."""
     if isinstance(part, Rule):
         return "rule", values.fold(part.name)
     if isinstance(part, gate.GateBase | gate.AsyncLimiter):
-        return "gate", gate.place(part)
+        return "gate", gate.place(part, limiters)
     return "classify" if isinstance(part, Classify) else "unknown", ""
 
 
 def _sort_parts(parts: Iterable[object]) -> tuple[Classify, list[Rule], dict[str, Any]]:
-    tables, rules, gates = [], [], dict[str, Any]()
+    tables, rules, gates = [], [], []
     for part in parts:
         if isinstance(part, Classify):
             tables.append(part)
@@ -290,11 +297,9 @@ def _sort_parts(parts: Iterable[object]) -> tuple[Classify, list[Rule], dict[str
         elif isinstance(part, gate.GateBase | gate.AsyncLimiter):
             if isinstance(part, gate.GateBase) and not hasattr(part, "name"):
                 raise TypeError(f"the gate {type(part).__name__} needs @attrs.define, or to call super().__init__()")
-            if gates.setdefault(place := gate.place(part), part) is not part:
-                cure = "" if place in gate.ROLES else "; give one a name= of its own"
-                raise ValueError(f"a policy takes one {place}, not two{cure}")
+            gates.append(part)
         else:
             raise TypeError(f"{values.shown(part)} is not a Classify, a rule or a gate")
     if len(tables) != 1:
         raise ValueError(f"a policy needs exactly one Classify to say what is retried, not {len(tables)}")
-    return tables[0], sorted(rules, key=lambda rule: values.fold(rule.name)), gates
+    return tables[0], sorted(rules, key=lambda rule: values.fold(rule.name)), gate.by_place(gates)

@@ -1,6 +1,7 @@
 """Checks on the policies and hooks that callers give to a driver."""
 
 import functools
+import inspect
 from collections.abc import Awaitable
 from typing import Any
 
@@ -14,6 +15,14 @@ def source_of(policy: object) -> PolicySource:
         hint = f": holdoff.load().policy({policy!r}) gives one" if isinstance(policy, str) else ""
         raise TypeError(f"expected a Policy, not {type(policy).__name__}{hint}")
     return policy  # type: ignore[return-value]
+
+
+def check_functions(**arguments: object) -> None:
+    for name, function in arguments.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"{name}: expected a function that gives the cost, not {type(function).__name__}")
+        if inspect.iscoroutinefunction(function):
+            raise TypeError(f"{name} cannot be async")
 
 
 def refuse_async_limiter(policy: Policy) -> None:

@@ -11,6 +11,7 @@ from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers import hosts
 from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
 from holdoff.engine.admission import SUCCESS, Admission
+from holdoff.engine.costs import cost_under, true_cost
 from holdoff.gates import waiting
 from holdoff.gates.protocol import SHORTEST_WAIT, Refusal, Wait
 
@@ -36,14 +37,16 @@ class Gatekeeper:
         self._admissions: dict[Hashable, Admission] = {}  # of keys that wait at a gate, or have an attempt running
         weakref.finalize(self, _cancel_all, self._admissions).atexit = False
 
-    def admit(self, key: Hashable, attempt: int = 1, *, group: Hashable = None, policy: Policy | None = None) -> float:
+    def admit(
+        self, key: Hashable, attempt: int = 1, *, group: Hashable = None, cost: float = 1, policy: Policy | None = None
+    ) -> float:
         """0 if the key's next attempt may start now, and otherwise the seconds after which to ask again.
 
         An `attempt` above 1 is a retry. A gate that counts on a server blocks this for one round trip.
         `policy` is the key's own, if it has one.
         """
         refuse_async_limiter(policy := policy or self._source.current)
-        admission = self._take(key, attempt, group, policy)
+        admission = self._take(key, attempt, group, cost, policy)
         try:
             while isinstance(answer := admission.ask(), Wait) and answer.pending:
                 waiting.block(admission, answer)
@@ -53,10 +56,10 @@ class Gatekeeper:
             raise
 
     async def admit_async(
-        self, key: Hashable, attempt: int = 1, *, group: Hashable = None, policy: Policy | None = None
+        self, key: Hashable, attempt: int = 1, *, group: Hashable = None, cost: float = 1, policy: Policy | None = None
     ) -> float:
         """As `admit`, but a round trip does not block the event loop."""
-        admission = self._take(key, attempt, group, policy or self._source.current)
+        admission = self._take(key, attempt, group, cost, policy or self._source.current)
         try:
             while isinstance(answer := admission.ask(), Wait) and answer.pending:
                 await waiting.suspend(admission, answer)
@@ -80,6 +83,12 @@ class Gatekeeper:
         """The key's attempt has done real work, so it shows a healthy service however it ends."""
         if (admission := self._admissions.get(key)) is not None and admission.started:
             admission.progress()
+
+    def settle(self, key: Hashable, cost: float) -> None:
+        """Say what the key's running attempt really cost. Weighted limiters take or give back the difference."""
+        cost = true_cost(cost)
+        if (admission := self._admissions.get(key)) is not None and admission.started:
+            admission.settle(cost)
 
     def release(self, key: Hashable, decision: Decision | None = None, *, stopping: bool = False) -> None:
         """The key's attempt has ended, with the policy's `decision` on it, or without one is abandoned.
@@ -106,16 +115,18 @@ class Gatekeeper:
         """Release every key."""
         _cancel_all(self._admissions)
 
-    def _take(self, key: Hashable, attempt: int, group: Hashable, policy: Policy) -> Admission:
+    def _take(self, key: Hashable, attempt: int, group: Hashable, cost: float, policy: Policy) -> Admission:
         """The key's admission, out of the table while it asks, so that a second caller cannot share it."""
-        attempt = values.named("attempt", values.positive_count)(attempt)
+        attempt, cost = values.named("attempt", values.positive_count)(attempt), cost_under(policy, cost)
         if (known := self._admissions.pop(key, None)) is not None:
-            if not known.started and (known.attempt, known.group) == (attempt, group):
+            if not known.started and (known.attempt, known.group, known.cost) == (attempt, group, cost):
                 if known.policy is not policy:
                     known.follow(policy)
                 return known
             known.cancel()
-        return Admission(policy, hosts.POLLER, key, group, attempt)
+        admission = Admission(policy, hosts.POLLER, key, group, attempt)
+        admission.cost = cost
+        return admission
 
     def _keep(self, admission: Admission, answer: Wait | Refusal | None) -> float:
         key, lock, on_wake = admission.key, admission.lock, self._on_wake

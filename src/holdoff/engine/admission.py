@@ -31,9 +31,16 @@ def in_order(policy: Policy) -> tuple[Gate, ...]:
 def _arrange(policy: Policy) -> tuple[tuple[Gate, ...], Lock]:
     """A policy's gates in order, and their lock. They are given one, so that an attempt passes them in one instant."""
     gates = [gate if isinstance(gate, Gate) else _adapted(gate) for gate in policy.gates.values()]
-    gates.sort(key=lambda gate: (ORDER.index(gate.role) if gate.role in ORDER else -1, label(gate)))
+    gates.sort(key=lambda gate: (ORDER.index(gate.role) if gate.role in ORDER else -1, _lateness(gate), label(gate)))
     arranged = plan_of(policy).gates = tuple(gates), share_lock(gates)
     return arranged
+
+
+def _lateness(gate: Gate) -> tuple[bool, bool]:
+    """Among limiters, the last never has to give a token back. That suits one on a server, or with no `expect`."""
+    if gate.role != "limiter":
+        return False, False
+    return type(gate).simulated is not Gate.simulated, type(gate).expect is Gate.expect
 
 
 def counts_running(policy: Policy) -> list[Gate]:
@@ -51,6 +58,7 @@ class Admission(Request):
     _gates: tuple[Gate, ...]
     progressed = False
     _pays_late = False
+    _expected_at: tuple[Gate, ...] = ()  # the limiters that it has passed, while it waits for another
 
     def __init__(
         self, policy: Policy, host: Host, key: Hashable = None, group: Hashable = None, attempt: int = 1
@@ -58,7 +66,7 @@ class Admission(Request):
         self.policy, self._host = policy, host
         self.key, self.group, self.attempt = key, group, attempt
         self._gates, self.lock = plan_of(policy).gates or _arrange(policy)
-        self.cost = 1.0
+        self.unweighted = 1.0
         self.gate: Gate | None = None  # that is being asked, or that holds the attempt back
         self._permits: list[tuple[Gate, Permit]] = []
         # By id, the gates that have held it back and not yet let it pass, and since when it has waited.
@@ -120,6 +128,10 @@ class Admission(Request):
             self.progressed = True
             self.lock.run(Admission._progress, self)
 
+    def settle(self, cost: float) -> None:
+        """The running attempt has learned its true cost."""
+        self.lock.run(self._settle, cost)
+
     def release(self, outcome: Outcome | None) -> None:
         """The attempt has ended so. None means that it never started after all."""
         for _, permit in self._permits:
@@ -134,11 +146,12 @@ class Admission(Request):
             healthy: bool | None = True
         else:
             healthy = None if kind == "fatal" and not hinted.no_retry else False
-        self.release(Outcome(healthy, kind, failure, hinted.retry_after))
+        hint, most = hinted.retry_after, self.policy.max_hint
+        self.release(Outcome(healthy, kind, failure, hint if hint is None or most is None else min(hint, most)))
 
     def cancel(self) -> None:
         """The attempt was abandoned. Safe in a finalizer or a signal handler."""
-        if self._permits or self._places or self.gate is not None:
+        if self._permits or self._places or self.gate is not None or self._expected_at:
             self.lock.run_soon(self._give_back, _CANCELLED if self.started else None)
 
     def _ask_ahead(self, seconds: float) -> Wait | Refusal | None:
@@ -159,8 +172,9 @@ class Admission(Request):
         now, permits, places = self._host.now(), self._permits, self._places
         if gates is None:
             gates = self._gates
+        has_waited = False
         if permits or places:
-            self.woken = False
+            has_waited, self.woken = True, False
             gates = self._not_passed(gates)
         for gate in gates:
             self.gate = gate
@@ -186,6 +200,8 @@ class Admission(Request):
         self.gate = None
         if not ahead:
             self.started_at = now
+            if has_waited and self._expected_at:
+                self._expect((), None, now)
         return None
 
     def _not_passed(self, gates: Iterable[Gate]) -> Iterable[Gate]:
@@ -201,9 +217,25 @@ class Admission(Request):
             self.lock.defer(self._host.report.held_back, self.policy.name, gate, self)
             since = now
         self._places[id(gate)], watchers_of(gate)[self] = (gate, since), None
+        passed = tuple(other for other, _ in self._permits if other.role == "limiter")
         if self._permits or len(self._places) > 1:
             self._give_back(None, _is_lasting if in_line else lambda other, permit: other is gate)
+        if passed and isinstance(answer, Wait):
+            self._expect(passed, now if pending else now + answer.seconds, now)
+        elif self._expected_at and (gate.role != "limiter" or isinstance(answer, Refusal)):
+            self._expect((), None, now)
         return answer
+
+    def _expect(self, limiters: tuple[Gate, ...], due: float | None, now: float) -> None:
+        """Tell limiters when the attempt will be back, or with no time, tell all that were told that it will not."""
+        self._expected_at += tuple(gate for gate in limiters if not any(gate is known for known in self._expected_at))
+        for gate in self._expected_at if due is None else limiters:
+            try:
+                front_of(gate).expect(self, due, now)
+            except Exception as error:
+                self._blame(gate, error)
+        if due is None:
+            self._expected_at = ()
 
     def _give_back(self, outcome: Outcome | None, keep: Callable[[Gate, Permit | None], bool] | None = None) -> None:
         """Release permits and leave lines, except those to `keep`, which gets None for a place in a line."""
@@ -224,6 +256,17 @@ class Admission(Request):
         for gate, _ in list(self._places.values()) if self._places else ():
             if keep is None or not keep(gate, None):
                 self._withdraw(gate, now)
+        if keep is None and self._expected_at:
+            self._expect((), None, now)
+
+    def _settle(self, cost: float) -> None:
+        now = self._host.now()
+        for gate, permit in self._permits:
+            try:
+                permit.settle(self, cost, now)
+            except Exception as error:
+                self._blame(gate, error)
+        self.cost = cost
 
     def _progress(self) -> None:
         now = self._host.now()

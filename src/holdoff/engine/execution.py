@@ -20,6 +20,7 @@ from holdoff.core.gate import label
 from holdoff.core.mutable_state import MutableState
 from holdoff.core.policy import PolicySource, count_failure, plan_of
 from holdoff.engine.admission import SUCCESS, Admission
+from holdoff.engine.costs import true_cost
 from holdoff.engine.host import Host
 from holdoff.gates.protocol import Refusal, Wait
 
@@ -39,8 +40,9 @@ class Execution:
     """One key's work under a policy, from its first attempt to its end. It belongs to one thread or task at a time."""
 
     __slots__ = (
-        "_answer", "_has_failed", "_is_ungated", "_limit", "_was_held", "admission", "decision", "group", "host",
-        "is_awaited", "key", "latest_start", "needs_time", "number", "plan", "policy", "source", "state", "subject",
+        "_answer", "_has_failed", "_is_ungated", "_limit", "_was_held", "admission", "cost", "decision", "group",
+        "host", "is_awaited", "key", "latest_start", "needs_time", "number", "plan", "policy", "source", "state",
+        "subject",
     )  # fmt: skip
 
     def __init__(
@@ -52,7 +54,7 @@ class Execution:
         state: MutableState | None = None,
     ) -> None:
         self.source, self.host = source, host
-        self.key, self.group = key, group
+        self.key, self.group, self.cost = key, group, 1.0
         self.subject = key  # what log lines call the work
         self.is_awaited = host.has_caller  # so its last error reaches someone, and not only the log
         self.policy = policy = source.current
@@ -139,6 +141,12 @@ class Execution:
             if self.admission is not None:
                 self.admission.progress()
 
+    def settle(self, cost: object) -> None:
+        """The running attempt has learned its true cost. A retry still costs what was estimated."""
+        cost = true_cost(cost)
+        if self.admission is not None:
+            self.admission.settle(cost)
+
     def succeeded(self) -> None:
         self.decision = SUCCEEDED
         if self.admission is not None:
@@ -183,13 +191,18 @@ class Execution:
             return self._run_out_of_time(start)
         if not (self.policy.gates and self.host.has_caller):
             return None
-        self.admission = self.admission or Admission(self.policy, self.host, self.key, self.group, self.number + 1)
+        self.admission = self.admission or self._new_admission()
         answer = self.admission.ask_ahead(self.state.delay)
         return answer and self._held_back(answer)
 
+    def _new_admission(self) -> Admission:
+        admission = Admission(self.policy, self.host, self.key, self.group, self.number + 1)
+        admission.cost = self.cost
+        return admission
+
     def _ask_gates(self) -> Wait | Refusal | None:
         if self.admission is None:
-            self.admission = Admission(self.policy, self.host, self.key, self.group, self.number + 1)
+            self.admission = self._new_admission()
         answer, self._answer = self._answer, None
         if self.admission.policy is not self.policy:
             self.admission.follow(self.policy)

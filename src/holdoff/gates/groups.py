@@ -44,6 +44,9 @@ class _Held(Permit):
     def progress(self, request: Request, now: float) -> None:
         self._permit.progress(request, now)
 
+    def settle(self, request: Request, cost: float, now: float) -> None:
+        self._permit.settle(request, cost, now)
+
 
 class Groups:
     """Answers in place of a gate that is `per_group`. The gate itself counts the requests that have no group.
@@ -89,6 +92,10 @@ class Groups:
             finally:
                 group.waiters.discard(request)
                 group.holders.discard(request)
+
+    def expect(self, request: Request, due: float | None, now: float) -> None:
+        group = self._groups.get(request.group)
+        (self._gate if group is None else group.gate).expect(request, due, now)
 
     def gates(self) -> dict[Hashable, Gate]:
         return {name: group.gate for name, group in self._groups.items()}

@@ -77,7 +77,7 @@ class Limiter(Gate):
     def _request(self, n: float) -> Request:
         check_tokens(n, getattr(self, "burst", math.inf))
         request = Request()
-        request.cost, request.lock = n, self._lock
+        request.cost, request.unweighted, request.lock = n, n, self._lock
         return request
 
     def _ask(self, request: Request) -> Answer:
@@ -86,3 +86,19 @@ class Limiter(Gate):
 
     def _leave(self, request: Request) -> None:
         self.withdraw(request, clock.current.now())
+
+
+@attrs.define(eq=False, kw_only=True, field_transformer=values.settings)
+class Bucket(Limiter):
+    """The settings that a token bucket has wherever it is counted."""
+
+    weighted: bool = attrs.field(
+        default=False, converter=values.flag, metadata={"doc": "An attempt takes its cost= in tokens, and not 1."}
+    )
+    pause_on_hint: bool = attrs.field(
+        default=False, converter=values.flag, metadata={"doc": "A server's hint holds back everyone at this limiter."}
+    )
+
+    @property
+    def most_cost(self) -> float:
+        return getattr(self, "burst", math.inf) if self.weighted else math.inf

@@ -10,9 +10,9 @@ import attrs
 
 from holdoff.gates.protocol import Request, Wait
 
-_ABSENT_SECONDS = 1.0
+ABSENT_SECONDS = 1.0  # overdue, after which a request is no longer waited for
 _FIRSTS_PER_RETRY = 4  # in tokens. New work goes faster, since it is likelier to succeed.
-_ROUNDING = 1e-9
+ROUNDING = 1e-9  # of a token: ten tenths make a whole one
 
 
 def is_retry(request: Request) -> bool:
@@ -23,6 +23,7 @@ def is_retry(request: Request) -> bool:
 @attrs.define(eq=False)
 class Place:
     request: Request
+    tokens: float
     position: float  # the tokens that all who joined before it wanted
     due: float = 0.0  # when it was told to come back
     yields: float = 0.0  # what the other sort would have been served by then, in all
@@ -38,23 +39,23 @@ class _Arrivals(OrderedDict[Request, Place]):
     def first(self) -> Place | None:
         return next(iter(self.values()), None)
 
-    def join(self, request: Request) -> Place:
+    def join(self, request: Request, tokens: float = 1.0) -> Place:
         if (place := self.get(request)) is None:
-            place = self[request] = Place(request, self._joined)
-            self._joined += request.cost
-            self.wanted += request.cost
+            place = self[request] = Place(request, tokens, self._joined)
+            self._joined += tokens
+            self.wanted += tokens
         return place
 
     def leave(self, request: Request) -> None:
-        if self.pop(request, None) is not None:
-            self.wanted -= request.cost
+        if (place := self.pop(request, None)) is not None:
+            self.wanted -= place.tokens
         if not self:
             self.wanted = self._joined = 0.0
 
     def ahead_of(self, place: Place) -> float:
         """The tokens wanted ahead of a place. Some who have left may be counted, until it is first."""
         first = next(iter(self.values()), place)
-        return max(0.0, min(place.position - first.position, self.wanted - place.request.cost))
+        return max(0.0, min(place.position - first.position, self.wanted - place.tokens))
 
 
 class Line(_Arrivals):
@@ -73,17 +74,17 @@ class Line(_Arrivals):
     def first(self) -> Place | None:
         if not self._takes_turns():
             return super().first()
-        retry = next(iter(self._retries))
-        return self[retry if self._owed >= retry.cost - _ROUNDING else next(iter(self._firsts))]
+        retry = next(iter(self._retries.values()))
+        return self[retry.request if self._owed >= retry.tokens - ROUNDING else next(iter(self._firsts))]
 
-    def join(self, request: Request) -> Place:
-        place = super().join(request)
-        (self._retries if is_retry(request) else self._firsts).join(request)
+    def join(self, request: Request, tokens: float = 1.0) -> Place:
+        place = super().join(request, tokens)
+        (self._retries if is_retry(request) else self._firsts).join(request, tokens)
         return place
 
-    def join_for(self, request: Request, due: float) -> None:
+    def join_for(self, request: Request, tokens: float, due: float) -> None:
         """Join last, for a time that cannot be changed. Until it has left, nobody overtakes anybody."""
-        self.join(request).due = due
+        self.join(request, tokens).due = due
         self._fixed.add(request)
 
     def leave(self, request: Request) -> None:
@@ -93,14 +94,14 @@ class Line(_Arrivals):
         if not self._retries:
             self._owed = 0.0
 
-    def serve(self, request: Request) -> None:
+    def serve(self, request: Request, tokens: float = 1.0) -> None:
         """A request has got its tokens, with or without a place."""
         if is_retry(request):
-            self._retries.served += request.cost
-            self._owed = max(0.0, self._owed - request.cost)
+            self._retries.served += tokens
+            self._owed = max(0.0, self._owed - tokens)
         else:
-            self._firsts.served += request.cost
-            self._owed += 0.0 if self._fixed else request.cost / _FIRSTS_PER_RETRY
+            self._firsts.served += tokens
+            self._owed += 0.0 if self._fixed else tokens / _FIRSTS_PER_RETRY
         self.leave(request)
 
     def ahead_of(self, place: Place) -> float:
@@ -123,7 +124,7 @@ class Line(_Arrivals):
 
     def drop_absent(self, now: float) -> None:
         """Forget those at the front who are long overdue. If they do come back, they join again."""
-        while (first := self.first()) is not None and first.due < now - _ABSENT_SECONDS:
+        while (first := self.first()) is not None and first.due < now - ABSENT_SECONDS:
             self.leave(first.request)
 
     def _takes_turns(self) -> bool:
@@ -140,6 +141,6 @@ class Line(_Arrivals):
     def _other_sort_ahead(self, request: Request) -> float:
         ahead = self._own_sort_ahead(request)
         if is_retry(request):
-            return min(max(0.0, ahead + request.cost - self._owed) * _FIRSTS_PER_RETRY, self._firsts.wanted)
-        earned, each = self._owed + ahead / _FIRSTS_PER_RETRY + _ROUNDING, next(iter(self._retries)).cost
+            return min(max(0.0, ahead + self[request].tokens - self._owed) * _FIRSTS_PER_RETRY, self._firsts.wanted)
+        earned, each = self._owed + ahead / _FIRSTS_PER_RETRY + ROUNDING, next(iter(self._retries.values())).tokens
         return min(earned - earned % each if each else earned, self._retries.wanted)

@@ -38,7 +38,7 @@ class Request:
     key: Hashable = None  # the queue's or reconciler's key, or the name of the function or method
     group: Hashable = None  # what the driver's `group=` gave
     attempt: int = 1  # from 1, so above 1 is a retry
-    cost: float = 1.0
+    cost: float = 1.0  # what the driver's `cost=` gave
     patient: bool = False  # if it is refused it will ask again, where a call would give up
     queues: bool = True  # it takes a place in a line. Otherwise it polls, and may never come back.
     running: bool = False  # it has begun already, so a gate can count it but not stop it
@@ -51,6 +51,7 @@ class Request:
     noted_until = -math.inf  # the end of the last wait that the clock was told of
     lock: locks.Lock
     hedge: Any = None  # the `Hedge` that it has passed
+    unweighted: float = 1.0  # the tokens that it takes from a limiter that is not weighted: `n`, for `acquire(n)`
 
     def wake(self) -> bool:
         """Have a request that is `in_line` ask again now. Safe from any thread. False if its event loop has closed."""
@@ -84,7 +85,7 @@ class Outcome:
     healthy: bool | None  # what it showed about the service. None if it was cancelled, or failed by its own fault.
     kind: str | None = None  # `success`, or what the policy called the failure. None if it was cancelled.
     failure: Failure | None = None
-    hint: float | None = None  # how long the server asked us to wait
+    hint: float | None = None  # how long the server asked us to wait, cut to the policy's `max_hint`
 
 
 class Permit:
@@ -106,6 +107,9 @@ class Permit:
 
     def progress(self, request: Request, now: float) -> None:
         """Called if the attempt does real work, which may be hours before it ends."""
+
+    def settle(self, request: Request, cost: float, now: float) -> None:
+        """Called if the running attempt learns its true cost. Until this returns, `request.cost` is the old one."""
 
 
 class Wait:
@@ -205,6 +209,11 @@ class Gate(GateBase):
     )
 
     @property
+    def most_cost(self) -> float:
+        """The largest `cost=` that it could ever let pass. A driver refuses a larger one at once."""
+        return math.inf
+
+    @property
     def groups(self) -> "Mapping[Hashable, Self]":
         """The copies that count each group now, if it is `per_group`. An idle group may have none."""
         return self._lock.run(lambda groups: {} if groups is None else groups.gates(), self._groups)
@@ -215,6 +224,12 @@ class Gate(GateBase):
 
     def withdraw(self, request: Request, now: float) -> None:
         """Forget a request that got no permit and will not ask again. Only a gate that keeps a line needs this."""
+
+    def expect(self, request: Request, due: float | None, now: float) -> None:
+        """For a limiter: the request gave its permit back to wait for another limiter, and will ask again at `due`.
+
+        That is None once it has started or left. Until then, it should not have to queue here a second time.
+        """
 
     def retuned(self, now: float) -> None:
         """Called once an assignment or a reload has changed the settings. Those who wait then ask again."""

@@ -15,6 +15,7 @@ from holdoff.analysis.words import counted
 from holdoff.config.characters import odd_character
 from holdoff.core.backoff import Delay, reset_time, wait_range, yields_to_hints
 from holdoff.core.classify import CLEAN_EXIT, ENDING, matcher_of
+from holdoff.core.gate import limiters
 from holdoff.core.matcher import INTERRUPT, names_interrupt
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
@@ -35,7 +36,7 @@ def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries
     yield from _invisible_characters(policy)
     for kind in adversary.kinds:
         if adversary.is_known(kind) and (reason := _why_no_delay(adversary, kind)):
-            brake = " Only the limiter slows it." if "limiter" in policy.gates else ""
+            brake = " Only the limiter slows it." if limiters(policy.gates.values()) else ""
             yield Note("no_delay", kind, f"A failure of kind {kind} can be retried with no delay: {reason}.{brake}")
 
 

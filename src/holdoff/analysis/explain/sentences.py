@@ -111,6 +111,12 @@ def _tokens(per_second: float, burst: float) -> str:
     return f"Lets attempts start at {rate(per_second)}, and {number(burst)} at once. First attempts count too."
 
 
+def _bucket(gate: TokenBucket) -> str:
+    weighed = f"Gives out tokens at {rate(gate.rate)}, and {number(gate.burst)} at once. Each attempt takes its cost."
+    pause = " A server's hint holds back everyone, within max_hint." if gate.pause_on_hint else ""
+    return (weighed if gate.weighted else _tokens(gate.rate, gate.burst)) + pause
+
+
 def _budget(gate: RetryBudget) -> str:
     floor = f", plus {rate(gate.floor)}" if gate.floor else ""
     return (
@@ -168,7 +174,7 @@ _SENTENCES: dict[type, Callable[[Any], str]] = {
     Deadline: lambda rule: f"Allows no retry that would start {duration(rule.after)} or more after the first event.",
     Backoff: _backoff,
     Schedule: _schedule,
-    TokenBucket: lambda gate: _tokens(gate.rate, gate.burst),
+    TokenBucket: _bucket,
     RetryBudget: _budget,
     GrpcBudget: _grpc_budget,
     CircuitBreaker: _breaker,

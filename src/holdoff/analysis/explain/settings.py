@@ -17,7 +17,7 @@ from holdoff.config.definition import OPTIONS, Definition
 from holdoff.config.entries import Entry
 from holdoff.core import values
 from holdoff.core.classify import ENDING, RETRIED, Classify, matcher_of
-from holdoff.core.gate import ROLES, AsyncLimiter
+from holdoff.core.gate import AsyncLimiter, rank
 from holdoff.core.gate import label as gate_label
 from holdoff.core.pattern import Pattern, Predicate
 from holdoff.core.policy import Policy, plan_of
@@ -121,7 +121,7 @@ def options(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
 
 
 def gates(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
-    places = [*filter(policy.gates.__contains__, ROLES), *sorted(policy.gates.keys() - ROLES)]
+    places = sorted(policy.gates, key=rank)
     items = [_gate(policy.gates[place], defined, defined.gate_keys[place] if defined else "") for place in places]
     return (*items, *_turned_off(defined.gates if defined else {}))
 

@@ -25,6 +25,7 @@ class Calls:
 
     def arrive(self, client: Client) -> None:
         client.execution = Execution(self._policy, self._world.host, client, client.group)
+        client.execution.cost = self._world.cost
         self._ready(client)
 
     def _ready(self, client: Client) -> None:

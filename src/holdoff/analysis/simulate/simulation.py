@@ -15,9 +15,10 @@ from holdoff.analysis.simulate.workloads import Outage, Traffic, Workload
 from holdoff.analysis.simulate.world import Client, Tally, World
 from holdoff.core import values
 from holdoff.core.classify import Classify
-from holdoff.core.gate import ROLES, label
+from holdoff.core.gate import label, rank
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers.arguments import source_of
+from holdoff.engine.costs import cost_under
 
 _INTERVALS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 7 * 86400, 30 * 86400)
 _MOST_INTERVALS = 240
@@ -58,6 +59,7 @@ def run(policy: Policy, workload: Workload, seed: int, on_progress: Callable[[fl
     model = _model(workload, policy.classify, seed)
     has_caller = isinstance(workload, Traffic) or (isinstance(workload, Outage) and workload.driver == "call")
     world = World(policy, model, Random(seed).random, has_caller)
+    world.cost = cost_under(policy, workload.cost)
     events, tally, arrivals, processes = world.events, world.tally, tuple(model.arrivals), list[Calls]()
 
     def process(number: int) -> Calls:
@@ -114,7 +116,7 @@ def _result(world: World, workload: Workload, interval: int, intervals: int) -> 
         changes, latest = {second // interval: limit for second, limit in by_second.items()}, None
         return tuple((latest := changes.get(index, latest)) or None for index in range(intervals))
 
-    places = sorted(policy.gates, key=lambda place: (ROLES.index(place) if place in ROLES else len(ROLES), place))
+    places = sorted(policy.gates, key=rank)
     labels = {place: label(policy.gates[place]) for place in places}
     opened = {"breaker": tally.opened[labels["breaker"]]} if "breaker" in labels else {}
     return Result(

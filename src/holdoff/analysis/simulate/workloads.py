@@ -91,6 +91,7 @@ def _twice_the_traffic(outage: "Outage") -> float:
 _SPREAD = _about("TIME", "They arrive at random over this long; 0 is all at once.")
 _PROCESSES = _about("N", "They are dealt among this many processes. Each has its own gates, but for those with a url.")
 _GROUPS = _about("N", "Groups in each process, for gates that are per_group.")
+_COST = _about("N", "What each attempt takes from a limiter that is weighted.")
 _UNTIL = _about("TIME", "Stop at this virtual time, whatever has not ended.")
 
 
@@ -144,6 +145,7 @@ class Outage:
     )
     processes: int = attrs.field(default=1, converter=values.positive_count, metadata=_PROCESSES)
     groups: int = attrs.field(default=1, converter=values.positive_count, metadata=_GROUPS)
+    cost: float = attrs.field(default=1, converter=values.number, metadata=_COST)
     until: float = attrs.field(default=DAY, converter=run_length, metadata=_UNTIL)
 
     def __attrs_post_init__(self) -> None:
@@ -201,6 +203,7 @@ class Fleet:
     )
     processes: int = attrs.field(default=1, converter=values.positive_count, metadata=_PROCESSES)
     groups: int = attrs.field(default=1, converter=values.positive_count, metadata=_GROUPS)
+    cost: float = attrs.field(default=1, converter=values.number, metadata=_COST)
     until: float = attrs.field(default=7 * DAY, converter=run_length, metadata=_UNTIL)
 
     def __str__(self) -> str:
@@ -257,6 +260,7 @@ class Traffic:
     workers: int = attrs.field(default=64, converter=population, metadata=_about("N", "Workers of each process."))
     processes: int = attrs.field(default=1, converter=values.positive_count, metadata=_PROCESSES)
     groups: int = attrs.field(default=1, converter=values.positive_count, metadata=_GROUPS)
+    cost: float = attrs.field(default=1, converter=values.number, metadata=_COST)
     until: float = attrs.field(default=180, converter=run_length, metadata=_UNTIL)
 
     def __attrs_post_init__(self) -> None:

@@ -93,6 +93,7 @@ class World:
     def __init__(self, policy: Policy, model: Model, draw: Callable[[], float], has_caller: bool) -> None:
         self.policy, self.model, self.events = policy, model, Events()
         self.tally = Tally(self.events)
+        self.cost = 1.0  # of each attempt
         self.host = Host(
             now=lambda: self.events.now,
             utc=lambda: _START_UTC + self.events.now,

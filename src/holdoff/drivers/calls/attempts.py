@@ -5,27 +5,36 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterat
 from holdoff.core.decision import GIVE_UP
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, refuse_hedge, settle, source_of
-from holdoff.drivers.calls.run import Hook, Options, Run
+from holdoff.drivers.calls.run import Hook, Options, Run, runs
 
 
 class Attempt:
     """One run of the work."""
 
-    def __init__(self, number: int, timeout: float | None, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self, number: int, timeout: float | None, on_progress: Callable[[], None], on_settle: Callable[[float], bool]
+    ) -> None:
         self.number = number  # from 1
         self.timeout = timeout  # the smaller of `attempt_timeout` and the time to the deadline: pass it on
-        self._on_progress = on_progress
+        self._on_progress, self._on_settle = on_progress, on_settle
 
     def progress(self) -> None:
         """Say that this attempt has done real work."""
         self._on_progress()
+
+    def settle(self, cost: float) -> None:
+        """Say what this attempt really cost. Weighted limiters take or give back the difference from `cost=`."""
+        if not self._on_settle(cost):
+            raise RuntimeError("a cost can be settled only while its attempt runs")
 
 
 class Block(Attempt):
     """An attempt that is the body of a `with` statement."""
 
     def __init__(self, run: Run) -> None:
-        super().__init__(run.number, run.timeout, lambda: run.made_progress() if self._stage == "inside" else None)
+        super().__init__(
+            run.number, run.timeout, lambda: run.made_progress() if self._stage == "inside" else None, self._settle
+        )
         self._run, self._stage = run, "new"
         self._hook: object = None  # an async `on_give_up`, for the loop to await
 
@@ -51,6 +60,11 @@ class Block(Attempt):
             if not isinstance(self._hook, Awaitable):
                 run.result()  # raises here, so that the code after the block does not run
         return True
+
+    def _settle(self, cost: float) -> bool:
+        if self._stage == "inside":
+            self._run.settle(cost)
+        return self._stage == "inside"
 
     def _check_used(self) -> None:
         if self._stage != "over":
@@ -88,9 +102,14 @@ class Attempts:
 
 
 def attempts(
-    policy: PolicySource, *, on_retry: Hook | None = None, on_give_up: Hook | None = None, group: Hashable = None
+    policy: PolicySource,
+    *,
+    on_retry: Hook | None = None,
+    on_give_up: Hook | None = None,
+    group: Hashable = None,
+    cost: float = 1,
 ) -> Attempts:
     """Retry a block: `for attempt in attempts(policy): with attempt: ...`, or the same with `async for`."""
     source, options = source_of(policy), Options(on_retry, on_give_up)
     refuse_hedge(source, "a block in `attempts`")
-    return Attempts(lambda: Run(source, options, group=group))
+    return Attempts(runs(source, options, group, cost))

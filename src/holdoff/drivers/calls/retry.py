@@ -16,7 +16,7 @@ from holdoff.core.classify import Classify, Patterns
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, plan_of
 from holdoff.drivers import hosts
-from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
+from holdoff.drivers.arguments import check_functions, refuse_async_limiter, refuse_hedge, source_of
 from holdoff.drivers.calls import inputs
 from holdoff.drivers.calls.functions import (
     Arguments,
@@ -45,6 +45,8 @@ def retry(
     on_retry: Hook | None = None,
     on_give_up: Hook | None = None,
     group: Callable[..., Hashable] | None = None,
+    cost: Callable[..., float] | None = None,
+    settle: Callable[[Any], float | None] | None = None,
     rewind: bool = True,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Decorate a function, or anything that returns an awaitable, so that it is retried under a policy.
@@ -54,7 +56,8 @@ def retry(
 
     `read_result(value)` says whether a returned value is a failure: a `Failure`, True, or else None or False.
     `recover(error)` gives the value for a failure classed `success`. The hooks get the error or value, and the
-    `Decision`. `group` gets the call's arguments, and names its group for a concurrency limit.
+    `Decision`. `group` gets the call's arguments, and names its group for gates that are `per_group`. `cost` gets
+    them too, and says what each attempt takes from a weighted limiter. `settle(value)` gives a success's true cost.
 
     A file among the arguments is rewound for a retry. If one cannot be, or a body that is an iterator has been read,
     the call gives up by rule `body_consumed`. `rewind=False` leaves both to the function.
@@ -67,12 +70,13 @@ def retry(
         raise TypeError("say what to retry: give a policy, or on=")
     if inspect.iscoroutinefunction(read_result):
         raise TypeError("read_result cannot be async; read what it needs inside the function")
+    check_functions(cost=cost, settle=settle)
     if policy is None:
         from holdoff.rules.limits import TotalLimit  # as little as possible is imported up front
 
         total = TotalLimit(3 if retries is None else retries)
         policy = Policy(Classify(transient=() if on is None else on), total, Backoff())
-    source, options = source_of(policy), Options(on_retry, on_give_up, recover, read_result)
+    source, options = source_of(policy), Options(on_retry, on_give_up, recover, read_result, settle)
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         if isinstance(function, staticmethod | classmethod):
@@ -82,7 +86,7 @@ def retry(
         if _is(function, inspect.isgeneratorfunction) or _is(function, inspect.isasyncgenfunction):
             cure = "use holdoff.stream, or put retry above @contextmanager"
             raise TypeError(f"retry cannot see the errors of a generator function; {cure}")
-        calls = _Calls(source, options, function, group, rewind)
+        calls = _Calls(source, options, function, group, cost, rewind)
         if (wrapper := around_entering(function, calls.wrap_entering)) is None:
             wrapper = calls.wrap(function)
         else:
@@ -98,9 +102,17 @@ class _Calls:
     """What all calls of one decorated function share."""
 
     def __init__(
-        self, source: PolicySource, options: Options, function: Function, group: Function | None, rewind: bool
+        self,
+        source: PolicySource,
+        options: Options,
+        function: Function,
+        group: Function | None,
+        cost: Function | None,
+        rewind: bool,
     ) -> None:
         self.source, self.options, self.group, self.rewind = source, options, group, rewind
+        self.cost = cost
+        self.needs_run = bool(options.read_result or options.settle or cost)  # even for a first attempt
         self.name: str | None = getattr(function, "__qualname__", None)
         self.function, self.bound = function, _bound_arguments(function)
         self.is_method, self.underlying = _takes_self(function), _underlying(function)
@@ -129,7 +141,7 @@ class _Calls:
     def watches_attempts(self, policy: Policy) -> bool:
         """Whether even the first attempt of an async call needs a run."""
         timed = policy.attempt_timeout or policy.progress_timeout
-        return bool(self.options.read_result or timed or "hedge" in policy.gates)
+        return bool(self.needs_run or timed or "hedge" in policy.gates)
 
     def in_full(self, function: Function, arguments: Arguments, given: inputs.Inputs | None = None) -> Awaitable[Any]:
         """An async call that takes no short cut."""
@@ -142,6 +154,8 @@ class _Calls:
 
     def new_run(self, arguments: Arguments, given: inputs.Inputs | None = None) -> Run:
         run = Run(self.source, self.options, self.name, self.group and self.group(*arguments[0], **arguments[1]))
+        if self.cost is not None:
+            run.costing(self.cost(*arguments[0], **arguments[1]))
         if given is not None:
             run.veto = given.rewind
         return run
@@ -247,7 +261,7 @@ def _wrap_sync(function: Function, calls: _Calls, is_sync: bool = False) -> Func
             if as_async is not None:
                 return as_async(*args, **kwargs)
             refuse_async_limiter(policy)
-            if calls.options.read_result:
+            if calls.needs_run:
                 return drive(calls.new_run((args, kwargs)), (args, kwargs))
             quick = policy
         began, last_mark, admission = clock.current.now() if timed else None, marks.latest, None

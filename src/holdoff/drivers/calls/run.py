@@ -14,7 +14,7 @@ finally:
 import sys
 from collections.abc import Callable, Hashable
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import attrs
 
@@ -25,6 +25,7 @@ from holdoff.core.policy import PolicySource
 from holdoff.drivers import hosts
 from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, settle
 from holdoff.drivers.raising import hides_cancellation, keep_in_sight, raise_as_it_was
+from holdoff.engine.costs import cost_under
 from holdoff.engine.execution import BACK_OFF, FINISHED, START, SUCCEEDED, Execution
 from holdoff.gates.protocol import Wait
 from holdoff.readers.exceptions import outline_for, read_for
@@ -49,6 +50,7 @@ class Options(NamedTuple):
     on_give_up: Hook | None = None
     recover: Callable[[Any], Any] | None = None
     read_result: Callable[[Any], Failure | bool | None] | None = None
+    settle: Callable[[Any], float | None] | None = None
 
 
 class Run(Execution):
@@ -69,6 +71,10 @@ class Run(Execution):
         self.veto: Callable[[Any], str | None] | None = None
         self._announced = False
         self._ambient = sys.exception()  # what the caller was already handling
+
+    def costing(self, cost: object) -> Self:
+        self.cost = cost_under(self.policy, cost)
+        return self
 
     def begin(self) -> bool:
         """Wait until the next attempt may start. False once the work has ended."""
@@ -156,6 +162,8 @@ class Run(Execution):
         if self.watchdog is not None:
             self.watchdog.release()
         if self.options.read_result is None or not (failure := self.options.read_result(value)):
+            if self.options.settle is not None and (cost := self.options.settle(value)) is not None:
+                self.settle(cost)
             return self.succeeded()
         self.failed(failure if isinstance(failure, Failure) else _REJECTED, clock.current.now())
         return None if self.veto is None else self._apply_veto(self.veto)
@@ -248,3 +256,11 @@ class Run(Execution):
         """What is left of the backoff after a hook, whose time is part of it."""
         spent = clock.current.now() - self.state.now
         return max(0.0, self.state.delay - spent) if spent > 1e-6 else self.state.delay
+
+
+def runs(source: PolicySource, options: Options, group: Hashable, cost: float) -> Callable[[], Run]:
+    """What makes each run of a block or a stream. A bad cost is refused now, and not when the first one begins."""
+    if type(cost) is int and cost == 1:
+        return lambda: Run(source, options, group=group)
+    cost_under(source.current, cost)
+    return lambda: Run(source, options, group=group).costing(cost)

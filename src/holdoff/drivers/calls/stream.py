@@ -12,8 +12,8 @@ from holdoff.core import values
 from holdoff.core.classify import matcher_of
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, settle, source_of
-from holdoff.drivers.calls.run import Hook, Options, Run
+from holdoff.drivers.arguments import check_functions, refuse_async_limiter, refuse_hedge, settle, source_of
+from holdoff.drivers.calls.run import Hook, Options, Run, runs
 from holdoff.drivers.calls.seen import Followers, Positions
 
 T = TypeVar("T")
@@ -36,7 +36,15 @@ class Resume:
 class _Reading:
     """One pass over a stream: what has been delivered, and how each connection ends."""
 
-    def __init__(self, run: Run, position: Naming, identity: Naming, healthy_after: float | None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        position: Naming,
+        identity: Naming,
+        healthy_after: float | None,
+        cost_of: Callable[[Any], float | None] | None,
+    ) -> None:
+        self._cost_of = cost_of
         self.run, self._position_of, self._identity_of, self._healthy_after = run, position, identity, healthy_after
         self._item = self._position = None
         self._positions, self._followers = Positions(REMEMBERED_POSITIONS), Followers(REMEMBERED_POSITIONS)
@@ -56,6 +64,8 @@ class _Reading:
 
     def delivers(self, item: Any) -> bool:
         """Note an item. False if it is dropped as a replay."""
+        if self._cost_of is not None and (cost := self._cost_of(item)) is not None:
+            self.run.settle(cost)
         position: Any = self._position_of(item) if self._position_of else None
         if position not in (None, "", b""):
             self._followers.move_to(position)
@@ -186,16 +196,22 @@ def stream(
     on_retry: Hook | None = None,
     on_give_up: Hook | None = None,
     group: Hashable = None,
+    cost: float = 1,
+    settle: Callable[[T], float | None] | None = None,
 ) -> Stream[T]:
     """Iterate what `factory(resume)` returns, and call it again whenever that breaks.
 
     A new item is progress. With `position`, an item whose position has been seen is dropped. With `identity`, so is
     the replay of an item that has no position. With `healthy_after`, a quiet connection that stayed up that long has
     made progress. A clean end ends the stream, unless the policy names `stream:ended`.
+
+    Each connection takes `cost` from a weighted limiter. `settle(item)` gives its true cost, if the item tells that.
     """
     if not callable(factory):
         raise TypeError("stream needs a function that opens the stream, such as lambda resume: stub.Watch(...)")
     source, options = source_of(policy), Options(on_retry, on_give_up)
     refuse_hedge(source, "a stream")
     healthy = values.named("healthy_after", values.optional_duration)(healthy_after)
-    return Stream(factory, lambda: _Reading(Run(source, options, group=group), position, identity, healthy))
+    check_functions(settle=settle)
+    new_run = runs(source, options, group, cost)
+    return Stream(factory, lambda: _Reading(new_run(), position, identity, healthy, settle))

@@ -25,13 +25,13 @@ class Entry(Item):
     """What a queue keeps for one key. A million of these may be waiting, so each is kept small."""
 
     __slots__ = (
-        "again", "context", "due", "error", "execution", "group", "history", "hooks", "item", "key", "submitters",
-        "worker",
+        "again", "context", "cost", "due", "error", "execution", "group", "history", "hooks", "item", "key",
+        "submitters", "worker",
     )  # fmt: skip
 
-    def __init__(self, key: Hashable, item: Any, group: Hashable, context: Any, due: float) -> None:
+    def __init__(self, key: Hashable, item: Any, group: Hashable, cost: float, context: Any, due: float) -> None:
         self.key, self.item, self.group = key, item, group
-        self.context = context
+        self.cost, self.context = cost, context
         self.due = due  # of the first attempt, until a worker takes it; 0 is at once
         self.wait_id = self.lane = None
         self.submitters: list[asyncio.Future[Any]] | None = None
@@ -46,7 +46,7 @@ class Entry(Item):
         """Collapse a duplicate into this entry. The latest item runs, and both share its outcome."""
         self.key, self.item, self.context = later.key, later.item, later.context  # an item that is its key stays so
         if self.execution is None:
-            self.group = later.group
+            self.group, self.cost = later.group, later.cost
         if later.submitters:
             self.submitters = self.submitters or []
             self.submitters += later.submitters

@@ -11,11 +11,12 @@ from holdoff import clock, telemetry
 from holdoff.core import values
 from holdoff.core.decision import Decision
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.arguments import source_of
+from holdoff.drivers.arguments import check_functions, source_of
 from holdoff.drivers.calls.attempts import Attempt
 from holdoff.drivers.queue.entries import Entry
 from holdoff.drivers.queue.pool import Pool
 from holdoff.drivers.queue.worker import Job, Worker
+from holdoff.engine.costs import cost_under
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,8 +28,9 @@ class RetryQueue(Generic[T, R]):
     """Runs `await handler(item)` under a policy, on up to `workers` items at once. Use it in `async with`.
 
     An item is its own key, unless `key` computes one or `add` and `submit` are given one. One key never runs
-    twice at once. `group` computes an item's group for a concurrency limit. At `max_size` keys, `submit`
-    waits and `add` raises `asyncio.QueueFull`. A queue belongs to one event loop.
+    twice at once. `group` computes an item's group for gates that are `per_group`, and `cost` what it takes from a
+    weighted limiter. At `max_size` keys, `submit` waits and `add` raises `asyncio.QueueFull`.
+    A queue belongs to one event loop.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class RetryQueue(Generic[T, R]):
         *,
         key: Callable[[T], Hashable] | None = None,
         group: Callable[[T], Hashable] | None = None,
+        cost: Callable[[T], float] | None = None,
         recover: Callable[[Exception], R | Awaitable[R]] | None = None,
         on_retry: Callable[[T, Exception, Decision], object] | None = None,
         on_give_up: Callable[[T, BaseException], object] | None = None,
@@ -47,7 +50,8 @@ class RetryQueue(Generic[T, R]):
         if not callable(handler):
             raise TypeError(f"the handler must be an async function, not {type(handler).__name__}")
         self._job = Job(source_of(policy), handler, recover, on_retry, on_give_up)
-        self._key_of, self._group_of = key, group
+        check_functions(cost=cost)
+        self._key_of, self._group_of, self._cost_of = key, group, cost
         self._max_workers: int = values.named("workers", values.positive_count)(workers)
         self._max_size: int = values.named("max_size", values.positive_count)(max_size)
         self._pool: Any = None  # a `Pool`, once the queue has been entered
@@ -108,7 +112,7 @@ class RetryQueue(Generic[T, R]):
         return self._pool is not None and self._pool.entries.cancel_key(key)
 
     def attempt(self, key: Hashable) -> Attempt:
-        """For a handler: the running attempt of its key, with its `number`, `timeout` and `progress()`."""
+        """For a handler: the running attempt of its key, with its `number`, `timeout`, `progress` and `settle`."""
         entry = self._pool and self._pool.entries.get(key)
         if not (entry and isinstance(entry.worker, Worker) and entry.worker.running):
             raise KeyError(f"no attempt is running for the key {values.shown(key)}")
@@ -142,7 +146,9 @@ class RetryQueue(Generic[T, R]):
         group = None
         if self._group_of:
             hash(group := self._group_of(item))  # here, where the caller sees the error
-        return Entry(key, item, group, tracing.get_current(), clock.current.now() + _after(after) if after else 0.0)
+        cost = cost_under(self._job.source.current, self._cost_of(item)) if self._cost_of else 1.0
+        due = clock.current.now() + _after(after) if after else 0.0
+        return Entry(key, item, group, cost, tracing.get_current(), due)
 
 
 def leave_out_of_gauges(queue: RetryQueue[Any, Any]) -> None:

@@ -79,7 +79,13 @@ class Worker:
                 execution.progress(clock.current.now())
                 self._watchdog.progress()
 
-        return Attempt(execution.number, execution.time_left(clock.current.now()), progress)
+        def settle_cost(cost: float) -> bool:
+            is_running = entry.execution is execution and self.running
+            if is_running and (self._race is None or self._race.commit()):  # a send that has its reply has won
+                execution.settle(cost)
+            return is_running
+
+        return Attempt(execution.number, execution.time_left(clock.current.now()), progress, settle_cost)
 
     async def work(self) -> None:
         if not hasattr(self, "task"):  # started eagerly, inside the `add` that made it
@@ -133,8 +139,13 @@ class Worker:
             return False
         policy, bucket = self._policy, self._bucket
         # A lone bucket's free token needs no admission: there is no order to keep, and nothing to give back.
-        if policy.gates and not (bucket and not bucket.per_group and bucket.__aenter__() is READY):
+        if policy.gates and not (
+            bucket
+            and not (bucket.per_group or bucket.weighted or bucket.pause_on_hint)
+            and bucket.__aenter__() is READY
+        ):
             admission = self._admission = Admission(policy, hosts.QUEUE, entry.key, entry.group)
+            admission.cost = entry.cost
             if (answer := admission.ask()) is not None:
                 self._execution(entry, answer)
                 return False
@@ -214,6 +225,7 @@ class Worker:
 
     def _new_execution(self, entry: Entry) -> Execution:
         execution = entry.execution = Execution(self._job.source, hosts.QUEUE, entry.key, entry.group, entry.unpack())
+        execution.cost = entry.cost
         if entry.key is entry.item:  # a key may be logged, but an item is an argument, and may hold a secret
             execution.subject = None
         if entry.error is not None:

@@ -22,7 +22,7 @@ from holdoff.core.events import Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, Random, give_up, plan_of
 from holdoff.core.state import State, StateError
-from holdoff.drivers.arguments import source_of, warn_of_hedge
+from holdoff.drivers.arguments import check_functions, source_of, warn_of_hedge
 from holdoff.drivers.gatekeeper import Gatekeeper
 from holdoff.drivers.reconciler import claims, records
 from holdoff.drivers.reconciler.census import Census
@@ -57,6 +57,7 @@ class Reconciler:
 
     `policy` may be a function, sync or async, from a key to its own. `wanted(key)` says whether the work is still
     needed. `poll` is how often to look at a live attempt, and `group(key)` names a key's group for the gates.
+    `cost(key)` is what each launch takes from a weighted limiter.
     `history` is how many recent attempts a key's record keeps. `clock` gives UTC seconds.
     """
 
@@ -71,6 +72,7 @@ class Reconciler:
         rng: Random = None,
         poll: values.Duration = 1.0,
         group: Callable[[str], Hashable] | None = None,
+        cost: Callable[[str], float] | None = None,
         history: int = records.KEPT,
     ) -> None:
         _require_methods("store", store, "load", "save")
@@ -86,6 +88,8 @@ class Reconciler:
         self._loops: list[Loop] = []  # one for each `run` under way
         self._wake = functools.partial(_wake, self._loops)  # not a method, which would keep a dropped one alive
         self._gates = Gatekeeper(self._source, poll=poll, on_wake=self._wake)
+        check_functions(cost=cost)
+        self._cost_of = cost or (lambda key: 1)
         self._group_of, self._census = group or (lambda key: None), Census(self._now)
 
     async def reconcile(self, key: str) -> Reconciled:
@@ -244,7 +248,8 @@ class Reconciler:
                 return Reconciled(standing, min(standing.retry_at - now, standing.delay or 1e-3), "waiting")
         if self._place and self._kept and not claims.is_current(state):
             return claims.claimed(state, self._place, now)
-        if wait := await self._gates.admit_async(key, standing.attempts + 1, group=self._group_of(key), policy=policy):
+        group, cost = self._group_of(key), self._cost_of(key)
+        if wait := await self._gates.admit_async(key, standing.attempts + 1, group=group, cost=cost, policy=policy):
             left = plan.cutoff(standing.kind, state.since) - now
             return Reconciled(standing, left if 0 < left < wait else wait, "held", self._gates.held_by(key))
         limit = asyncio.timeout(policy.attempt_timeout)

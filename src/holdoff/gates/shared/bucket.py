@@ -1,22 +1,23 @@
 """A token bucket on the server. One round trip reserves a token, and says how long to wait before using it.
 
-The server takes no token back. So a reservation belongs to the process: when its waiter leaves, the next caller gets
+Others' times may depend on a reservation. So it belongs to the process: when its waiter leaves, the next caller gets
 it. And a process reserves only a little way ahead, so that callers who give up cannot run up a debt for the fleet.
 """
 
 import math
+import weakref
 from collections import deque
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import attrs
 
 from holdoff.core import values
-from holdoff.gates.bucket import TokenBucket
-from holdoff.gates.limiter import BURST_DOC, RATE_DOC, Limiter, burst_size
+from holdoff.gates.bucket import TokenBucket, pause
+from holdoff.gates.limiter import BURST_DOC, RATE_DOC, Bucket, burst_size
 from holdoff.gates.line import Line, is_retry
 from holdoff.gates.protocol import Answer, Outcome, Permit, Request, Wait, retune, settings_of
 from holdoff.gates.shared import scripts
-from holdoff.gates.shared.gate import PENDING, Question, SharedGate, server_key
+from holdoff.gates.shared.gate import PENDING, Question, SharedGate, server_key, tell_server
 
 _HORIZON_SECONDS = 0.1  # how far ahead a process reserves, and how late a reservation may be used
 
@@ -28,9 +29,14 @@ def fallback_rate(value: float | str | None) -> float | None:
 class _Reservation(Question, Permit):
     """Tokens that the server was asked for, and the permit that they become."""
 
-    tokens: float
-    spares: "deque[_Reservation]"
     stretch = 1.0  # of the reply, if the rate changed while the question was on its way
+    check: Question | None = None  # whether a pause has begun since
+
+    def __init__(self, bucket: "SharedTokenBucket", request: Request, tokens: float) -> None:
+        super().__init__(bucket, request, tokens, scripts.TAKE_ON_CREDIT if request.queues else scripts.TAKE_IF_FREE)
+        self.tokens, self.spares, self.pauses = tokens, bucket._reservations.spares, bucket._reservations.pauses
+        self._bucket = weakref.ref(bucket)  # or the link's thread would keep it alive
+        self.wants_outcome = bucket.pause_on_hint  # type: ignore[misc]
 
     @property
     def due(self) -> float:
@@ -39,6 +45,15 @@ class _Reservation(Question, Permit):
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
         if outcome is None and self.sent and (request.queues or self.reply == 0):  # a poller takes none on credit
             self.spares.append(self)
+        elif outcome is not None and outcome.hint and (bucket := self._bucket()) and bucket.pause_on_hint:
+            tell_server(bucket, request, outcome.hint, scripts.PAUSE)
+            pause(bucket._own, now + outcome.hint, now)  # in case the server is lost
+            bucket._reservations.pauses += 1
+
+    def settle(self, request: Request, cost: float, now: float) -> None:
+        if cost != self.tokens and (bucket := self._bucket()) and bucket.weighted:
+            tell_server(bucket, request, cost - self.tokens, scripts.SETTLE)
+            self.tokens = cost
 
 
 class _Reservations:
@@ -50,21 +65,22 @@ class _Reservations:
         self.spares: deque[_Reservation] = deque()
         self.line, self.pollers = Line(), Line()  # of those who hold none
         self.in_debt_until = -math.inf  # as far as replies have shown
+        self.pauses = 0  # that this process has begun
 
-    def claim_spare(self, request: Request, now: float) -> _Reservation | None:
+    def claim_spare(self, request: Request, tokens: float, now: float) -> _Reservation | None:
         for spare in sorted(self.spares, key=lambda spare: spare.due):
             if spare.due < now - _HORIZON_SECONDS:
                 self.spares.remove(spare)
-            elif spare.tokens >= request.cost and (request.queues or spare.due <= now):
+            elif spare.tokens >= tokens and (request.queues or spare.due <= now):
                 self.spares.remove(spare)
-                spare.request = request
+                spare.request, spare.check = request, None
                 return spare
         return None
 
     def hold(self, request: Request, reservation: _Reservation) -> None:
         self.held[request] = reservation
         self.tokens += reservation.tokens
-        self.line.serve(request)
+        self.line.serve(request, reservation.tokens)
 
     def let_go(self, request: Request) -> _Reservation | None:
         if (reservation := self.held.pop(request, None)) is not None:
@@ -75,7 +91,7 @@ class _Reservations:
 
 
 @attrs.define(eq=False, slots=False, field_transformer=values.settings)
-class SharedTokenBucket(SharedGate, Limiter):
+class SharedTokenBucket(SharedGate, Bucket):
     """Allows `rate` tokens a second and `burst` at once, over all processes that have its `url` and `name`.
 
     While the server is lost, each process allows itself `fallback`. Safe across threads, loops and forks.
@@ -118,17 +134,24 @@ class SharedTokenBucket(SharedGate, Limiter):
         reservations.in_debt_until = max(reservations.in_debt_until, reservation.due)
         if early > 1e-6 and request.queues:
             return Wait(early, in_line=True, scope=is_retry(request))
+        if self._may_be_paused(reservation):
+            reservation.check = reservation.check or Question(self, request, 0, scripts.PAUSE)
+            if not reservation.check.answered:
+                return PENDING
         reservations.let_go(request)
         if reservation.reply is None:
             return self._own.admit(request, now)
+        if reservation.check is not None and reservation.check.reply:
+            return self.admit(request, now)
         if reservation.reply and not request.queues:
             pollers = reservations.pollers
             pollers.drop_absent(now)
-            place = pollers.join(request)
+            place = pollers.join(request, reservation.tokens)
             return pollers.come_back(place, early + pollers.ahead_of(place) / self.rate, now)
-        if early < -_HORIZON_SECONDS and not self._late.try_acquire(min(request.cost, self.burst), now=now):
+        if early < -_HORIZON_SECONDS and not self._late.try_acquire(min(reservation.tokens, self.burst), now=now):
             return self.admit(request, now)
-        reservations.pollers.serve(request)
+        reservations.pollers.serve(request, reservation.tokens)
+        reservation.settle(request, self._wanted_by(request), now)  # a spare may be larger
         return reservation
 
     def withdraw(self, request: Request, now: float) -> None:
@@ -137,6 +160,17 @@ class SharedTokenBucket(SharedGate, Limiter):
         self._reservations.pollers.leave(request)
         if (reservation := self._reservations.let_go(request)) is not None:
             reservation.release(request, None, now)
+
+    def expect(self, request: Request, due: float | None, now: float) -> None:
+        """Its reservation has become a spare, which would lapse unused in a long wait."""
+        self._own.expect(request, due, now)
+        reservations = self._reservations
+        spares = reservations.spares
+        if due is not None and due > now + _HORIZON_SECONDS and spares and spares[-1].request is request:
+            if (first := reservations.line.first()) is not None:
+                first.request.wake()
+            else:
+                tell_server(self, request, spares.pop().tokens, scripts.GIVE_BACK)
 
     def retuned(self, now: float) -> None:
         old, slower_by, place = self._reservations, self._late.rate / self.rate, (self.url, server_key(self))
@@ -160,12 +194,28 @@ class SharedTokenBucket(SharedGate, Limiter):
         return not has_spare and self._own.is_idle(now) and self._late.is_idle(now)
 
     def simulated(self) -> TokenBucket:
-        return TokenBucket(self.rate, self.burst, name=self.name)
+        return TokenBucket(self.rate, self.burst, name=self.name, **self._switches())
+
+    def _switches(self) -> dict[str, Any]:
+        return {"weighted": self.weighted, "pause_on_hint": self.pause_on_hint}
+
+    def _wanted_by(self, request: Request) -> float:
+        return request.cost if self.weighted else request.unweighted
+
+    def _may_be_paused(self, reservation: _Reservation) -> bool:
+        """Whether a reservation that is due is old enough for that, or older than a pause that this process began."""
+        if (
+            not self.pause_on_hint
+            or reservation.reply is None
+            or (reservation.reply and not reservation.request.queues)
+        ):
+            return False
+        return reservation.reply > _HORIZON_SECONDS or reservation.pauses != self._reservations.pauses
 
     def _reserve(self, request: Request, now: float) -> Wait | None:
         """Get the request a reservation, or else say when it is worth making one."""
         reservations, line = self._reservations, self._reservations.line
-        if (spare := reservations.claim_spare(request, now)) is not None:
+        if (spare := reservations.claim_spare(request, self._wanted_by(request), now)) is not None:
             reservations.hold(request, spare)
         elif not (request.queues and (reservations.held or line)):
             self._ask_server(request)
@@ -173,7 +223,7 @@ class SharedTokenBucket(SharedGate, Limiter):
             self._ask_server(request)
             line.drop_absent(now)
         else:
-            place, room = line.join(request), self.rate * _HORIZON_SECONDS
+            place, room = line.join(request, self._wanted_by(request)), self.rate * _HORIZON_SECONDS
             room += self.burst if reservations.in_debt_until <= now else 0.0
             while (first := line.first()) is not None and reservations.tokens <= room:
                 self._ask_server(first.request)
@@ -182,9 +232,7 @@ class SharedTokenBucket(SharedGate, Limiter):
         return None
 
     def _ask_server(self, request: Request) -> None:
-        reservation = _Reservation(self, request, request.cost, int(request.queues))
-        reservation.tokens, reservation.spares = request.cost, self._reservations.spares
-        self._reservations.hold(request, reservation)
+        self._reservations.hold(request, _Reservation(self, request, self._wanted_by(request)))
 
     def _script_settings(self) -> tuple[float, ...]:
         return self.rate, self.burst
@@ -192,4 +240,4 @@ class SharedTokenBucket(SharedGate, Limiter):
     def _fallback_bucket(self) -> TokenBucket:
         """A process with a fifth of the rate gets a fifth of the burst."""
         rate = self.fallback or self.rate
-        return TokenBucket(rate, max(1.0, self.burst * min(1.0, rate / self.rate)))
+        return TokenBucket(rate, max(1.0, self.burst * min(1.0, rate / self.rate)), **self._switches())

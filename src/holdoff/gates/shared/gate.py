@@ -128,6 +128,12 @@ class SharedGate(Gate):
         self._server_key, self._linked_with = key, self._link_settings()
 
 
+def tell_server(gate: SharedGate, request: Request, *arguments: float) -> None:
+    """Run the gate's script, with no need of its reply."""
+    link, key = gate._link, gate._server_key
+    request.defer(lambda: link.send(key, arguments, lambda reply: None))
+
+
 def server_key(gate: SharedGate) -> str:
     key = f"holdoff:v{KEY_VERSION}:{gate._sort}:{gate.key or values.fold(gate.name)}"
     return key if (group := group_of(gate)) is None else f"{key}#{_spell(group)}"  # no gate's own key has a `#`

@@ -12,22 +12,42 @@ local function expire_after(seconds)
 end
 """
 
-# Replies with the seconds until the tokens are free. They are taken if that is 0, or on credit.
+# What the bucket's script does with its amount.
+TAKE_IF_FREE, TAKE_ON_CREDIT = 0, 1  # these reply with the seconds until the tokens are free
+SETTLE = 2  # takes them, or gives them back if they are negative
+GIVE_BACK = 3  # unless others have reserved since: the last of them and the next to ask would be told the same time
+PAUSE = 4  # for that many seconds. It replies with the seconds of pause that are left, so 0 only asks.
+
+# A paused bucket earns nothing and holds one token at most, so that waiters come back one by one.
 BUCKET = (
     _PRELUDE
-    + """
-local rate, burst, tokens, on_credit = argument(1), argument(2), argument(3), argument(4) == 1
-local stored = redis.call('HMGET', KEYS[1], 'balance', 'at')
-local balance = burst
+    + f"""
+local rate, burst, amount, action = argument(1), argument(2), argument(3), argument(4)
+local stored = redis.call('HMGET', KEYS[1], 'balance', 'at', 'paused_until')
+local balance, paused_until = burst, tonumber(stored[3]) or 0
 if stored[1] then
-  balance = math.min(burst, stored[1] + math.max(0, now - stored[2]) / 1e6 * rate)
+  balance = math.min(burst, stored[1] + math.max(0, now - math.max(tonumber(stored[2]), paused_until)) / 1e6 * rate)
 end
-local wait = 0
-if balance < tokens - 1e-9 then wait = (tokens - balance) / rate end
-if wait == 0 or on_credit then balance = balance - tokens end
+local paused, reply = math.max(0, paused_until - now) / 1e6, 0
+if action == {PAUSE} then
+  if amount > paused then
+    balance, paused = balance + (amount - paused) * rate, amount  -- reservations that fall within it are made again
+    redis.call('HSET', KEYS[1], 'paused_until', now + math.min(paused, 1e9) * 1e6)
+  end
+  reply = paused
+elseif action == {SETTLE} then
+  balance = balance - amount
+elseif action == {GIVE_BACK} then
+  if balance > -1e-6 then balance = balance + amount end
+else
+  if balance < amount - 1e-9 then reply = (amount - balance) / rate end
+  reply = reply + paused
+  if reply == 0 or action == {TAKE_ON_CREDIT} then balance = balance - amount end
+end
+balance = math.min(balance, paused > 0 and 1 or burst)
 redis.call('HSET', KEYS[1], 'balance', balance, 'at', now)
-expire_after((burst - balance) / rate)
-return tostring(wait)
+expire_after(paused + (burst - balance) / rate)
+return tostring(reply)
 """
 )
 

@@ -1,0 +1,159 @@
+"""`cost=`, weighted limiters, and settling."""
+
+import asyncio
+import math
+
+import pytest
+
+import holdoff
+from holdoff import TokenBucket
+from holdoff.testing import check_gate
+from tests.drivers.reconciler.rig import Rig
+from tests.gates.limited import Traffic, policy_with, stop
+from tests.support import Flaky, virtual
+
+
+async def by_call(policy, cost, true=None):
+    holdoff.retry(policy, cost=lambda used: cost, settle=lambda used: used)(lambda used: used)(true)
+
+
+async def by_async_call(policy, cost, true=None):
+    await holdoff.retry(policy, cost=lambda *_: cost, settle=lambda used: used)(asyncio.sleep)(0, true)
+
+
+async def by_block(policy, cost, true=None):
+    for attempt in holdoff.attempts(policy, cost=cost):
+        with attempt:
+            if true is not None:
+                attempt.settle(true)
+
+
+async def by_stream(policy, cost, true=None):
+    list(holdoff.stream(lambda resume: [None, true], policy, cost=cost, settle=lambda item: item))
+
+
+async def by_queue(policy, cost, true=None):
+    async def handle(item):
+        if true is not None:
+            queue.attempt(item).settle(true)
+
+    async with holdoff.RetryQueue(policy, handle, cost=lambda item: cost) as queue:
+        await queue.submit("item")
+
+
+async def by_gatekeeper(policy, cost, true=None):
+    gates = holdoff.Gatekeeper(policy)
+    assert not gates.admit("key", cost=cost)
+    if true is not None:
+        gates.settle("key", true)
+    gates.release("key")
+
+
+DRIVERS = pytest.mark.parametrize("send", [by_call, by_async_call, by_block, by_stream, by_queue, by_gatekeeper])
+
+
+def left(bucket):
+    """Below 0 if it is in debt."""
+    return bucket.burst - bucket.reserve(bucket.burst) * bucket.rate
+
+
+@DRIVERS
+@pytest.mark.parametrize(("true", "expected"), [(None, 60), (10, 90), (0, 100), (250, -150)])
+@virtual
+async def test_a_weighted_limiter_takes_the_cost_or_what_it_is_settled_at_and_others_take_1(
+    clock, send, true, expected
+):
+    tokens, requests = TokenBucket(1, 100, name="tokens", weighted=True), TokenBucket(1, 5, name="requests")
+    await send(policy_with(tokens, requests), 40, true)
+    assert (left(tokens), left(requests)) == (expected, 4)
+
+
+@DRIVERS
+@virtual
+async def test_so_does_one_that_is_alone_or_for_a_group(clock, send):
+    for tokens in (TokenBucket(1, 100, weighted=True), TokenBucket(1, 100, weighted=True, per_group=True)):
+        await send(policy_with(tokens), 40)
+        assert left(tokens) == 60
+
+
+@DRIVERS
+@pytest.mark.parametrize(
+    ("cost", "problem"),
+    [
+        (-1, "-1 is negative"),
+        *((cost, "is not a number") for cost in (math.nan, math.inf, "5", None, True, 1j)),
+        (100.5, r"100\.5 could never pass limiter\.tokens of policy default, whose burst is 100"),
+    ],
+)
+@virtual
+async def test_a_bad_cost_is_refused_at_once_even_behind_a_shut_gate(clock, send, cost, problem):
+    tokens, shut = TokenBucket(1, 100, name="tokens", weighted=True), TokenBucket("1/h", name="a")
+    assert shut.try_acquire()
+    with pytest.raises(ValueError, match=f"cost: .*{problem}"):
+        await send(policy_with(tokens, shut), cost)
+    assert (clock.waits, left(tokens)) == ([], 100)
+
+
+@DRIVERS
+@virtual
+async def test_a_bad_true_cost_is_refused_and_the_estimate_stands(clock, send):
+    with pytest.raises(ValueError, match="cost: -3 is negative"):
+        await send(policy_with(tokens := TokenBucket(1, 100, weighted=True)), 40, -3)
+    assert left(tokens) == 60
+
+
+def test_a_number_in_place_of_a_function_is_refused():
+    with pytest.raises(TypeError, match="cost: expected a function"):
+        holdoff.retry(policy_with(), cost=5)
+    with pytest.raises(TypeError, match="cost: expected a function"):
+        holdoff.RetryQueue(policy_with(), asyncio.sleep, cost=5)
+
+
+def test_a_cost_cannot_be_settled_once_its_attempt_has_ended():
+    for attempt in holdoff.attempts(policy_with()):
+        with attempt:
+            pass
+    with pytest.raises(RuntimeError, match="only while its attempt runs"):
+        attempt.settle(1)
+
+
+def test_each_retry_takes_the_estimate_and_only_a_success_is_settled(clock):
+    tokens = TokenBucket(1, 100, weighted=True)
+    holdoff.retry(policy_with(tokens), cost=lambda: 30, settle=int)(Flaky(ConnectionError, 5))()
+    assert left(tokens) == 65
+
+
+def test_a_group_is_settled_in_its_own_count(clock):
+    tokens = TokenBucket(1, 100, weighted=True, per_group=True)
+    holdoff.retry(policy_with(tokens), group=str, cost=lambda text: 30, settle=int)(str)("5")
+    assert (left(tokens.groups["5"]), left(tokens)) == (95, 100)
+
+
+@virtual
+async def test_a_refund_lets_a_waiter_start_sooner(clock):
+    traffic, tokens = Traffic(clock), TokenBucket(1, 100, weighted=True)
+    slow = holdoff.retry(policy_with(tokens), cost=lambda *_: 100, settle=float)(asyncio.sleep)
+    await asyncio.gather(slow(2, 10), traffic.through(tokens)("next", 80))
+    assert traffic.times() == [2]
+
+
+@virtual
+async def test_small_costs_do_not_starve_a_large_one(clock):
+    traffic, tokens = Traffic(clock), TokenBucket(10, 100, weighted=True)
+    small = traffic.flood("small", tokens)
+    await asyncio.sleep(1)
+    await traffic.through(tokens)("large", 100)
+    await stop(small)
+    assert traffic.times("large") == [pytest.approx(12, abs=0.2)]
+    traffic.assert_within(tokens)
+
+
+def test_a_reconcilers_launch_takes_its_keys_cost(clock):
+    rig = Rig(clock, policy_with(tokens := TokenBucket(1, 100, weighted=True)), cost=len)
+    clock.run(rig.reconciler.reconcile("job"))
+    assert left(tokens) == 97
+
+
+@pytest.mark.parametrize("per_group", [False, True])
+def test_a_weighted_limiter_that_pauses_keeps_every_promise(per_group):
+    check_gate(lambda: TokenBucket(2, 5, weighted=True, pause_on_hint=True, per_group=per_group), change={"burst": 9})
