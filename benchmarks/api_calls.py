@@ -1,7 +1,8 @@
 """How many API calls the example operator makes for each task, by the audit log of a real API server.
 
-Run it as tests/systems/kubernetes/run does. Two replicas serve 500 tasks that each fail once and then succeed, and
-are then both replaced. Exits 1 if a task costs over 25 calls, or if the restart makes any for a finished task.
+Run it as tests/systems/kubernetes/run does. Two replicas serve 500 tasks, or as many as its argument says. Each
+fails once and then succeeds. Then both replicas are replaced.
+Exits 1 if a task costs over 25 calls, or if the restart makes any for a finished task.
 """
 
 import collections
@@ -16,7 +17,8 @@ from tests.systems.kubernetes.cluster import Cluster, Namespace, until
 from tests.systems.kubernetes.node import Node
 from tests.systems.kubernetes.operators import ENDED, Operators, state_of, wait_until_tidy
 
-TASKS, TARGET = 500, 25
+TASKS, TARGET = int(sys.argv[1]) if sys.argv[1:] else 500, 25
+LEASE = "1m"  # on a busy machine a shorter one is lost, and the work that is done again would be counted
 
 
 def sort_of(call: dict) -> str:
@@ -31,9 +33,9 @@ def run_tasks(namespace: Namespace, node: Node, operators: Operators) -> float:
         namespace.add_task(name, "killed", "succeeds")
     began = time.monotonic()
     for _ in range(2):
-        operators.start()
+        operators.start(LEASE_DURATION=LEASE)
     for name in names:  # one by one, since listing them all again and again would slow the server
-        until(lambda name=name: namespace.status(name).get("phase") in ENDED, f"{name} has ended", 600)
+        until(lambda name=name: namespace.status(name).get("phase") in ENDED, f"{name} has ended", 900)
     wait_until_tidy(namespace, 150)
     seconds = time.monotonic() - began
     outcomes = {name: (status["phase"], state_of(status).tallies) for name, status in namespace.statuses().items()}
@@ -53,7 +55,7 @@ def serve_one_more(namespace: Namespace, operators: Operators) -> None:
     """It is queued behind the finished tasks, so they have all been looked at once it has ended."""
     namespace.add_task("zz-last", "succeeds")
     for _ in range(2):
-        operators.start()
+        operators.start(LEASE_DURATION=LEASE)
     namespace.reaches("zz-last", "Succeeded")
 
 

@@ -11,6 +11,8 @@ import argparse
 import asyncio
 import json
 
+from holdoff.core.failure import FailureError
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group(required=True)
@@ -18,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument("-A", "--all-namespaces", action="store_true")
     parser.add_argument("--all", action="store_true", help="also those whose owner lives; their ends may go uncounted")
     parser.add_argument("--dry-run", action="store_true", help="list them, and change nothing")
-    parser.add_argument("--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, or ~/.kube/config")
+    parser.add_argument("--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, ~/.kube/config, or the pod's own")
     parser.add_argument("--context", help="default: the current one")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each pod")
 
@@ -26,17 +28,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.namespace == "":
         raise ValueError("--namespace is empty")
-    asyncio.run(_free(args))
+    try:
+        asyncio.run(_free(args))
+    except FailureError as error:
+        raise ValueError(f"the API server refused: {error.failure}") from None
     return 0
 
 
 async def _free(args: argparse.Namespace) -> None:
-    from holdoff.adapters import kubernetes  # an extra, which --help does not need
+    # These need an extra, and --help does not.
+    from holdoff.adapters.kubernetes import free_pods
+    from holdoff.cli.stores.kubeconfig import find_cluster
 
+    cluster, _ = await find_cluster(args.kubeconfig, args.context, need="free-pods needs a cluster")
     count, verb = 0, "would free" if args.dry_run else "freed"
-    async with await kubernetes.connect(args.kubeconfig, args.context) as client:
-        async for pod, why in kubernetes.free_pods(client, args.namespace, every=args.all, dry_run=args.dry_run):
-            print(json.dumps({"pod": pod, "reason": why}) if args.json else f"{verb} {pod}: {why}")
-            count += 1
+    async for pod, why in free_pods(cluster, args.namespace, every=args.all, dry_run=args.dry_run):
+        print(json.dumps({"pod": pod, "reason": why}) if args.json else f"{verb} {pod}: {why}")
+        count += 1
     if not count and not args.json:
         print("no pod is stranded")

@@ -276,11 +276,11 @@ class Namespace:
         """So that an operator for the whole cluster finds no other test's work."""
         with contextlib.suppress(Refused):
             self.request("DELETE", self.tasks_path)
-        for pod in self.pods():
-            if pod["metadata"].get("finalizers"):
-                with contextlib.suppress(Refused):
-                    path = f"{self.pods_path}/{pod['metadata']['name']}"
-                    self.request("PATCH", path, {"metadata": {"finalizers": None}})
+        for path in (self.pods_path, self.runs_path):  # kopf puts a finalizer on a run that has a timer
+            for metadata in (item["metadata"] for item in self.request("GET", path)["items"]):
+                if metadata.get("finalizers"):
+                    with contextlib.suppress(Refused):
+                        self.request("PATCH", f"{path}/{metadata['name']}", {"metadata": {"finalizers": None}})
         self.request("DELETE", f"{self.pods_path}?gracePeriodSeconds=0")
 
 

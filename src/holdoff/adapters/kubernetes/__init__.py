@@ -1,6 +1,5 @@
 """A `Reconciler`'s store and launcher on Kubernetes: the record is in a custom resource, and each attempt is a pod."""
 
-from holdoff.adapters.kubernetes.connection import connect as connect
 from holdoff.adapters.kubernetes.finalizers import free_pods as free_pods
 from holdoff.adapters.kubernetes.keys import key_of
 from holdoff.adapters.kubernetes.launcher import PodLauncher

@@ -19,12 +19,13 @@ from holdoff.adapters.kubernetes.api import Api, ApiError, Json, collection
 from holdoff.core.masking import described
 
 _RELEASE_SECONDS = 2
+_LONGEST_PERIOD = 2  # seconds between tries, so that a lease that is given up is soon taken
 
 
 class Lease:
     def __init__(self, api: Api, namespace: str, name: str, duration: float) -> None:
         self._api, self._path, self._name = api, collection("coordination.k8s.io/v1", "leases", namespace), name
-        self._duration, self._period = duration, duration / 7
+        self._duration, self._period = duration, min(duration / 7, _LONGEST_PERIOD)
         self._identity = f"{socket.gethostname()}_{os.getpid()}_{secrets.token_hex(4)}"
         self._seen: tuple[Json, float] = {}, 0.0  # by this replica's clock, since two clocks may disagree
 

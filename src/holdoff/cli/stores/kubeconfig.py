@@ -14,12 +14,14 @@ with extras.required("kubernetes"):
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
-async def find_cluster(kubeconfig: str | None, context: str | None) -> tuple[Configuration, str]:
+async def find_cluster(
+    kubeconfig: str | None, context: str | None, need: str = "the store looks like a Kubernetes resource type"
+) -> tuple[Configuration, str]:
     found, named = Configuration(), kubeconfig or os.environ.get("KUBECONFIG")
     paths = named or os.path.expanduser("~/.kube/config")
     if not any(map(os.path.isfile, paths.split(os.pathsep))):
         if named or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
-            raise ValueError(f"the store looks like a Kubernetes resource type, but there is no kubeconfig at {paths}")
+            raise ValueError(f"{need}, but there is no kubeconfig at {paths}")
         config.load_incluster_config(client_configuration=found)
         return found, _OWN_NAMESPACE.read_text().strip()
     try:

@@ -47,7 +47,7 @@ class Resources(View):
     """The objects of one type in `namespace`, or in all for None."""
 
     def __init__(self, client: ApiClient, api_version: str, plural: str, namespace: str | None) -> None:
-        super().__init__(ResourceStore(client, api_version, plural))
+        super().__init__(ResourceStore(client, api_version, plural, events=True))
         self._client, self._api_version, self._plural, self._namespace = client, api_version, plural, namespace
 
     async def records(self) -> AsyncIterator[Listed]:
