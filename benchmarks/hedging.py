@@ -69,9 +69,7 @@ def measure(short):
     for deviation in (0.25,) if short else (0.25, 0.5):
         runs = [play(holdoff.Hedge(), seed, count, deviation) for seed in seeds]
         plain, hedged, copied = ([each for run in runs for each in run[part]] for part in range(3))
-        # The wider spread leaves no room: its usual calls are themselves slow enough to set the hedged p99.
-        margin = 1 if deviation == 0.25 else 1.2
-        more = compare(f"hedge, sigma {deviation}", plain, hedged, 1 + len(copied) / len(plain), TARGETS, margin)
+        more = compare(f"hedge, sigma {deviation}", plain, hedged, 1 + len(copied) / len(plain), TARGETS, margin=1)
         figures, rows = figures | more[0], rows + more[1]
     slow = range(count // 10, count // 5)
     for name, hedge in (("learned", holdoff.Hedge()), ("fixed", holdoff.Hedge("200ms"))):

@@ -182,7 +182,7 @@ class Rig:
     async def ended(self):
         for _ in range(LOOKS // 20):
             await asyncio.wait([self.work], timeout=20 * self._between_looks)
-            if self.work.done():
+            if hasattr(self, "ended_at"):  # which is set a turn after the work is done
                 return self.driver.ended(self.work)
         raise AssertionError(f"the work did not end; it sent {self.sent} attempts")
 

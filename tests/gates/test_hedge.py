@@ -4,6 +4,7 @@ import pytest
 
 import holdoff
 from holdoff import ConfigError, Hedge, Outage, Traffic, check, explain, simulate
+from holdoff.cli import main
 from holdoff.testing import check_gate
 from tests.support import from_toml, policy
 
@@ -48,6 +49,12 @@ def test_from_a_file_and_variables(tmp_path, line, variables, settings):
 def test_a_bad_setting_is_named(tmp_path, line, words):
     with pytest.raises(ConfigError, match=words):
         from_toml(tmp_path, BASE + line)
+
+
+def test_the_run_command_refuses_it(monkeypatch, capsys):
+    monkeypatch.setenv("HOLDOFF_POLICY__GRPC__HEDGE", "true")
+    assert main(["run", "grpc", "--", "true"]) == 125
+    assert capsys.readouterr().err.startswith("holdoff: policy grpc has a hedge")
 
 
 def test_explain():

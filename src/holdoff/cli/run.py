@@ -55,6 +55,10 @@ def run(args: argparse.Namespace) -> int:
     from holdoff.cli.supervisor import Child, Supervisor
 
     policy = load(args.config).policy(args.policy)
+    if "hedge" in policy.gates and not getattr(policy.gates["hedge"], "optional", False):
+        raise ValueError(
+            f"policy {policy.name} has a hedge, but a command is never run twice at once; set hedge = false"
+        )
     settings = {name: vars(args)[name] for name in ("progress_text", "progress_after", "grace")}
     if shutil.which(args.argv[0]) is None:  # now, so that a slip is not stored as a give-up
         raise FileNotFoundError(errno.ENOENT, "command not found, or not executable", args.argv[0])

@@ -137,3 +137,12 @@ def test_so_may_a_channel_that_cannot_be_seen_into(server):
     with sync(server, opener=Opaque) as channel:
         call = channel.unary_stream(STREAM)(b"")
         assert (list(call), call.code(), call.trailing_metadata()) == ([b"A", b"B"], StatusCode.OK, ())
+
+
+@pytest.mark.parametrize("style", ["sync", "future", "stream", "aio stream"])  # it hides a unary aio call's cancel
+def test_each_send_of_a_hedged_attempt_is_a_span_in_the_callers_trace(server, spans, style):
+    server.answer(hang, b"ok")
+    with trace.get_tracer("test").start_as_current_span("caller") as caller:
+        assert call_once(style, server.target, policy(holdoff.Hedge(0.02)), timeout=PATIENCE) == b"ok"
+    eventually(lambda: len(spans()) == 3)
+    assert [span.parent.span_id for span in spans() if span.parent] == [caller.get_span_context().span_id] * 2
