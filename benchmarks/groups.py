@@ -43,6 +43,7 @@ def groups(short):
         "import": (importing.measure, rounds),
         "reconcile": (reconciling.measure,),
         "hedge": (hedging.measure, short),
+        "hedge-cost": (hedging.measure_cost, rounds),
         "hedge-grpc": (hedging.measure_grpc, short),
         "telemetry": (telemetry.measure_calls, rounds),
     }

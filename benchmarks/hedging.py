@@ -9,7 +9,7 @@ import grpc
 
 import holdoff
 from benchmarks import tail_server
-from benchmarks.measuring import Ratio, policy
+from benchmarks.measuring import Ratio, policy, race
 from holdoff.adapters.grpc import retrying_channel
 from holdoff.testing import VirtualClock
 
@@ -81,15 +81,32 @@ def measure(short):
     return figures, rows
 
 
+def measure_cost(rounds):
+    """A call that answers in time, and so is never copied."""
+
+    def batch(under):
+        call = holdoff.retry(under)(asyncio.sleep)
+
+        async def calls():
+            for _ in range(1000):
+                await call(0)
+            return 1000
+
+        return lambda: asyncio.run(calls())
+
+    costs = race({"no hedge": batch(policy()), "hedged": batch(policy(holdoff.Hedge("1s")))}, rounds)
+    return {"async call that yields once": costs}, []
+
+
 def measure_grpc(short):
-    count = 2000 if short else 6000
+    count = 2000 if short else 4000
 
     async def run(under, target):
         options = [("grpc.enable_http_proxy", 0)]
         async with retrying_channel(under, grpc.aio.insecure_channel, target, options=options) as channel:
             await channel.channel_ready()
             get = channel.unary_unary(tail_server.METHOD)
-            took = await latencies(lambda number: get(b""), count, 16, time.monotonic)
+            took = await latencies(lambda number: get(b""), count, 32, time.monotonic)
             return took, int(await get(b"")) / (count + 1)
 
     results = []
@@ -97,6 +114,6 @@ def measure_grpc(short):
         with tail_server.running(SEEDS[0]) as target:
             results.append(asyncio.run(run(under, target)))
     (plain, _), (hedged, load) = results
-    figures, rows = compare("hedge, real gRPC", plain, hedged, load, {0.99: 1 / 4}, margin=3)
+    figures, rows = compare("hedge, real gRPC", plain, hedged, load, {0.99: 1 / 10}, margin=5)
     rows[-1].margin = 1 + holdoff.Hedge().burst / count
     return figures, rows

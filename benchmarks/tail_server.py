@@ -31,7 +31,7 @@ async def serve(seed):
     async def get(request, context):
         nonlocal sends
         sends += 1
-        await asyncio.sleep(draw(rng, 0.02, 0.25))
+        await asyncio.sleep(draw(rng, 0.1, 0.25))
         return b"%d" % sends
 
     handlers = {"Get": grpc.unary_unary_rpc_method_handler(get)}

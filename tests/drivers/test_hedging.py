@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import copy
 import functools
+import gc
 import io
 import itertools
 import logging
+import weakref
 
 import anyio
 import attrs
@@ -186,6 +188,26 @@ async def test_a_cancel_at_any_turn_leaves_nothing_running_or_held(clock, drive,
         if not was_running:
             break
     assert turns > 10
+
+
+@virtual
+async def test_the_losers_locals_go_without_the_collector(clock):
+    class Local:
+        pass
+
+    async def work():
+        alive.add(local := Local())
+        await asyncio.sleep(2)
+        return local is None
+
+    alive = weakref.WeakSet()
+    gc.disable()
+    try:
+        await holdoff.retry(policy(Hedge(1)))(work)()
+        await asyncio.sleep(1)
+        assert not alive
+    finally:
+        gc.enable()
 
 
 @virtual

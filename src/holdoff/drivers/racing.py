@@ -14,14 +14,14 @@ from holdoff.drivers.watchdog import Watchdog
 from holdoff.engine.execution import Execution
 from holdoff.engine.race import Race, Send
 
-# The sends that the current task is part of. There are several if a hedged call makes another.
+# The sends of queues' items that the current task is part of. A handler may run a queue of its own.
 _inside: contextvars.ContextVar[tuple[Send, ...]] = contextvars.ContextVar("holdoff_sends", default=())
 
 
 class TaskRace:
     """`start(number)` makes one send. `judge(send)` reads its `value` or `error`, and gives None for a good answer.
 
-    `discard(value)` closes what a send returned in vain.
+    `discard(value)` closes what a send returned in vain. With `may_commit`, a send can call `commit`.
     """
 
     def __init__(
@@ -30,9 +30,11 @@ class TaskRace:
         start: Callable[[int], Awaitable[Any]],
         judge: Callable[[Send], Failure | None],
         discard: Callable[[Any], Awaitable[object]] | None = None,
+        *,
+        may_commit: bool = False,
     ) -> None:
         self._race = Race(execution, clock.current.now())
-        self._start, self._judge, self._discard = start, judge, discard
+        self._start, self._judge, self._discard, self._may_commit = start, judge, discard, may_commit
         self._loop = asyncio.get_running_loop()
         self._tasks: dict[Send, asyncio.Task[None]] = {}
         self._cancelled: set[Send] = set()
@@ -53,11 +55,13 @@ class TaskRace:
             if watchdog is not None:
                 watchdog.release()  # the answer came in time, however long the others take to end
             await self._unwind(keep=decided)
+            if decided.error is not None:
+                raise_as_it_was(decided.error)
+            return decided.value
         finally:
             race.close()
-        if decided.error is not None:
-            raise_as_it_was(decided.error)
-        return decided.value
+            for send in race.sends:  # an error's traceback holds its send, and so would wait for the collector
+                send.value = send.error = send.failure = None
 
     def commit(self) -> bool:
         """Keep the send that calls this, and cancel the others. False if it has already lost."""
@@ -104,7 +108,8 @@ class TaskRace:
         task.add_done_callback(lambda task: self._ended(send, task))
 
     async def _send(self, send: Send) -> None:
-        _inside.set((*_inside.get(), send))
+        if self._may_commit:
+            _inside.set((*_inside.get(), send))
         try:
             send.value = await self._start(send.number)
         except BaseException as error:

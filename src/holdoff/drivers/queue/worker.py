@@ -164,7 +164,7 @@ class Worker:
         def judge(send: Send) -> Failure | None:
             return None if send.error is None else read_for(send.error, execution.policy, last_mark, self._entries)
 
-        self._race = TaskRace(execution, lambda number: handler(item), judge)
+        self._race = TaskRace(execution, lambda number: handler(item), judge, may_commit=True)
         try:
             return await self._race.run(self._watchdog)
         finally:
