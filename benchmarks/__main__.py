@@ -20,7 +20,7 @@ args = parser.parse_args()
 names = args.only or groups.NAMES
 figures, ratios = groups.measure(names, args.short)
 
-print("Microseconds of CPU, unless it says bytes")
+print("Microseconds of CPU, unless it says otherwise")
 for work, costs in figures.items():
     print(f"  {work}: " + ", ".join(f"{name} {cost:,.2f}" for name, cost in costs.items()))
 print(f"\n{'Work':<48}{'Against':<17}{'Ratio':>6}{'Target':>8}")

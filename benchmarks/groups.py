@@ -4,6 +4,7 @@ import contextlib
 import os
 
 from benchmarks import (
+    adaptive,
     calls,
     failures,
     grpc_channel,
@@ -40,6 +41,11 @@ def groups(short):
         "bucket": (pools.measure_bucket, rounds),
         "queue": (pools.measure_queue, rounds),
         "waiting": (pools.measure_waiting, few, many),
+        "adaptive-rate": (adaptive.measure_rate_cost, rounds),
+        "adaptive-concurrency": (adaptive.measure_concurrency_cost, rounds),
+        "quota": (adaptive.measure_quota, short),
+        "capacity": (adaptive.measure_capacity, short),
+        "misled": (adaptive.measure_hard_cases, short),
         "import": (importing.measure, rounds),
         "reconcile": (reconciling.measure,),
         "hedge": (hedging.measure, short),

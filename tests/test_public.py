@@ -19,7 +19,7 @@ NAMES = {
     "holdoff": """
         Policy Classify State StateError Decision Failure FailureError Started Progress Failed Succeeded Aborted
         ConsecutiveLimit TotalLimit WindowLimit Deadline Backoff Schedule Rule Turn Exceeded
-        TokenBucket RetryBudget GrpcBudget CircuitBreaker ConcurrencyLimit Hedge
+        TokenBucket RetryBudget GrpcBudget CircuitBreaker ConcurrencyLimit Hedge AdaptiveRate AdaptiveConcurrency
         Gate Request Permit Wait Refusal Outcome Gatekeeper
         SharedTokenBucket SharedRetryBudget SharedGrpcBudget
         read read_exit register_reader History read_pod read_response why GiveUp

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import subprocess
 import sys
@@ -184,6 +185,23 @@ def test_gates_report_refusals_and_changes(points, clock):
             call()
     assert [(p.value, p.attributes["holdoff.gate"]) for p in points("holdoff.gate.refusals")] == [(3, "breaker.api")]
     assert [(p.value, p.attributes["holdoff.state"]) for p in points("holdoff.breaker.changes")] == [(1, "open")]
+
+
+def test_an_adaptive_gate_reports_its_limit_for_as_long_as_it_lives(points, clock):
+    def limits():
+        mine = [point for point in points("holdoff.gate.limit") if point.attributes["holdoff.gate"].endswith(".found")]
+        return {point.attributes["holdoff.gate"]: point.value for point in mine}
+
+    gates = holdoff.AdaptiveRate(name="found"), holdoff.AdaptiveConcurrency(name="found")
+    call = holdoff.retry(holdoff.Policy(holdoff.Classify(throttled=ConnectionError), holdoff.TotalLimit(0), *gates))
+    call(Flaky("ok"))()
+    assert limits() == {"concurrency.found": 4}
+    with contextlib.suppress(ConnectionError):
+        call(Flaky(ConnectionError))()
+    assert limits() == limits() == {"concurrency.found": 4, "limiter.found": 0.5}
+    del gates, call
+    gc.collect()
+    assert limits() == {}
 
 
 def test_neither_a_message_nor_a_key_can_forge_a_log_line(caplog):

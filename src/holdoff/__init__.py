@@ -53,6 +53,8 @@ if TYPE_CHECKING:
     from holdoff.drivers.reconciler.ports import Unwanted as Unwanted
     from holdoff.drivers.reconciler.reconciler import Reconciler as Reconciler
     from holdoff.drivers.tracker import Tracker as Tracker
+    from holdoff.gates.adaptive_concurrency import AdaptiveConcurrency as AdaptiveConcurrency
+    from holdoff.gates.adaptive_rate import AdaptiveRate as AdaptiveRate
     from holdoff.gates.breaker import CircuitBreaker as CircuitBreaker
     from holdoff.gates.bucket import TokenBucket as TokenBucket
     from holdoff.gates.budget import GrpcBudget as GrpcBudget
@@ -104,6 +106,8 @@ _MODULES = {
     "drivers.queue.queue": "RetryQueue",
     "drivers.reconciler.reconciler": "Reconciler",
     "drivers.tracker": "Tracker",
+    "gates.adaptive_concurrency": "AdaptiveConcurrency",
+    "gates.adaptive_rate": "AdaptiveRate",
     "gates.breaker": "CircuitBreaker",
     "gates.bucket": "TokenBucket",
     "gates.budget": "GrpcBudget RetryBudget",

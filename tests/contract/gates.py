@@ -296,6 +296,43 @@ class GroupSlots(Slots):
         await self.rig.until(lambda: others.inside == self.admits, "another group is full")
 
 
+class AdaptiveSlots(Slots):
+    """Its bounds hold it still, so that slots can be counted."""
+
+    def make(self):
+        return holdoff.AdaptiveConcurrency(floor=self.admits, ceiling=self.admits)
+
+    def toml(self):
+        return f'{{ type = "adaptive", floor = {self.admits}, ceiling = {self.admits} }}'
+
+
+class AdaptiveRate(Gate):
+    """It holds nothing back until another call is throttled, which brings it down to its floor."""
+
+    role, opens_by_itself, widens = "limiter", True, True
+
+    def make(self):
+        return holdoff.AdaptiveRate(floor=1 / self.shut_for)
+
+    def toml(self):
+        return f'{{ type = "adaptive", floor = {1 / self.shut_for} }}'
+
+    async def shut(self):
+        """The retry takes the one token that the new limit starts with."""
+        rules = holdoff.Classify(throttled=ConnectionError), holdoff.TotalLimit(1), holdoff.Backoff(0)
+        with contextlib.suppress(ConnectionError):
+            holdoff.retry(holdoff.Policy(self.it, *rules))(Flaky(ConnectionError))()
+
+    def widen(self):
+        self.shut_for = self.rig.soon
+
+    async def assert_free(self):
+        if self.shut_at is None:
+            assert self.it.limit == float("inf"), "the work set a limit, and was never throttled"
+        else:
+            assert not self.it._search.bucket._tokens.line, "a place in the line is held"
+
+
 @attrs.define
 class Turnstile(holdoff.Gate):
     """A plug-in that makes attempts wait, in line, while `limit` others are inside."""
@@ -416,7 +453,7 @@ class Hedge(Gate):
 
 
 ALONE = [Bucket, Aiolimiter, Budget, GrpcBudget, Breaker, HalfOpenBreaker, Slots, GroupSlots]
-ALONE += [WaitingPlugIn, RefusingPlugIn]
+ALONE += [AdaptiveRate, AdaptiveSlots, WaitingPlugIn, RefusingPlugIn]
 
 # By name. Gates that are together are listed in the order in which an attempt passes them.
 GATES = {

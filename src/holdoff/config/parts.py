@@ -12,6 +12,8 @@ from holdoff.core import values
 from holdoff.core.backoff import Backoff
 from holdoff.core.masking import described
 from holdoff.core.rule import Rule
+from holdoff.gates.adaptive_concurrency import AdaptiveConcurrency
+from holdoff.gates.adaptive_rate import AdaptiveRate
 from holdoff.gates.breaker import CircuitBreaker
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.budget import GrpcBudget, RetryBudget
@@ -34,6 +36,8 @@ GATES: dict[str, tuple[type[Any], ...]] = {
     "concurrency": (ConcurrencyLimit,),
     "hedge": (Hedge,),
 }
+# `type = "adaptive"` is a class for each of these roles.
+ADAPTIVE: dict[str, type[Any]] = {"limiter": AdaptiveRate, "concurrency": AdaptiveConcurrency}
 
 
 @attrs.frozen
@@ -85,10 +89,14 @@ class GateType:
         return ("type", "backend") if self.name == "limiter" else ("type",)
 
 
-def gate_type(written: str, entry: Entry, advice: str = "") -> GateType:
+def gate_type(written: str, entry: Entry, advice: str = "", role: str = "") -> GateType:
     if (name := values.fold(written)) in GATES:
         return GateType(name, GATES[name])
-    cls = plugins.GATES.load(written, entry, GATES, advice)
+    if name == "adaptive":
+        if role not in ADAPTIVE:
+            entry.refuse(f"only a {' or a '.join(ADAPTIVE)} can be adaptive; write it under that key")
+        return GateType(name, (ADAPTIVE[role],))
+    cls = plugins.GATES.load(written, entry, [*GATES, *["adaptive"] * (role in ADAPTIVE)], advice)
     if "type" in fields_of(cls):
         entry.refuse(f"the gate type {name!r} has a setting called type, which a file could not tell from its own")
     if "__init__" in vars(cls) and "__attrs_attrs__" not in vars(cls) and not shorthand_of(fields_of(cls)):
@@ -102,8 +110,9 @@ def typed_layers(key: str, layers: list[Entry]) -> tuple[GateType, list[Entry]]:
     for layer in layers:
         for entry in layer.children() if layer.is_table else ():
             if values.fold(entry.key) == "type":
-                before, found = found.name if found else values.fold(key), gate_type(entry.parse(values.name), entry)
-                if kept and found.name != before and (before in GATES or before in plugins.GATES.installed()):
+                before = found.name if found else values.fold(key)
+                found = gate_type(entry.parse(values.name), entry, role=values.fold(key))
+                if kept and found.name != before and before in (*GATES, "adaptive", *plugins.GATES.installed()):
                     kept = []
                 if key in GATES and found.role != key:
                     entry.refuse(f"the gate type {found.name!r} is not a {key}: its role is {found.role}")
@@ -140,12 +149,18 @@ def build_gate(key: str, layers: list[Entry], *, name: str = "", policy: str = "
         given = [(key, _false_as_unlimited(entry) if key == "after" else entry) for key, entry in given]
     if sort.name in GATES:
         return _built_in_gate(sort.role, name, given, layers[-1], policy)
+    if sort.name == "adaptive":  # an unlimited ceiling is no ceiling, and does not turn the gate off
+        given = [(key, _lifted(entry) if key == "ceiling" and entry not in layers else entry) for key, entry in given]
     return _build(sort.classes[0], name, given, layers[-1])
 
 
 def _false_as_unlimited(entry: Entry) -> Entry:
     is_false = str(entry.value).strip().lower() in ("false", "no", "off")
     return attrs.evolve(entry, value="unlimited") if is_false else entry
+
+
+def _lifted(entry: Entry) -> Entry:
+    return attrs.evolve(entry, value=None) if entry.is_unlimited else entry
 
 
 def _built_in_gate(role: str, name: str, given: list[tuple[str, Entry]], table: Entry, policy: str) -> Part:

@@ -20,7 +20,7 @@ from holdoff.config.sources import shipped_names
 from holdoff.core import backoff, codes, policy, rule, values
 from holdoff.core.classify import ENDING, RETRIED
 from holdoff.core.gate import ROLES
-from holdoff.gates import breaker, budget, hedge, limiter
+from holdoff.gates import adapting, breaker, budget, hedge, limiter
 from holdoff.gates.shared import address, gate
 from holdoff.gates.shared.bucket import fallback_rate
 from holdoff.gates.shared.budgets import fallback_floor
@@ -42,6 +42,7 @@ def schema() -> Schema:
     types = {**_installed(plugins.RULES, parts.rule_type), **BUILT_IN}
     gates = _installed(plugins.GATES, lambda entry: parts.gate_type(entry.value, entry))
     gates |= {role: parts.GateType(role, parts.GATES[role]) for role in ROLES}
+    adaptive = {role: parts.GateType("adaptive", (cls,)) for role, cls in parts.ADAPTIVE.items()}
     definitions = {
         **_VALUES,
         **{f"rule.{name}": _rule(name, cls) for name, cls in types.items()},
@@ -50,6 +51,10 @@ def schema() -> Schema:
         "gate": _any_gate(gates.values()),
         "policy": _policy(list(types), list(gates.values())),
     }
+    for role, sort in adaptive.items():
+        definitions[f"adaptive.{role}"] = _gate(sort)
+        definitions[role]["anyOf"].append(_ref(f"adaptive.{role}"))
+        definitions["gate"]["anyOf"].append(_ref(f"adaptive.{role}"))
     sections = {
         "policy": _described(_by_name(_ref("policy"), names={}), "Policies, by name."),
         **{role: _described(_by_name(_ref(role)), f"Each {role} that policies share by name.") for role in ROLES},
@@ -252,13 +257,13 @@ def _above_zero(name: str) -> Schema:
 
 _BY_PARSER: dict[Any, Schema] = {
     values.count: _number(whole=True),
-    values.positive_count: _number(whole=True, minimum=1),
+    **dict.fromkeys([values.positive_count, adapting.optional_count], _number(whole=True, minimum=1)),
     budget.retry_share: _number(rf"{_NUMBER}\s*%", "20%", exclusiveMaximum=5),
     values.flag: _ref("flag"),
     **dict.fromkeys([values.duration, values.optional_duration], _ref("duration")),
     **dict.fromkeys([values.positive_duration, values.timeout], _above_zero("duration")),
     **dict.fromkeys([values.rate, fallback_floor], _ref("rate")),
-    **dict.fromkeys([values.positive_rate, fallback_rate], _above_zero("rate")),
+    **dict.fromkeys([values.positive_rate, fallback_rate, adapting.optional_rate], _above_zero("rate")),
     **dict.fromkeys([values.kinds, rule.optional_kinds], _ref("kinds")),
     **dict.fromkeys([backoff.growth, limiter.burst_size], _number(minimum=1)),
     backoff.jitter_name: {"enum": list(backoff.JITTERS)},

@@ -15,11 +15,12 @@ from holdoff.analysis.words import counted
 from holdoff.config.characters import odd_character
 from holdoff.core.backoff import Delay, reset_time, wait_range, yields_to_hints
 from holdoff.core.classify import CLEAN_EXIT, ENDING, matcher_of
-from holdoff.core.gate import limiters
+from holdoff.core.gate import label, limiters
 from holdoff.core.matcher import INTERRUPT, names_interrupt
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
 from holdoff.core.values import spell
+from holdoff.gates.adaptive_rate import AdaptiveRate
 from holdoff.rules.limits import ConsecutiveLimit, CountLimit, Deadline, WindowLimit
 
 
@@ -34,6 +35,7 @@ def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries
     yield from _dead_patterns(policy, adversary)
     yield from _unread_codes(policy)
     yield from _invisible_characters(policy)
+    yield from _deaf_limiters(policy, adversary)
     for kind in adversary.kinds:
         if adversary.is_known(kind) and (reason := _why_no_delay(adversary, kind)):
             brake = " Only the limiter slows it." if limiters(policy.gates.values()) else ""
@@ -117,6 +119,13 @@ def _invisible_characters(policy: Policy) -> Iterator[Note]:
         if (at := next(hidden, None)) is not None:
             text = f"The pattern {pattern!r} needs a character that few errors have: {odd_character(pattern, at)}."
             yield Note("odd_character", pattern, text)
+
+
+def _deaf_limiters(policy: Policy, adversary: Adversary) -> Iterator[Note]:
+    for gate in policy.gates.values():
+        if isinstance(gate, AdaptiveRate) and "throttled" not in adversary.occurring:
+            text = f"`{label(gate)}` learns nothing from this policy: no failure can have the kind throttled."
+            yield Note("idle_gate", label(gate), text)
 
 
 def _why_no_delay(adversary: Adversary, kind: str) -> str | None:

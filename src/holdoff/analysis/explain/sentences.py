@@ -10,6 +10,8 @@ from holdoff.core.classify import matcher_of
 from holdoff.core.gate import AsyncLimiter
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
+from holdoff.gates.adaptive_concurrency import AdaptiveConcurrency
+from holdoff.gates.adaptive_rate import AdaptiveRate
 from holdoff.gates.breaker import CircuitBreaker
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.budget import GrpcBudget, RetryBudget
@@ -117,6 +119,19 @@ def _bucket(gate: TokenBucket) -> str:
     return (weighed if gate.weighted else _tokens(gate.rate, gate.burst)) + pause
 
 
+def _adaptive_rate(gate: AdaptiveRate) -> str:
+    start = "Holds nothing back" if gate.ceiling is None else f"Lets attempts start at {rate(gate.ceiling)}"
+    return (
+        f"{start} until attempts fail as throttled. Then it keeps just under the rate that the server accepts,"
+        f" and allows at least {rate(gate.floor)}."
+    )
+
+
+def _adaptive_concurrency(gate: AdaptiveConcurrency) -> str:
+    bounds = f"at least {gate.floor:,}" if gate.ceiling is None else f"from {gate.floor:,} to {gate.ceiling:,}"
+    return f"Allows more attempts in flight while latency stays low, and fewer once it rises: {bounds}."
+
+
 def _budget(gate: RetryBudget) -> str:
     floor = f", plus {rate(gate.floor)}" if gate.floor else ""
     return (
@@ -175,6 +190,8 @@ _SENTENCES: dict[type, Callable[[Any], str]] = {
     Backoff: _backoff,
     Schedule: _schedule,
     TokenBucket: _bucket,
+    AdaptiveRate: _adaptive_rate,
+    AdaptiveConcurrency: _adaptive_concurrency,
     RetryBudget: _budget,
     GrpcBudget: _grpc_budget,
     CircuitBreaker: _breaker,

@@ -21,6 +21,7 @@ from holdoff.core.gate import AsyncLimiter, rank
 from holdoff.core.gate import label as gate_label
 from holdoff.core.pattern import Pattern, Predicate
 from holdoff.core.policy import Policy, plan_of
+from holdoff.gates.adapting import optional_rate
 from holdoff.gates.concurrency import ConcurrencyLimit
 from holdoff.gates.hedge import hedge_delay, load_share
 from holdoff.gates.protocol import Gate
@@ -35,7 +36,7 @@ GIVEN = "given"  # a Policy object does not know who set it
 _DURATIONS = values.duration, values.optional_duration, values.positive_duration, values.timeout, durations
 _SPELLERS: dict[Any, Callable[[Any], str]] = {
     **dict.fromkeys([*_DURATIONS, hedge_delay], words.duration),
-    **dict.fromkeys([values.rate, values.positive_rate, fallback_rate, fallback_floor], words.rate),
+    **dict.fromkeys([values.rate, values.positive_rate, optional_rate, fallback_rate, fallback_floor], words.rate),
 }
 _UNSET: dict[Any, str] = {hedge_delay: "learned", load_share: "unlimited"}
 _OUTCOMES = {

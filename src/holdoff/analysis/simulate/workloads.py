@@ -11,6 +11,7 @@ from holdoff.analysis.words import counted
 from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.values import spell
+from holdoff.gates.adapting import optional_count
 
 HOUR, DAY = 3600, 86400
 DRIVERS = ("call", "queue")
@@ -49,10 +50,6 @@ def fraction(value: float | str) -> float:
 
 def driver_name(value: str) -> str:
     return values.choice(value, DRIVERS)
-
-
-def optional_count(value: int | str | None) -> int | None:
-    return None if value is None else values.positive_count(value)
 
 
 def deviation(value: float | str) -> float:

@@ -1,0 +1,197 @@
+"""A concurrency limit that finds a server's capacity from latency and time-outs.
+
+Latency is judged in windows of attempts, by its geometric mean, which neither one lucky call nor a slow tail moves far.
+The limit grows while that is near the baseline, and shrinks once a queue adds to it. The baseline is measured again
+now and then, at half the limit. All clients do so at the same wall time, or each would measure the others' queue.
+"""
+
+import math
+from typing import ClassVar
+
+import attrs
+
+from holdoff.core import values
+from holdoff.core.classify import Classify
+from holdoff.gates.adapting import FORGET_SECONDS, check_bounds, optional_count, steer
+from holdoff.gates.concurrency import ConcurrencyLimit
+from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Request
+
+_START = 4
+_FEWEST = 20  # attempts in a window
+_TOLERANCE = 1.3  # times the baseline, which keeps a short queue and so a busy server
+_STEP = 0.35  # added in each window, so that the shares of several clients even out
+_PROBE_SECONDS = 15.0
+_FALL = 0.25  # in the logarithm of latency, which is more than noise
+_TIMEOUTS = Classify(
+    transient=["timeout:*", "network:timeout", "grpc:DEADLINE_EXCEEDED", "http:408", "http:504", TimeoutError]
+)
+
+
+class _Window:
+    """The attempts that began under one limit. Latencies are kept as logarithms."""
+
+    __slots__ = ("began", "count", "dropped", "size", "squares", "total", "was_full")
+
+    def __init__(self, began: float, size: float) -> None:
+        self.began, self.size = began, size
+        self.count = self.dropped = 0
+        self.total = self.squares = 0.0
+        self.was_full = False
+
+
+class _Search(Permit):
+    """What the gate has learned, and the permit for every slot."""
+
+    lasting = True
+
+    def __init__(self, gate: "AdaptiveConcurrency") -> None:
+        self.gate, self.slots = gate, ConcurrencyLimit(self.bounded(gate, _START))
+        self.timed: set[Request] = set()  # by their first progress, so that a stream's length does not count
+        self.last_seen = -math.inf
+        self.forget(-math.inf)
+
+    def forget(self, now: float) -> None:
+        self.limit: float = self.bounded(self.gate, _START)
+        self.baseline: float | None = None
+        self.variance, self.calm_windows = 0.0, 0
+        self.is_probing, self.probe_at = False, math.inf
+        self.last_probe = math.inf  # its mean, while a probe goes on halving
+        self.pace = 0.0  # seconds that the last window took
+        self.window = _Window(now, _FEWEST)
+
+    def is_stale(self, now: float) -> bool:
+        return not 0 <= now - self.last_seen < FORGET_SECONDS + 20 * math.exp(self.baseline or 0)
+
+    def progress(self, request: Request, now: float) -> None:
+        self.timed.add(request)
+        self.note(request, now)
+
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        self.slots.withdraw(request, now)
+        if request in self.timed:
+            self.timed.discard(request)
+        elif outcome is None:
+            pass
+        elif outcome.healthy:
+            self.note(request, now)
+        elif outcome.failure is not None:
+            if outcome.kind == "throttled" or _TIMEOUTS.kind(outcome.failure) == "transient":
+                self.note_drop(request, now)
+        elif self.baseline is not None and now - request.started_at > 3 * math.exp(self.baseline):
+            self.note(request, now)  # a caller's own time limit looks like a cancel
+
+    def note(self, request: Request, now: float) -> None:
+        window, self.last_seen = self.window, now
+        if request.started_at >= window.began and not request.running:
+            latency = math.log(now - request.started_at + 1e-6)
+            window.count += 1
+            window.total += latency
+            window.squares += latency * latency
+            if window.count >= window.size:
+                self.judge(window, now)
+                self.open_window(now, request)
+        if now >= self.probe_at:
+            self.is_probing, self.probe_at = True, math.inf
+            self.open_window(now, request)
+
+    def note_drop(self, request: Request, now: float) -> None:
+        window, self.last_seen = self.window, now
+        if request.started_at >= window.began:
+            window.dropped += 1
+            if window.dropped >= window.size / 5:
+                self.limit = self.bounded(self.gate, self.limit / 2)
+                self.open_window(now, request)
+
+    def judge(self, window: _Window, now: float) -> None:
+        mean = window.total / window.count
+        variance = max(0.0, window.squares / window.count - mean * mean)
+        is_at_floor = self.slots.limit <= self.gate.floor  # where whatever queue is left is not of our making
+        if self.baseline is None:
+            self.baseline, self.variance = mean, variance
+        elif (self.is_probing or is_at_floor) and (mean - self.baseline) ** 2 < 9 * self.variance / window.count:
+            self.baseline, self.variance = (2 * self.baseline + mean) / 3, (self.variance + variance) / 2
+        elif self.is_probing and not is_at_floor and self.baseline + _FALL < mean < self.last_probe - _FALL:
+            # The server has slowed, or there is still a queue. Halve again for as long as that lowers the latency.
+            self.limit, self.last_probe = self.bounded(self.gate, self.limit / 2), mean
+            return
+        elif self.is_probing or is_at_floor:
+            self.baseline, self.variance = mean, variance
+        if not self.is_probing:
+            self.move(math.exp(mean - self.baseline), window.was_full)
+        self.is_probing, self.last_probe, self.pace = False, math.inf, now - window.began
+
+    def move(self, slowdown: float, was_full: bool) -> None:
+        tolerance = max(_TOLERANCE, math.exp(math.sqrt(self.variance) / 2))
+        self.calm_windows = self.calm_windows + 1 if was_full and slowdown < math.sqrt(tolerance) else 0
+        # Three windows with no queue are no accident: there is much more room.
+        factor = 1.7 if self.calm_windows >= 3 else min(max(tolerance / slowdown, 0.5), 1.5)
+        wanted = self.limit * factor + _STEP
+        self.limit = self.bounded(self.gate, wanted if was_full else min(wanted, self.limit))
+
+    def open_window(self, now: float, request: Request) -> None:
+        self.window = _Window(now, max(_FEWEST, 2 * self.limit, 40 * self.variance))
+        if self.baseline is not None and not self.is_probing and now < self.probe_at:
+            # A probe costs a window at half the limit, so slow windows make probes rarer.
+            period = _PROBE_SECONDS * 2 ** math.ceil(math.log2(max(1.0, 4 * self.pace / _PROBE_SECONDS)))
+            self.probe_at = now + period - request.utc() % period
+        self.enforce(now)
+        request.report_limit(self.gate, self.slots.limit)
+
+    def enforce(self, now: float) -> None:
+        limit = int(self.bounded(self.gate, self.limit / 2 if self.is_probing else self.limit))
+        if limit != self.slots.limit:
+            steer(self.slots, "limit", limit, now)
+
+    @staticmethod
+    def bounded(gate: "AdaptiveConcurrency", limit: float) -> float:
+        return min(max(limit, gate.floor), gate.ceiling or math.inf)
+
+
+@attrs.define(eq=False, field_transformer=values.settings)
+class AdaptiveConcurrency(Gate):
+    """Finds how many attempts a server can take at once, from their latency and time-outs."""
+
+    role: ClassVar[str] = "concurrency"
+
+    ceiling: int | None = attrs.field(
+        default=None,
+        kw_only=True,
+        converter=optional_count,
+        validator=check_bounds,
+        metadata={"doc": "The most attempts in flight that it ever allows."},
+    )
+    floor: int = attrs.field(
+        default=1,
+        kw_only=True,
+        converter=values.positive_count,
+        validator=check_bounds,
+        metadata={"doc": "Attempts in flight that it always allows."},
+    )
+
+    _search: _Search = attrs.field(init=False, repr=False, default=attrs.Factory(_Search, takes_self=True))
+
+    @property
+    def limit(self) -> int:
+        """The attempts in flight that it allows now."""
+        return self._search.slots.limit
+
+    def admit(self, request: Request, now: float) -> Answer:
+        search = self._search
+        if not 0 <= now - search.last_seen < FORGET_SECONDS and search.is_stale(now):
+            search.forget(now)
+            search.open_window(now, request)
+        search.last_seen = now
+        if isinstance(answer := search.slots.admit(request, now), Permit):
+            return search
+        search.window.was_full = True
+        return answer
+
+    def withdraw(self, request: Request, now: float) -> None:
+        self._search.slots.withdraw(request, now)
+
+    def retuned(self, now: float) -> None:
+        self._search.limit = self._search.bounded(self, self._search.limit)
+        self._search.enforce(now)
+
+    def is_idle(self, now: float) -> bool:
+        return self._search.is_stale(now)

@@ -1,0 +1,166 @@
+"""A limiter that finds a server's quota from the attempts that it throttles.
+
+It holds nothing back until it is throttled. Then it spaces attempts evenly, just under the rate that the server
+accepted, and creeps up again: slowly at first, since the quota is probably near, and fast once it is clearly not.
+"""
+
+import math
+from collections import deque
+from typing import ClassVar
+
+import attrs
+
+from holdoff.core import values
+from holdoff.gates.adapting import FORGET_SECONDS, check_bounds, optional_rate, steer
+from holdoff.gates.bucket import TokenBucket
+from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Request
+
+_FLOOR = 0.5  # a second
+_TICK_SECONDS = 0.05  # between two rises
+_CUT = 0.92  # times the accepted rate
+_CREEP, _CREEP_SECONDS, _FASTEST = 0.015, 6.0, 0.5  # growth a second at 100/s, how long it stays slow, and its most
+_DOUBTFUL = 0.6  # times the best rate, below which a throttle may have nothing to do with the rate
+_STRAY = 0.04  # throttles that each success then excuses
+
+
+class _Search(Permit):
+    """What the gate has learned, and the permit for every attempt."""
+
+    def __init__(self, gate: "AdaptiveRate") -> None:
+        self.gate = gate
+        self.bucket: TokenBucket | None = None  # while there is a limit
+        self.token: Permit | None = None  # the bucket's permit
+        self.last_seen = -math.inf
+        self.forget(-math.inf)
+
+    def forget(self, now: float) -> None:
+        self.rate = math.inf
+        self.best = math.inf  # accepted, since the server last showed its quota beyond doubt
+        self.successes = self.refused_in_a_row = 0
+        self.marks = deque([(now, 0)])  # times, each with the successes until then
+        self.ticked_at, self.cut_at = now, -math.inf
+        self.clean_for = self.suspicion = 0.0
+
+    def is_stale(self, now: float) -> bool:
+        return not 0 <= now - self.last_seen < FORGET_SECONDS + 2 / self.gate.floor
+
+    def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
+        if outcome is None:
+            if self.token is not None:
+                self.token.release(request, None, now)
+        elif outcome.kind == "throttled":
+            self.throttled(request, now)
+        elif outcome.healthy or outcome.kind == "fatal":  # a "not found" has passed the quota too
+            self.successes += 1
+            if self.refused_in_a_row or now >= self.ticked_at + _TICK_SECONDS:
+                self.refused_in_a_row = 0
+                self.grow(now)
+                self.enforce(now, request)
+
+    def throttled(self, request: Request, now: float) -> None:
+        self.refused_in_a_row += 1
+        if request.started_at > self.cut_at:  # the others were sent at a rate that has been cut already
+            accepted = self.accepted(now)
+            self.suspicion += 1
+            is_doubtful = accepted < _DOUBTFUL * self.best
+            if not is_doubtful or self.suspicion >= math.sqrt(accepted) / 2:
+                self.best = accepted if is_doubtful else max(self.best, accepted)
+                self.cut(accepted, now)
+        self.enforce(now, request)
+
+    def cut(self, accepted: float, now: float) -> None:
+        is_first, wanted = self.rate == math.inf, _CUT * accepted
+        self.rate = self.bounded(wanted if is_first else min(max(wanted, self.rate / 2), self.rate))
+        # A first cut rests on one burst, and the floor on no success at all. So neither says that the quota is near.
+        self.clean_for = math.inf if is_first or self.rate == self.gate.floor else 0.0
+        self.cut_at, self.suspicion = now, 0.0
+
+    def grow(self, now: float) -> None:
+        seconds, self.ticked_at = min(now - self.ticked_at, 2.0), now  # an idle spell proves nothing
+        self.suspicion = max(0.0, self.suspicion - _STRAY * (self.successes - self.marks[-1][1]))
+        self.marks.append((now, self.successes))
+        accepted = self.accepted(now)
+        if self.rate < math.inf:
+            self.clean_for += seconds
+            # A client with less grows faster, so that shares even out.
+            growth = _CREEP * (100 / self.rate) ** 0.35 * (1 + (self.clean_for / _CREEP_SECONDS) ** 6)
+            wanted = min(self.rate * (1 + min(growth, _FASTEST) * seconds), 2 * accepted + 2)
+            self.rate = self.bounded(max(self.rate, wanted))
+
+    def accepted(self, now: float) -> float:
+        """Successes a second, over the last second or the last ten, whichever is longer."""
+        marks = self.marks
+        while len(marks) > 1 and now - marks[1][0] >= 1 and self.successes - marks[1][1] >= 10:
+            marks.popleft()
+        lately = self.successes - marks[1][1] if len(marks) > 1 and now - marks[1][0] < 1 else 0  # after an idle spell
+        return max(lately, (self.successes - marks[0][1]) / max(1.0, now - marks[0][0]))
+
+    def bounded(self, rate: float) -> float:
+        return min(max(rate, self.gate.floor), self.gate.ceiling or math.inf)
+
+    def enforce(self, now: float, request: Request | None = None) -> None:
+        # A spent window refuses everything until it ends, and a few attempts are enough to see when it does.
+        rate = self.bounded(min(self.rate, max(self.rate / 4, 10)) if self.refused_in_a_row > 1 else self.rate)
+        if rate == math.inf:
+            self.bucket = self.token = None
+        elif self.bucket is None:
+            self.bucket = TokenBucket(rate)
+        elif rate != self.bucket.rate:
+            steer(self.bucket, "rate", rate, now)
+        if request is not None:
+            request.report_limit(self.gate, self.bounded(self.rate))
+
+
+@attrs.define(eq=False, field_transformer=values.settings)
+class AdaptiveRate(Gate):
+    """Finds the rate that a server allows, from the failures that the policy calls throttled."""
+
+    role: ClassVar[str] = "limiter"
+
+    ceiling: float | None = attrs.field(
+        default=None,
+        kw_only=True,
+        converter=optional_rate,
+        validator=check_bounds,
+        metadata={"doc": "The highest rate that it ever allows, such as 100/s."},
+    )
+    floor: float = attrs.field(
+        default=_FLOOR,
+        kw_only=True,
+        converter=values.positive_rate,
+        validator=check_bounds,
+        metadata={"doc": "The rate that it always allows."},
+    )
+
+    _search: _Search = attrs.field(init=False, repr=False, default=attrs.Factory(_Search, takes_self=True))
+
+    @property
+    def limit(self) -> float:
+        """The attempts a second that it allows now. Infinite until it is throttled, unless it has a ceiling."""
+        return self._search.bounded(self._search.rate)
+
+    def admit(self, request: Request, now: float) -> Answer:
+        search = self._search
+        if not 0 <= now - search.last_seen < FORGET_SECONDS and search.is_stale(now):
+            search.forget(now)
+            search.enforce(now, request)
+        search.last_seen = now
+        if search.bucket is not None:
+            if not isinstance(answer := search.bucket.admit(request, now), Permit):
+                return answer
+            search.token = answer
+        return search
+
+    def withdraw(self, request: Request, now: float) -> None:
+        if (bucket := self._search.bucket) is not None:
+            bucket.withdraw(request, now)
+
+    def retuned(self, now: float) -> None:
+        search = self._search
+        if search.rate < math.inf:
+            search.rate = search.bounded(search.rate)
+        search.enforce(now)
+
+    def is_idle(self, now: float) -> bool:
+        search = self._search
+        return search.is_stale(now) or (search.bucket is None and not search.suspicion and now > search.last_seen + 10)

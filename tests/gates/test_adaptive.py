@@ -1,0 +1,176 @@
+"""The adaptive gates, against simulated servers. `benchmarks/adaptive.py` holds them to their targets."""
+
+import math
+import statistics
+
+import pytest
+
+import holdoff
+from holdoff import AdaptiveConcurrency, AdaptiveRate, Failure, FailureError
+from holdoff.testing import VirtualClock, check_gate
+
+KINDS = holdoff.Classify(throttled="http:429", transient=["timeout:*", "http:500"])
+
+
+def policy(gate, retries=1000, **options):
+    return holdoff.Policy(KINDS, holdoff.TotalLimit(retries), holdoff.Backoff(0.1, max=5), gate, **options)
+
+
+def run(gate, timeout=None, **settings):
+    simulation = holdoff.simulate(policy(gate, attempt_timeout=timeout), workload=holdoff.Traffic(**settings))
+    (result,) = simulation.results.values()
+    return result
+
+
+def call(gate, code=None, lasts=0.0, clock=None, group=None):
+    """One attempt, which takes that long and fails with that code."""
+
+    def work():
+        if lasts:
+            clock.advance(lasts)
+        if code:
+            raise FailureError(Failure(code))
+
+    try:
+        holdoff.retry(policy(gate, retries=0), group=lambda: group)(work)()
+    except FailureError:
+        assert code
+
+
+@pytest.fixture
+def clock():
+    with VirtualClock() as clock:
+        yield clock
+
+
+@pytest.mark.parametrize("per_group", [False, True])
+@pytest.mark.parametrize(
+    ("cls", "settings", "change"),
+    [
+        (AdaptiveRate, {}, {"floor": 2}),
+        (AdaptiveRate, {"ceiling": 5}, {"ceiling": 9}),
+        (AdaptiveConcurrency, {}, {"floor": 9}),
+        (AdaptiveConcurrency, {"ceiling": 2}, {"ceiling": 1}),
+    ],
+)
+def test_conforms(cls, settings, change, per_group):
+    check_gate(lambda: cls(**settings, per_group=per_group), change=change)
+
+
+@pytest.mark.parametrize("cls", [AdaptiveRate, AdaptiveConcurrency])
+def test_a_floor_above_the_ceiling_is_refused(cls):
+    with pytest.raises(ValueError, match="the floor, 5, is above the ceiling, 4"):
+        cls(floor=5, ceiling=4)
+    gate = cls(ceiling=4)
+    with pytest.raises(ValueError, match="floor: the floor, 5, is above"):
+        gate.floor = 5
+    with pytest.raises(ValueError, match="ceiling: "):
+        gate.ceiling = 0
+
+
+@pytest.mark.parametrize("window", [None, 1])
+def test_the_rate_follows_a_quota_down_and_up(window):
+    result = run(AdaptiveRate(), quota="40,20,40", window=window, workers=8, until=120)
+    limits = result.limits["limiter"]
+    found = [statistics.median(limits[start : start + 20]) for start in (20, 60, 100)]
+    assert found == pytest.approx([40, 20, 40], rel=0.12)
+    assert result.server.failed < 0.05
+
+
+def test_the_rate_stays_within_its_bounds():
+    limits = run(AdaptiveRate(floor=10, ceiling=30), quota="2,100", workers=8, until=40).limits["limiter"]
+    assert (min(limits), max(limits)) == pytest.approx((10, 30))
+
+
+def test_stray_throttles_set_no_limit():
+    result = run(AdaptiveRate(), stray="1%", workers=10, until=20)
+    assert result.server.failed > 0.005
+    assert result.gates["limiter"].held == 0
+
+
+def test_stray_throttles_leave_most_of_a_quota():
+    assert run(AdaptiveRate(), quota=200, stray="1%", workers=16, until=40).server.used > 0.45
+
+
+def test_only_throttling_sets_a_limit_and_a_quiet_spell_lifts_it(clock):
+    gate = AdaptiveRate()
+    call(gate, "http:500")
+    assert gate.limit == math.inf
+    call(gate, "http:429")
+    assert gate.limit == 0.5
+    clock.advance(3600)
+    call(gate)
+    assert gate.limit == math.inf
+
+
+def test_a_burst_after_an_idle_spell_is_not_taken_for_a_low_rate(clock):
+    call(gate := AdaptiveRate())
+    clock.advance(300)
+    for code in [None] * 50 + ["http:429"] * 4:
+        call(gate, code)
+    assert 40 < gate.limit < 50
+
+
+def test_the_rate_does_not_outgrow_the_demand(clock):
+    call(gate := AdaptiveRate(), "http:429")
+    for _ in range(200):
+        call(gate, lasts=0.25, clock=clock)
+    assert gate.limit == pytest.approx(2 * 4 + 2, rel=0.1)
+
+
+def test_each_group_finds_its_own_limit(clock):
+    rate, slots = AdaptiveRate(per_group=True), AdaptiveConcurrency(per_group=True)
+    for gate in rate, slots:
+        for _ in range(4):
+            call(gate, "http:429", group="busy")
+        call(gate, group="calm")
+    assert {name: gate.limit for name, gate in rate.groups.items()} == {"busy": 0.5, "calm": math.inf}
+    assert {name: gate.limit for name, gate in slots.groups.items()} == {"busy": 2, "calm": 4}
+
+
+def test_concurrency_follows_the_slots_down_and_up():
+    result = run(AdaptiveConcurrency(), 1, slots="8,2,16", latency=0.1, variation=0.3, until=75)
+    limits = result.limits["concurrency"]
+    for start, slots in (10, 8), (35, 2), (60, 16):
+        assert slots <= statistics.median(limits[start : start + 14]) <= 2 * slots
+    assert result.server.latency < 0.18
+
+
+def test_concurrency_stays_within_its_bounds():
+    limits = run(AdaptiveConcurrency(floor=6, ceiling=9), slots="50,1", until=20).limits["concurrency"]
+    assert (min(limits), max(limits)) == (6, 9)
+
+
+@pytest.mark.parametrize(
+    ("code", "limit"),
+    [("timeout:attempt", 2), ("grpc:DEADLINE_EXCEEDED", 2), ("http:504", 2), ("http:429", 2), ("http:500", 4)],
+)
+def test_time_outs_and_throttles_halve_concurrency(code, limit, clock):
+    gate = AdaptiveConcurrency()
+    for _ in range(4):
+        call(gate, code)
+    assert gate.limit == limit
+
+
+def test_concurrency_grows_only_when_it_is_reached():
+    assert set(run(AdaptiveConcurrency(), workers=2, until=10).limits["concurrency"]) == {4}
+
+
+def test_a_server_that_is_slower_for_good_gives_a_new_baseline(clock):
+    gate, limits = AdaptiveConcurrency(), []
+    for lasts in [0.01] * 20 + [0.1] * 120:
+        call(gate, lasts=lasts, clock=clock)
+        limits.append(gate.limit)
+    assert min(limits) < 4
+    assert math.exp(gate._search.baseline) == pytest.approx(0.1, rel=0.01)
+
+
+def test_a_stream_is_timed_to_its_first_progress(clock):
+    gate = AdaptiveConcurrency()
+    for seconds in range(1, 100):
+        for attempt in holdoff.attempts(policy(gate)):
+            with attempt:
+                clock.advance(0.001)
+                attempt.progress()
+                clock.advance(0.001 * seconds)
+    assert gate.limit == 4
