@@ -71,7 +71,12 @@ class Client:
         request = holdoff.Request()
         request.attempt = attempt
         self.ready.append(request)
-        self.ask()
+        self.nudge()
+
+    def nudge(self):
+        """An answer may have changed the rate, which hardly matters to a worker that is about to ask anyway."""
+        if not 0 < self.asks_at - self.events.now < 0.01:
+            self.ask()
 
     def ask(self, _=None):
         events, now = self.events, self.events.now
@@ -97,7 +102,7 @@ class Client:
         self.refused += 1
         wait = min(FIRST_WAIT * 2 ** min(request.attempt - 1, 20), LONGEST_WAIT) * self.random.uniform(0.5, 1)
         self.events.at(now + wait, self.begin, request.attempt + 1)
-        return self.ask()
+        return self.nudge()
 
 
 @attrs.frozen

@@ -198,7 +198,7 @@ def test_an_adaptive_gate_reports_its_limit_for_as_long_as_it_lives(points, cloc
     assert limits() == {"concurrency.found": 4}
     with contextlib.suppress(ConnectionError):
         call(Flaky(ConnectionError))()
-    assert limits() == limits() == {"concurrency.found": 4, "limiter.found": 0.5}
+    assert limits() == limits() == {"concurrency.found": 4, "limiter.found": 0.92}
     del gates, call
     gc.collect()
     assert limits() == {}

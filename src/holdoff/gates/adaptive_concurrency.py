@@ -18,8 +18,9 @@ from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Request
 
 _START = 4
 _FEWEST = 20  # attempts in a window
-_TOLERANCE = 1.3  # times the baseline, which keeps a short queue and so a busy server
-_STEP = 0.35  # added in each window, so that the shares of several clients even out
+_TOLERANCE = 1.35  # times the baseline, which keeps a short queue and so a busy server
+_GAIN = 0.7  # how much of a gap one window closes, since part of it is noise
+_STEP = 0.25  # added in each window, so that the shares of several clients even out
 _PROBE_SECONDS = 15.0
 _FALL = 0.25  # in the logarithm of latency, which is more than noise
 _TIMEOUTS = Classify(
@@ -122,9 +123,9 @@ class _Search(Permit):
 
     def move(self, slowdown: float, was_full: bool) -> None:
         tolerance = max(_TOLERANCE, math.exp(math.sqrt(self.variance) / 2))
-        self.calm_windows = self.calm_windows + 1 if was_full and slowdown < math.sqrt(tolerance) else 0
-        # Three windows with no queue are no accident: there is much more room.
-        factor = 1.7 if self.calm_windows >= 3 else min(max(tolerance / slowdown, 0.5), 1.5)
+        self.calm_windows = self.calm_windows + 1 if was_full and slowdown < tolerance**0.4 else 0
+        # Two windows with no queue are no accident: there is much more room.
+        factor = 2.0 if self.calm_windows >= 2 else min(max((tolerance / slowdown) ** _GAIN, 0.5), 1.5)
         wanted = self.limit * factor + _STEP
         self.limit = self.bounded(self.gate, wanted if was_full else min(wanted, self.limit))
 
