@@ -174,3 +174,20 @@ def test_a_stream_is_timed_to_its_first_progress(clock):
                 attempt.progress()
                 clock.advance(0.001 * seconds)
     assert gate.limit == 4
+
+
+def test_attempts_that_last_for_hours_teach_it_too():
+    assert max(run(AdaptiveConcurrency(), latency="1h", until="1d").limits["concurrency"]) > 8
+
+
+@pytest.mark.parametrize("cls", [AdaptiveRate, AdaptiveConcurrency])
+def test_a_group_is_dropped_soon_unless_it_has_learned_something(cls, clock):
+    gate = cls(per_group=True)
+    for group in range(100):
+        call(gate, group=group)
+    for _ in range(4):
+        call(gate, "http:429", group="busy")
+    for seconds, kept in (60, {"busy", "last"}), (3600, {"last"}):
+        clock.advance(seconds)
+        call(gate, group="last")
+        assert set(gate.groups) == kept

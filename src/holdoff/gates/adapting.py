@@ -8,6 +8,7 @@ from holdoff.core import values
 from holdoff.gates.protocol import Gate
 
 FORGET_SECONDS = 600.0  # with no attempt, after which what was learned says little about the server
+BRIEF_SECONDS = 10.0  # the same, for a group that has learned nothing
 
 
 def optional_rate(value: float | str | None) -> float | None:
@@ -18,7 +19,7 @@ def optional_count(value: int | str | None) -> int | None:
     return None if value is None else values.positive_count(value)
 
 
-def check_bounds(gate: Any, field: "attrs.Attribute[Any]", value: float | None) -> None:
+def check_bounds(gate: Any, field: "attrs.Attribute[Any]", value: Any) -> None:
     floor, ceiling = (value, gate.ceiling) if field.name == "floor" else (gate.floor, value)
     if ceiling is not None and floor > ceiling:
         raise values.SettingError(field.name, f"the floor, {floor:g}, is above the ceiling, {ceiling:g}")

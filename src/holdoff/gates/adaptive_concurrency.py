@@ -12,7 +12,7 @@ import attrs
 
 from holdoff.core import values
 from holdoff.core.classify import Classify
-from holdoff.gates.adapting import FORGET_SECONDS, check_bounds, optional_count, steer
+from holdoff.gates.adapting import BRIEF_SECONDS, FORGET_SECONDS, check_bounds, optional_count, steer
 from holdoff.gates.concurrency import ConcurrencyLimit
 from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Request
 
@@ -46,7 +46,7 @@ class _Search(Permit):
     lasting = True
 
     def __init__(self, gate: "AdaptiveConcurrency") -> None:
-        self.gate, self.slots = gate, ConcurrencyLimit(self.bounded(gate, _START))
+        self.gate, self.slots = gate, ConcurrencyLimit(int(self.bounded(gate, _START)))
         self.timed: set[Request] = set()  # by their first progress, so that a stream's length does not count
         self.last_seen = -math.inf
         self.forget(-math.inf)
@@ -61,7 +61,7 @@ class _Search(Permit):
         self.window = _Window(now, _FEWEST)
 
     def is_stale(self, now: float) -> bool:
-        return not 0 <= now - self.last_seen < FORGET_SECONDS + 20 * math.exp(self.baseline or 0)
+        return self.slots.is_idle(now) and not 0 <= now - self.last_seen < FORGET_SECONDS
 
     def progress(self, request: Request, now: float) -> None:
         self.timed.add(request)
@@ -69,6 +69,7 @@ class _Search(Permit):
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
         self.slots.withdraw(request, now)
+        self.last_seen = now
         if request in self.timed:
             self.timed.discard(request)
         elif outcome is None:
@@ -82,7 +83,7 @@ class _Search(Permit):
             self.note(request, now)  # a caller's own time limit looks like a cancel
 
     def note(self, request: Request, now: float) -> None:
-        window, self.last_seen = self.window, now
+        window = self.window
         if request.started_at >= window.began and not request.running:
             latency = math.log(now - request.started_at + 1e-6)
             window.count += 1
@@ -96,7 +97,7 @@ class _Search(Permit):
             self.open_window(now, request)
 
     def note_drop(self, request: Request, now: float) -> None:
-        window, self.last_seen = self.window, now
+        window = self.window
         if request.started_at >= window.began:
             window.dropped += 1
             if window.dropped >= window.size / 5:
@@ -195,4 +196,6 @@ class AdaptiveConcurrency(Gate):
         self._search.enforce(now)
 
     def is_idle(self, now: float) -> bool:
-        return self._search.is_stale(now)
+        search = self._search
+        knows_nothing = search.baseline is None and search.limit == search.bounded(self, _START)
+        return search.is_stale(now) or (knows_nothing and now > search.last_seen + BRIEF_SECONDS)

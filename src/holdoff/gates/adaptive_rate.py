@@ -11,7 +11,7 @@ from typing import ClassVar
 import attrs
 
 from holdoff.core import values
-from holdoff.gates.adapting import FORGET_SECONDS, check_bounds, optional_rate, steer
+from holdoff.gates.adapting import BRIEF_SECONDS, FORGET_SECONDS, check_bounds, optional_rate, steer
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Request
 
@@ -163,4 +163,6 @@ class AdaptiveRate(Gate):
 
     def is_idle(self, now: float) -> bool:
         search = self._search
-        return search.is_stale(now) or (search.bucket is None and not search.suspicion and now > search.last_seen + 10)
+        return search.is_stale(now) or (
+            search.rate == math.inf and now > search.last_seen + max(BRIEF_SECONDS, 1 / self.limit)
+        )
