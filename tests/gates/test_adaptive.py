@@ -49,6 +49,7 @@ def clock():
     [
         (AdaptiveRate, {}, {"floor": 2}),
         (AdaptiveRate, {"ceiling": 5}, {"ceiling": 9}),
+        (AdaptiveRate, {"pause_on_hint": True}, {"floor": 2}),
         (AdaptiveConcurrency, {}, {"floor": 9}),
         (AdaptiveConcurrency, {"ceiling": 2}, {"ceiling": 1}),
     ],
@@ -191,3 +192,24 @@ def test_a_group_is_dropped_soon_unless_it_has_learned_something(cls, clock):
         clock.advance(seconds)
         call(gate, group="last")
         assert set(gate.groups) == kept
+
+
+@pytest.mark.parametrize(("pauses", "seconds"), [(False, 0), (True, 3000)])
+def test_a_hint_holds_back_other_calls_if_it_is_asked_to(pauses, seconds, clock):
+    def throttled():
+        raise FailureError(Failure("http:429", retry_after=3000))
+
+    gate, began = AdaptiveRate(pause_on_hint=pauses), clock.now()
+    with pytest.raises(FailureError):
+        holdoff.retry(policy(gate, retries=0, max_hint="1h"))(throttled)()
+    clock.advance(1000)
+    call(gate)
+    assert clock.now() - began == pytest.approx(max(seconds, 1000), abs=2)
+
+
+@pytest.mark.parametrize(("fixed", "served"), [(10, 10), (100, 30)])
+def test_beside_a_fixed_limiter_the_lower_limit_holds(fixed, served):
+    both = holdoff.Policy(KINDS, holdoff.TotalLimit(99), AdaptiveRate(name="a"), holdoff.TokenBucket(fixed, name="b"))
+    (result,) = holdoff.simulate(both, workload=holdoff.Traffic(quota=30, workers=8, until=20)).results.values()
+    assert statistics.mean(result.succeeded_load[5:]) == pytest.approx(served, rel=0.1)
+    assert result.server.failed < 0.15

@@ -12,7 +12,7 @@ import attrs
 
 from holdoff.core import values
 from holdoff.gates.adapting import BRIEF_SECONDS, FORGET_SECONDS, check_bounds, optional_rate, steer
-from holdoff.gates.bucket import TokenBucket
+from holdoff.gates.bucket import TokenBucket, pause
 from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Request
 
 _FLOOR = 0.5  # a second
@@ -40,16 +40,17 @@ class _Search(Permit):
         self.marks = deque([(now, 0)])  # times, each with the successes until then
         self.ticked_at, self.cut_at = now, -math.inf
         self.clean_for = self.suspicion = 0.0
+        self.paused_until = -math.inf
 
     def is_stale(self, now: float) -> bool:
-        return not 0 <= now - self.last_seen < FORGET_SECONDS + 2 / self.gate.floor
+        return not self.last_seen <= now < max(self.last_seen, self.paused_until) + FORGET_SECONDS + 2 / self.gate.floor
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
         if outcome is None:
             if self.token is not None:
                 self.token.release(request, None, now)
         elif outcome.kind == "throttled":
-            self.throttled(request, now)
+            self.throttled(request, outcome.hint if self.gate.pause_on_hint else None, now)
         elif outcome.healthy or outcome.kind == "fatal":  # a "not found" has passed the quota too
             self.successes += 1
             if self.refused_in_a_row or now >= self.ticked_at + _TICK_SECONDS:
@@ -57,16 +58,19 @@ class _Search(Permit):
                 self.grow(now)
                 self.enforce(now, request)
 
-    def throttled(self, request: Request, now: float) -> None:
+    def throttled(self, request: Request, hint: float | None, now: float) -> None:
         self.refused_in_a_row += 1
         if request.started_at > self.cut_at:  # the others were sent at a rate that has been cut already
             accepted = self.accepted(now)
             self.suspicion += 1
             is_doubtful = accepted < _DOUBTFUL * self.best
-            if not is_doubtful or self.suspicion >= math.sqrt(accepted) / 2:
+            if hint or not is_doubtful or self.suspicion >= math.sqrt(accepted) / 2:
                 self.best = accepted if is_doubtful else max(self.best, accepted)
                 self.cut(accepted, now)
         self.enforce(now, request)
+        if hint and self.bucket is not None:
+            pause(self.bucket, now + hint, now)
+            self.paused_until = max(self.paused_until, now + hint)
 
     def cut(self, accepted: float, now: float) -> None:
         is_first, wanted = self.rate == math.inf, _CUT * accepted
@@ -131,6 +135,12 @@ class AdaptiveRate(Gate):
         validator=check_bounds,
         metadata={"doc": "The rate that it always allows."},
     )
+    pause_on_hint: bool = attrs.field(
+        default=False,
+        kw_only=True,
+        converter=values.flag,
+        metadata={"doc": "A throttle's hint holds back everyone at this limiter, within max_hint."},
+    )
 
     _search: _Search = attrs.field(init=False, repr=False, default=attrs.Factory(_Search, takes_self=True))
 
@@ -154,6 +164,10 @@ class AdaptiveRate(Gate):
     def withdraw(self, request: Request, now: float) -> None:
         if (bucket := self._search.bucket) is not None:
             bucket.withdraw(request, now)
+
+    def expect(self, request: Request, due: float | None, now: float) -> None:
+        if (bucket := self._search.bucket) is not None:
+            bucket.expect(request, due, now)
 
     def retuned(self, now: float) -> None:
         search = self._search

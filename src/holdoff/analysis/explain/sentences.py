@@ -120,10 +120,11 @@ def _bucket(gate: TokenBucket) -> str:
 
 
 def _adaptive_rate(gate: AdaptiveRate) -> str:
+    pause = " A throttle's hint holds back everyone, within max_hint." if gate.pause_on_hint else ""
     start = "Holds nothing back" if gate.ceiling is None else f"Lets attempts start at {rate(gate.ceiling)}"
     return (
         f"{start} until attempts fail as throttled. Then it keeps just under the rate that the server accepts,"
-        f" and allows at least {rate(gate.floor)}."
+        f" and allows at least {rate(gate.floor)}.{pause}"
     )
 
 
