@@ -133,6 +133,14 @@ async def test_a_failed_send_gives_its_slot_back_and_is_counted_at_once(clock, d
     assert (work.starts, budget.tokens) == ([0, 1], 2)  # a copy needs over half of the tokens
 
 
+@virtual
+async def test_each_send_pays_the_cost_and_the_winner_settles_it(clock):
+    tokens = holdoff.TokenBucket("1/d", 100, weighted=True)
+    hedged = holdoff.retry(policy(Hedge(1), tokens), cost=lambda: 30, settle=lambda value: 10)
+    assert await hedged(Work(clock, (SLOW, "a"), (0, "b")))() == "b"
+    assert [tokens.try_acquire(60), tokens.try_acquire(1)] == [True, False]
+
+
 @attrs.define
 class AsksAServer(holdoff.Gate):
     """Lets a copy pass once its server has replied."""
