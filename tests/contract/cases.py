@@ -63,6 +63,8 @@ class Case:
             return False
         if self.hooks and not driver.can & {"on_retry", "on_give_up"}:
             return False
+        if self.hooks and not all(gate.with_hooks for gate in gates):
+            return False
         if "loop" not in driver.can and any(gate.one_loop for gate in gates):
             return False
         if gates[:1] == (Hedge,) and (driver.name not in differences.HEDGE or self.hooks or situation.shuts == "retry"):

@@ -23,6 +23,7 @@ class Gate:
     """One gate for the length of one case. `self.it` is the real one."""
 
     role = None  # its key in `policy.gates` and in a policy's `gates` table, and the rule under which it gives up
+    place = None  # its key in `policy.gates`, if that is not its role
     refuses = False  # when shut; otherwise it makes an attempt wait
     stops_first_attempts = True
     opens_by_itself = False  # `shut_for` seconds after it was shut; otherwise at `open`
@@ -30,6 +31,7 @@ class Gate:
     widens = False  # `widen` and a reload let a waiter through
     admits = None  # attempts at once, if it makes the rest wait
     shuts = True  # a situation can make it hold an attempt back
+    with_hooks = True  # False leaves out cases that would tell no more than another entry's
     one_loop = False  # it works only on the test's own event loop
     real_time = False  # a server keeps its time, so the virtual clock will not do
     threads = ()  # parts of the names of threads that it may leave running
@@ -142,6 +144,19 @@ class Bucket(Gate):
 
     def _note(self, tokens):
         self._had, self._sent, self._noted_at = tokens, self.rig.sent, self.rig.now()
+
+
+class SecondBucket(Bucket):
+    """Beside another limiter. It weighs attempts and hears of their outcomes, which takes other paths."""
+
+    role, place = "tokens", "limiter.tokens"
+    with_hooks = False
+
+    def make(self):
+        return holdoff.TokenBucket(1 / self.shut_for, self.admits, weighted=True, pause_on_hint=True, name=self.role)
+
+    def toml(self):
+        return super().toml().replace("{", '{ type = "limiter", weighted = true, pause_on_hint = true,')
 
 
 class Aiolimiter(Bucket):
@@ -460,6 +475,7 @@ GATES = {
     "no_gate": (),
     **{gate.__name__: (gate,) for gate in ALONE},
     "all": (Slots, Breaker, Budget, Bucket),
+    "limiters": (Bucket, SecondBucket),
     "hedged": (Hedge, Slots, Bucket),
     "all_half_open": (GroupSlots, HalfOpenBreaker, GrpcBudget, Bucket),
 }

@@ -51,7 +51,7 @@ class Rig:
         self.retries, self._backoff = retries, self.soon / 10 if backoff is None else backoff
         self.policy = self._live_policy() if live else self._fixed_policy(deadline)
         for gate in self.gates:
-            gate.it = self.policy.current.gates[gate.role]
+            gate.it = self.policy.current.gates[gate.place or gate.role]
             await gate.prepare()
         self.driver = self.case.driver(self)
         await self.driver.open(self.stack)

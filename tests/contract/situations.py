@@ -122,7 +122,7 @@ async def first_attempt_needs_no_budget(rig):
     fails=True,  # those of other calls
     shuts="first",
     watches=True,
-    when=lambda case: not (case.alone or is_hedged(case) or case.gate.refuses or case.waits_when_refused),
+    when=lambda case: has_breaker(case) and not (case.alone or case.gate.refuses or case.waits_when_refused),
 )
 async def breaker_opens_during_a_wait(rig):
     await rig.set_up(OK, shut_for=rig.soon)
@@ -381,6 +381,10 @@ async def cancel_after_turns(rig):
 
 
 # Hedging
+
+
+def has_breaker(case):
+    return any(gate.role == "breaker" for gate in case.gates)
 
 
 def is_hedged(case):

@@ -212,6 +212,14 @@ def test_any_gate_takes_it_from_a_file_or_a_variable_and_a_reload_keeps_the_coun
     assert clock.waits == [60]
 
 
+@pytest.mark.parametrize("url", [None, "redis://127.0.0.1:1"])
+def test_simulate_counts_each_group_apart(url):
+    settings = {"rate": "1/min", "per_group": True, "name": "api"}
+    limiter = holdoff.SharedTokenBucket(**settings, url=url) if url else holdoff.TokenBucket(**settings)
+    workload = holdoff.Outage(clients=5, spread=0, down_for=0, capacity=10, groups=4)
+    assert holdoff.simulate(policy_with(limiter), workload=workload).results["default"].gates["limiter.api"].held == 1
+
+
 def test_a_bad_value_and_aiolimiter_are_refused_by_name():
     with pytest.raises(ValueError, match="per_group"):
         Quota(per_group="each")

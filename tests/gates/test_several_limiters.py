@@ -3,12 +3,15 @@
 import asyncio
 import pickle
 import random
+import tomllib
 
 import aiolimiter
+import jsonschema
 import pytest
 
 import holdoff
 from holdoff import TokenBucket
+from holdoff.config.schema import schema
 from tests.gates.limited import Traffic, policy_with, stop
 from tests.support import virtual
 
@@ -91,6 +94,28 @@ async def test_a_backlog_goes_about_as_fast_as_both_limits_allow(clock, names, q
         at, requests = at + wait, min(burst, requests + wait * 10) - 1
         tokens = min(500, tokens + wait * token_rate) - cost
     assert traffic.times()[-1] <= 1.05 * at
+
+
+@pytest.mark.parametrize("per_group", [False, True])
+@virtual
+async def test_no_claim_is_left_once_its_attempt_has_started(clock, per_group):
+    gates = TokenBucket(1000, name="a", per_group=per_group), TokenBucket(1, name="b")
+    await asyncio.gather(*map(Traffic(clock).through(*gates), "xxx"))
+    await asyncio.sleep(0.01)
+    assert gates[0].groups.get("x", gates[0]).is_idle(clock.now())
+
+
+@virtual
+async def test_a_hedges_copy_takes_the_cost_too_and_the_winner_is_settled(clock):
+    tokens, delays = TokenBucket("1/h", 100, weighted=True), iter([9, 0])
+    hedged = holdoff.retry(policy_with(tokens, holdoff.Hedge(1)), cost=lambda: 30, settle=int)
+
+    @hedged
+    async def ask():
+        return await asyncio.sleep(next(delays), 5)
+
+    await ask()
+    assert (tokens.try_acquire(66), tokens.try_acquire(65)) == (False, True)
 
 
 def test_a_gatekeeper_takes_from_all_or_none(clock):
@@ -181,6 +206,12 @@ def test_a_reload_keeps_each_limiters_counts_and_takes_its_new_settings(path, cl
     assert live.current.gates["limiter"] is tokens
     holdoff.retry(live, cost=lambda: 500)(list)()
     assert (clock.waits, tokens.pause_on_hint) == ([1], True)
+
+
+def test_the_schema_takes_a_list_of_names_and_no_other():
+    validator = jsonschema.Draft7Validator(schema())
+    assert validator.is_valid(tomllib.loads(FILE + "breaker.per_group = true"))
+    assert not validator.is_valid(tomllib.loads(FILE + "limiter = [{ rate = 1 }]"))
 
 
 def test_explain_and_simulate_show_each_limiter(path):

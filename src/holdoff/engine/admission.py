@@ -5,7 +5,7 @@ they are asked again after the wait. So an attempt starts only at an instant whe
 lasting permit, such as a slot, is kept, and only while the attempt has a place in a gate's line.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from math import inf, isnan
 
 from holdoff.core.failure import Failure, first_hint
@@ -151,7 +151,7 @@ class Admission(Request):
 
     def cancel(self) -> None:
         """The attempt was abandoned. Safe in a finalizer or a signal handler."""
-        if self._permits or self._places or self.gate is not None or self._expected_at:
+        if self._permits or self._places or self.gate is not None:
             self.lock.run_soon(self._give_back, _CANCELLED if self.started else None)
 
     def _ask_ahead(self, seconds: float) -> Wait | Refusal | None:
@@ -172,10 +172,9 @@ class Admission(Request):
         now, permits, places = self._host.now(), self._permits, self._places
         if gates is None:
             gates = self._gates
-        has_waited = False
         if permits or places:
-            has_waited, self.woken = True, False
-            gates = self._not_passed(gates)
+            self.woken = False
+            gates = self._not_passed(gates, now)
         for gate in gates:
             self.gate = gate
             try:
@@ -200,13 +199,14 @@ class Admission(Request):
         self.gate = None
         if not ahead:
             self.started_at = now
-            if has_waited and self._expected_at:
-                self._expect((), None, now)
         return None
 
-    def _not_passed(self, gates: Iterable[Gate]) -> Iterable[Gate]:
+    def _not_passed(self, gates: Iterable[Gate], now: float) -> Iterator[Gate]:
+        """The gates that are still to be asked. If it gets past them all, no limiter need expect it any longer."""
         passed = [id(gate) for gate, _ in self._permits]
-        return [gate for gate in gates if id(gate) not in passed] if passed else gates
+        yield from [gate for gate in gates if id(gate) not in passed] if passed else gates
+        if self._expected_at:
+            self._expect((), None, now)
 
     def _hold_back(self, answer: Wait | Refusal, now: float) -> Wait | Refusal:
         gate = self.gate
@@ -253,11 +253,12 @@ class Admission(Request):
                 del permits[index]
         if self.gate is not None:  # whose `admit` may have been interrupted
             self._places.setdefault(id(self.gate), (self.gate, inf))
-        for gate, _ in list(self._places.values()) if self._places else ():
-            if keep is None or not keep(gate, None):
-                self._withdraw(gate, now)
-        if keep is None and self._expected_at:
-            self._expect((), None, now)
+        if self._places:
+            if keep is None and self._expected_at:
+                self._expect((), None, now)
+            for gate, _ in list(self._places.values()):
+                if keep is None or not keep(gate, None):
+                    self._withdraw(gate, now)
 
     def _settle(self, cost: float) -> None:
         now = self._host.now()

@@ -147,8 +147,9 @@ class RetryQueue(Generic[T, R]):
         if self._group_of:
             hash(group := self._group_of(item))  # here, where the caller sees the error
         cost = cost_under(self._job.source.current, self._cost_of(item)) if self._cost_of else 1.0
-        due = clock.current.now() + _after(after) if after else 0.0
-        return Entry(key, item, group, cost, tracing.get_current(), due)
+        return Entry(
+            key, item, group, cost, tracing.get_current(), clock.current.now() + _after(after) if after else 0.0
+        )
 
 
 def leave_out_of_gauges(queue: RetryQueue[Any, Any]) -> None:

@@ -1,0 +1,162 @@
+"""Each `gate(...)` has its own connection and counts, as it would in another process."""
+
+import contextlib
+import json
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import holdoff
+from tests.gates.limited import policy_with, throttled
+from tests.support import Flaky
+from tests.systems.valkey.server import wait_until
+
+KEY = "holdoff:v1:limiter:api"
+
+
+def hours(*gates, **facts):
+    """How long an attempt would wait. If that is 0, it has started."""
+    return round(holdoff.Gatekeeper(policy_with(*gates), poll="100h").admit("key", **facts) / 3600)
+
+
+def balance(server, key=KEY):
+    return round(float(server.client.hget(key, "balance")))
+
+
+def hint(limiter, seconds, group=None, **options):
+    with contextlib.suppress(holdoff.FailureError):
+        holdoff.retry(policy_with(limiter, retries=0, **options), group=lambda: group)(Flaky(throttled(seconds)))()
+
+
+def test_each_group_has_one_limit_over_the_fleet_and_all_use_one_connection(server, gate):
+    one, other = gate(rate="1/h", per_group=True), gate(rate="1/h", per_group=True)
+    groups = [None, "a", "a,b", ("a", "b"), "x y#", b"\xff", *range(30)]
+    assert {hours(one, group=group) for group in groups} == {0}
+    assert {hours(other, group=group) for group in groups} == {1}
+    assert len(server.client.client_list()) == 3
+    assert all(server.client.pttl(key) > 0 for key in server.client.scan_iter())
+
+
+def test_a_group_that_reads_differently_in_each_process_is_refused(gate):
+    with pytest.raises(RuntimeError, match="a shared gate's group is text"):
+        hours(gate(rate=1, per_group=True), group=object())
+
+
+@pytest.mark.parametrize(
+    ("cls", "settings"),
+    [(holdoff.SharedRetryBudget, {"ratio": 0, "floor": "1/h"}), (holdoff.SharedGrpcBudget, {"max_tokens": 2})],
+)
+def test_each_group_has_one_budget_over_the_fleet(gate, cls, settings):
+    one, other = (gate(cls, per_group=True, **settings) for _ in range(2))
+    with pytest.raises(ConnectionError):
+        holdoff.retry(policy_with(one), group=lambda: "a")(Flaky(ConnectionError))()
+    assert (hours(other, attempt=2, group="a"), hours(other, attempt=2, group="b")) == (100, 0)
+
+
+def test_first_attempts_are_reported_to_their_own_groups(server, gate):
+    budget = gate(holdoff.SharedRetryBudget, per_group=True, window="1h")
+    assert {hours(budget, group=group) for group in "aab"} == {0}
+
+    def firsts(group):
+        return sum(int(each.split()[0]) for each in server.client.hvals(f"holdoff:v1:budget:api#{group}"))
+
+    wait_until(lambda: (firsts("a"), firsts("b")) == (2, 1))
+
+
+def test_groups_follow_a_new_rate_and_are_dropped_here_once_idle(gate):
+    limiter = gate(rate="1/h", per_group=True)
+    assert hours(limiter, group="a") == 0
+    limiter.rate = "1/3h"
+    assert hours(limiter, group="a") == 3
+    assert {hours(limiter, group=group) for group in range(200)} == {0}
+    assert len(limiter.groups) < 40
+
+
+def test_each_group_has_its_own_fallback(server, gate):
+    limiter = gate(rate="1/h", burst=10, weighted=True, per_group=True)
+    server.stop()
+    assert [hours(limiter, group=group, cost=7) for group in "aab"] == [0, 4, 0]
+
+
+@pytest.mark.parametrize(("true", "left"), [(40, 60), (10, 90), (250, -150)])
+def test_a_cost_is_taken_from_the_fleet_and_settled(server, gate, true, left):
+    one, other = (gate(rate="1/h", burst=100, weighted=True) for _ in range(2))
+    holdoff.retry(policy_with(one), cost=lambda used: 40, settle=int)(int)(true)
+    wait_until(lambda: balance(server) == left)
+    assert hours(other, cost=100) == 100 - left
+    with pytest.raises(ValueError, match=r"cost: 101 could never pass limiter\.api"):
+        hours(other, cost=101)
+
+
+def test_a_limiter_that_is_not_weighted_takes_1(server, gate):
+    holdoff.retry(policy_with(gate(rate="1/h", burst=5)), cost=lambda: 40, settle=len)(list)()
+    assert balance(server) == 4
+
+
+def test_a_hint_pauses_one_group_of_the_fleet_within_max_hint(server, gate):
+    one, other = (gate(rate=1000, burst=50, pause_on_hint=True, per_group=True) for _ in range(2))
+    hint(one, 86400, group="a", max_hint="2h")
+    wait_until(lambda: server.client.hexists(f"{KEY}#a", "paused_until"))
+    assert (hours(other, group="a"), hours(other, group="b")) == (2, 0)
+    other.rate = 1
+    assert hours(other, group="a") == 2
+    assert server.client.ttl(f"{KEY}#a") > 7000
+
+
+def test_after_a_pause_the_fleet_returns_at_its_rate(server, gate):
+    limiters = [gate(rate=10, burst=50, pause_on_hint=True) for _ in range(4)]
+    began, starts = time.monotonic(), []
+    hint(limiters[0], 1)
+    wait_until(lambda: server.client.hexists(KEY, "paused_until"))
+    call = lambda limiter: holdoff.retry(policy_with(limiter))(lambda: starts.append(time.monotonic() - began))()  # noqa: E731
+    threads = [threading.Thread(target=call, args=(limiter,)) for limiter in limiters * 2]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
+    assert [at > 0.99 + n / 10 for n, at in enumerate(sorted(starts))] == [True] * 8
+
+
+def test_a_reservation_from_before_another_process_paused_is_not_used(server, gate):
+    one, other = (gate(rate=0.5, pause_on_hint=True) for _ in range(2))
+    policy = policy_with(one)
+    gates, starts = holdoff.Gatekeeper(policy), []
+    assert not gates.admit("first")
+    waiter = threading.Thread(target=holdoff.retry(policy_with(other))(lambda: starts.append(time.monotonic())))
+    waiter.start()
+    wait_until(lambda: float(server.client.hget(KEY, "balance")) < 0)
+    paused_at = time.monotonic()
+    gates.release("first", holdoff.Tracker(policy).failed("first", throttled(3).failure))
+    waiter.join()
+    assert starts[0] - paused_at > 2.99
+
+
+def test_a_pause_outlasts_the_server_in_the_process_that_began_it(server, gate):
+    hint(limiter := gate(rate=1000, pause_on_hint=True), 3600)
+    server.stop()
+    assert hours(limiter) == 1
+
+
+def test_an_attempt_that_a_local_limiter_holds_back_reserves_nothing(server, gate):
+    shared, local = gate(rate="1/h", burst=5), holdoff.TokenBucket("1/h", name="z")
+    assert [hours(shared, local) for _ in range(3)] == [0, 1, 1]
+    assert balance(server) == 4
+
+
+def test_an_attempt_that_waits_for_a_second_shared_limiter_gives_the_first_its_token_back(server, gate):
+    first, second = gate(rate="1/h", burst=5), gate(rate="1/h", name="later")
+    assert [hours(first, second) for _ in range(3)] == [0, 1, 1]
+    wait_until(lambda: balance(server) == 4)
+
+
+def test_the_first_keys_with_groups_and_pauses_are_read(server, gate):
+    sample, now = (
+        (Path(__file__).parents[2] / "samples/shared-keys-groups-v1.json").read_text(),
+        server.client.time()[0],
+    )
+    sample = sample.replace("NOW", str(now * 10**6)).replace("IN_TWO_HOURS", str((now + 7200) * 10**6))
+    for key, fields in json.loads(sample).items():
+        server.client.hset(key, mapping=fields)
+    assert [hours(gate(rate="1/h", per_group=True), group=group) for group in ("acme", ("a,b", 7))] == [3, 2]
+    assert hours(gate(holdoff.SharedGrpcBudget, per_group=True), attempt=2, group="acme") == 100
