@@ -1,60 +1,92 @@
-"""How long 200 healthy actions take behind 40 failing ones: the stock Flyte SDK, then the same SDK under holdoff.
+"""How much failing and hung enqueues add to the time that 200 healthy actions take, on the real Flyte SDK.
 
 Run it in an environment that has flyte (and uvicorn, unless it is 2.0.0b30): python benchmarks/flyte.py
-The stock workers sleep through each backoff, so the harm grows as the waits do. One wave of healthy actions comes
-with the failing ones, and one when their waits have reached 8 s. Exits 1 unless that one ends 10 times sooner.
+Exits 1 if the healthy actions ever take over three times as long as in this run's case with no failures.
 """
 
 import asyncio
 import logging
 import os
+import re
 import sys
+import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
+ROOT = Path(__file__).resolve().parents[1]
 os.environ["DO_NOT_TRACK"] = "1"
-sys.path.remove(str(Path(__file__).resolve().parent))  # or `import flyte` would find this file
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.remove(str(ROOT / "benchmarks"))  # or `import flyte` would find this file
+sys.path.insert(0, str(ROOT))
 
-import flyte
+import flyte  # noqa: E402
 
-import holdoff.adapters.flyte
-from tests.systems.flyte.backend import Backend, action
+import holdoff.adapters.flyte  # noqa: E402
+from tests.systems.flyte.backend import HANG, Backend, action  # noqa: E402
 
-FAILING, HEALTHY = 40, 200
-WAVES = (0, 16)  # seconds into the outage
-TARGET = 10
+HEALTHY = 200
+TARGET = 3
 
 
-async def seconds_for_each_wave() -> list[float]:
-    """From a wave's first submit until the controller has seen all of it complete."""
+class Trouble(NamedTuple):
+    """Actions that always get one answer, submitted `head_start` seconds before the healthy ones."""
+
+    count: int = 0
+    answer: str = "UNAVAILABLE"
+    head_start: float = 0
+
+
+def shipped() -> holdoff.Policy:
+    return holdoff.load(env={}).policy("flyte-sdk")
+
+
+def from_the_manual() -> holdoff.Policy:
+    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/flyte.md").read_text(), re.DOTALL)[1]
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "retry.toml")).write_text(example)
+        return holdoff.load(file, env={}).policy("enqueue")
+
+
+CASES = {
+    "800 failing for 10 s": (shipped, Trouble(800, head_start=10)),
+    "40 hung": (shipped, Trouble(40, HANG)),
+    "40 failing": (shipped, Trouble(40)),
+    "40 failing, the manual's policy": (from_the_manual, Trouble(40)),
+}
+
+
+async def time_healthy_actions(trouble: Trouble) -> float:
+    """From their first submit until the controller has seen all of them complete."""
     with Backend() as backend:
-        backend.answer = lambda name, nth: "UNAVAILABLE" if name.startswith("failing") else None
-        controller, outage_began, seconds = backend.controller(), time.monotonic(), []
-        failing = [asyncio.create_task(controller.submit_action(action(f"failing-{n}"))) for n in range(FAILING)]
-        for wave in WAVES:
-            await asyncio.sleep(outage_began + wave - time.monotonic())
-            began = time.monotonic()
-            await asyncio.gather(*(controller.submit_action(action(f"healthy-{wave}-{n}")) for n in range(HEALTHY)))
-            seconds.append(time.monotonic() - began)
-        if len(backend.landed) != HEALTHY * len(WAVES) or any(task.done() for task in failing):
-            sys.exit(
-                f"{len(backend.landed)} actions landed, and {sum(task.done() for task in failing)} stopped failing"
-            )
+        backend.answer = lambda name, nth: trouble.answer if name.startswith("bad") else None
+        controller = backend.controller()
+        await controller.get_action(action("none").action_id, "a0")  # opens the watch, and takes no token
+        bad = [asyncio.create_task(controller.submit_action(action(f"bad-{n}"))) for n in range(trouble.count)]
+        await asyncio.sleep(trouble.head_start)
+        began = time.monotonic()
+        await asyncio.gather(*(controller.submit_action(action(f"healthy-{n}")) for n in range(HEALTHY)))
+        seconds = time.monotonic() - began
+        tried, ended = len(backend.calls) - HEALTHY, sum(task.done() for task in bad)
+        if (len(backend.landed), tried, ended) != (HEALTHY, trouble.count, 0):
+            sys.exit(f"{len(backend.landed)} healthy actions landed. Of the others {tried} were tried, {ended} ended")
         await controller.stop()
         return seconds
 
 
+def measure(policy: holdoff.Policy, trouble: Trouble) -> float:
+    holdoff.adapters.flyte.install(policy)
+    return asyncio.run(asyncio.wait_for(time_healthy_actions(trouble), 120))
+
+
 def main() -> int:
-    logging.disable()  # for both
-    stock = asyncio.run(asyncio.wait_for(seconds_for_each_wave(), 120))
-    holdoff.adapters.flyte.install(holdoff.load(env={}).policy("flyte-sdk"))
-    ours = asyncio.run(asyncio.wait_for(seconds_for_each_wave(), 120))
-    print(f"flyte {flyte.__version__}: {HEALTHY} healthy actions, while {FAILING} keep failing")
-    for wave, before, after in zip(WAVES, stock, ours, strict=True):
-        print(f"  {wave:2} s into the outage: stock {before:4.1f} s, holdoff {after:.1f} s, ratio {before / after:.1f}")
-    if missed := stock[-1] / ours[-1] < TARGET:
-        print(f"the last ratio is below the target of {TARGET}")
+    logging.disable()
+    alone, missed = measure(shipped(), Trouble()), False
+    print(f"flyte {flyte.__version__}: {HEALTHY} healthy actions take {alone:.2f} s with no failures")
+    for name, (policy, trouble) in CASES.items():
+        seconds = measure(policy(), trouble)
+        verdict = f", above the target of {TARGET}" if seconds > TARGET * alone else ""
+        print(f"  {name:32} {seconds - alone:+.2f} s, {seconds / alone:.1f} times as long{verdict}")
+        missed |= bool(verdict)
     return int(missed)
 
 

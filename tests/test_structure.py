@@ -9,12 +9,14 @@ import pytest
 
 SRC = Path(__file__).parent.parent / "src"
 PUBLIC_PACKAGES = {"holdoff", "holdoff.cli", "holdoff.testing"} | {
-    f"holdoff.adapters.{name}" for name in ("grpc", "httpx", "kubernetes", "postgres")
+    f"holdoff.adapters.{name}" for name in ("flyte", "grpc", "httpx", "kubernetes", "postgres")
 }
-# Members of Flyte's controller and of a named tuple, which only share a name with something of ours.
+# Members of Flyte's classes and of a named tuple, which only share a name with something of ours.
 FOREIGN = {
-    "holdoff.adapters.flyte uses _running",
-    "holdoff.adapters.flyte uses _workers",
+    "holdoff.adapters.flyte.enqueues uses _running",
+    "holdoff.adapters.flyte.enqueues uses _workers",
+    "holdoff.adapters.flyte.watches uses _ready",
+    "holdoff.adapters.flyte.watches uses _running",
     "holdoff.adapters.kubernetes.keys uses _fields",
 }
 

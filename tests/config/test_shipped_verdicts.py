@@ -18,7 +18,7 @@ from holdoff.config.sources import shipped_names
 
 CONFIG = holdoff.load(env={})
 PODS = {"flyte-backend", "kubernetes-pod"}
-FLYTE_SDK = {"flyte-sdk", "flyte-sdk-b30", "flyte-watch"}
+FLYTE_SDK = {"flyte-sdk", "flyte-sdk-abort", "flyte-sdk-b30", "flyte-watch"}
 WEB = {"http", "llm", "aws"}
 HTTP, GRPC = WEB | PODS, {"grpc", "flyte-backend"} | FLYTE_SDK
 NETWORK = set(shipped_names()) - {"flyte-sdk-b30"}  # whose SDK sees the network only through grpcio

@@ -10,7 +10,7 @@ from tests.systems.clients.http_clients import CLIENTS
 BY_CODE = holdoff.Classify(custom={code.replace(":", "_"): code for _, code in FAULTS.values()})
 CONFIG = holdoff.load(env={})
 # The Flyte SDK has one client, and its policies retry all of that client's errors, as the SDK does.
-POLICIES = [name for name in shipped_names() if name not in ("flyte-sdk", "flyte-watch")]
+POLICIES = [name for name in shipped_names() if name not in ("flyte-sdk", "flyte-sdk-abort", "flyte-watch")]
 NOT_RETRIED_BY_HTTP = {"bad certificate", "no TLS at the port", "proxy says 407"}
 
 

@@ -8,7 +8,7 @@ import queue
 import socket
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 os.environ["DO_NOT_TRACK"] = "1"  # the SDK reports crashes to its makers unless told not to
@@ -22,6 +22,7 @@ from flyteidl2.workflow import state_service_pb2 as state_pb
 
 USES_CONNECT = importlib.util.find_spec("connectrpc") is not None
 HANG = "HANG"  # as an answer: none comes
+END = "END"  # of a watch, with no error
 _PHASE = state_pb.ActionUpdate.DESCRIPTOR.fields_by_name["phase"].enum_type
 _PHASES = {value.name.rpartition("PHASE_")[2]: value.number for value in _PHASE.values}
 
@@ -29,13 +30,16 @@ _PHASES = {value.name.rpartition("PHASE_")[2]: value.number for value in _PHASE.
 class Backend:
     """`answer(name, nth_call)` refuses an enqueue with "CODE" or "CODE: message", or accepts it with None.
 
-    `execute(request)` is given each accepted action, and by default finishes it at once.
+    `execute(request)` is given each accepted action, and by default finishes it at once. `answer_abort(name, nth)`
+    is as `answer`, and `answer_watch(nth)` refuses a watch in the same way.
     """
 
     def __init__(self):
         self.answer = lambda name, nth: None
         self.execute = lambda request: self.report(request.action_id)
+        self.answer_abort, self.answer_watch = lambda name, nth: None, lambda nth: None
         self.calls = defaultdict(list)  # by action: when each enqueue came
+        self.abort_calls, self.watch_calls = Counter(), 0
         self.landed, self.aborted = [], []
         self._updates, self._watchers, self._lock = [], [], threading.RLock()
         self._port_holder = _bind(0)  # keeps the port through a restart
@@ -71,9 +75,27 @@ class Backend:
         self.execute(request)
         return None
 
+    def abort(self, request):
+        name = request.action_id.name
+        with self._lock:
+            self.abort_calls[name] += 1
+            if not (refusal := self.answer_abort(name, self.abort_calls[name])):
+                self.aborted.append(name)
+            return refusal
+
+    def end_watches(self, how):
+        """With a refusal, or with END for a clean end."""
+        with self._lock:
+            for send in self._watchers:
+                send(how)
+
     @contextlib.contextmanager
     def watching(self, send):
+        """`send` gets each message as a dict, and the watch's end as a string."""
         with self._lock:
+            self.watch_calls += 1
+            if refusal := self.answer_watch(self.watch_calls):
+                send(refusal)
             for update in self._updates:
                 send({"action_update": update})
             send({"control_message": state_pb.ControlMessage(sentinel=True)})
@@ -108,29 +130,32 @@ def _serve_grpc(backend):
     from flyteidl2.workflow import queue_service_pb2_grpc as queue_grpc
     from flyteidl2.workflow import state_service_pb2_grpc as state_grpc
 
+    def refuse(refusal, context):
+        if refusal == HANG:
+            if context.add_callback((ended := threading.Event()).set):
+                ended.wait()
+        elif refusal and refusal != END:
+            code, _, message = refusal.partition(": ")
+            context.abort(grpc.StatusCode[code], message)
+
     class Services(queue_grpc.QueueServiceServicer, state_grpc.StateServiceServicer):
         def EnqueueAction(self, request, context):
-            refusal = backend.enqueue(request)
-            if refusal == HANG:
-                if context.add_callback((ended := threading.Event()).set):
-                    ended.wait()
-            elif refusal:
-                code, _, message = refusal.partition(": ")
-                context.abort(grpc.StatusCode[code], message)
+            refuse(backend.enqueue(request), context)
             return queue_pb.EnqueueActionResponse()
 
         def AbortQueuedAction(self, request, context):
-            backend.aborted.append(request.action_id.name)
+            refuse(backend.abort(request), context)
             return queue_pb.AbortQueuedActionResponse()
 
         def Watch(self, request, context):
             messages = queue.SimpleQueue()
-            if context.add_callback(lambda: messages.put(None)):
+            if context.add_callback(lambda: messages.put(END)):
                 with backend.watching(messages.put):
-                    for message in iter(messages.get, None):
+                    while isinstance(message := messages.get(), dict):
                         yield state_pb.WatchResponse(**message)
+                refuse(message, context)
 
-    server = grpc.server(ThreadPoolExecutor(32))
+    server = grpc.server(ThreadPoolExecutor(256))
     queue_grpc.add_QueueServiceServicer_to_server(Services(), server)
     state_grpc.add_StateServiceServicer_to_server(Services(), server)
     server.add_insecure_port(f"127.0.0.1:{backend.port}")
@@ -146,32 +171,36 @@ def _serve_connect(backend):
     from flyteidl2.actions import actions_service_pb2 as actions_pb
     from flyteidl2.workflow import queue_service_connect, state_service_connect
 
-    async def enqueue(request):
-        refusal = backend.enqueue(request)
+    async def refuse(refusal):
         if refusal == HANG:
             await asyncio.Event().wait()
-        elif refusal:
-            code, _, message = refusal.partition(": ")
+        elif refusal and refusal != END:
+            code, _, message = refusal.replace("CANCELLED", "CANCELED").partition(": ")
             raise ConnectError(Code[code], message)
 
     async def watch(response):
         messages, loop = asyncio.Queue(), asyncio.get_running_loop()
         with backend.watching(lambda message: loop.call_soon_threadsafe(messages.put_nowait, message)):
-            while True:
-                yield response(**await messages.get())
+            while isinstance(message := await messages.get(), dict):
+                yield response(**message)
+        await refuse(message)
 
     class Services(queue_service_connect.QueueService, state_service_connect.StateService, actions.ActionsService):
         async def enqueue_action(self, request, context):
-            await enqueue(request)
+            await refuse(backend.enqueue(request))
             return queue_pb.EnqueueActionResponse()
 
         async def enqueue(self, request, context):
-            await enqueue(request.action)
+            await refuse(backend.enqueue(request.action))
             return actions_pb.EnqueueResponse()
 
         async def abort_queued_action(self, request, context):
-            backend.aborted.append(request.action_id.name)
+            await refuse(backend.abort(request))
             return queue_pb.AbortQueuedActionResponse()
+
+        async def abort(self, request, context):
+            await refuse(backend.abort(request))
+            return actions_pb.AbortResponse()
 
         def watch(self, request, context):
             return watch(state_pb.WatchResponse)

@@ -31,3 +31,13 @@ async def fan_out() -> int:
     """How many of eight children could not be enqueued."""
     results = await asyncio.gather(*map(nothing, range(8)), return_exceptions=True)
     return sum(isinstance(result, flyte.errors.RuntimeSystemError) for result in results)
+
+
+@env.task
+async def impatient() -> int:
+    """Gives up on a child after 3 s, and ends."""
+    try:
+        await asyncio.wait_for(nothing(0), 3)
+    except TimeoutError:
+        return 1
+    return 0

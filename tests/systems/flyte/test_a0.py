@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from flyteidl2.core import errors_pb2, execution_pb2
 from flyteidl2.task.common_pb2 import Outputs
 
-from tests.systems.flyte.backend import action_id
+from tests.systems.flyte.backend import USES_CONNECT, action_id
 
 A0 = Path(sys.executable).with_name("a0")
 
@@ -117,3 +118,19 @@ def test_the_policy_limits_children_in_flight_in_place_of_the_sdk(backend, clust
         assert len(backend.landed) <= ended + in_flight
         backend.report(action_id(backend.landed[ended]))
     assert cluster.result(parent) == 0
+
+
+def test_a_task_outlasts_a_cancelled_watch_and_stops_its_child_through_a_refused_abort(backend, cluster):
+    backend.execute = lambda request: backend.end_watches("CANCELLED")
+    backend.answer_abort = lambda name, nth: "UNAVAILABLE" if nth < 3 else None
+    assert cluster.result(cluster.start("impatient", HOLDOFF_POLICY__FLYTE_WATCH__BACKOFF__INITIAL="10ms")) == 1
+    assert (backend.watch_calls, len(backend.aborted), backend.aborted) == (2, 1, backend.landed)
+
+
+def test_a_task_whose_watch_gives_up_ends_with_a_system_error(backend, cluster):
+    backend.execute = lambda request: backend.end_watches("CANCELLED")
+    cluster.start("sum_of_squares", HOLDOFF_POLICY__FLYTE_WATCH__CONSECUTIVE__RETRIES="0").wait(90)
+    document = (execution_pb2 if USES_CONNECT else errors_pb2).ErrorDocument
+    error = document.FromString((cluster.folder / "a0/error.pb").read_bytes()).error
+    assert (error.code, error.origin) == ("InformerWatchFailure", execution_pb2.ExecutionError.SYSTEM)
+    assert "by rule consecutive" in error.message

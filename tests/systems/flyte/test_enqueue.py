@@ -12,56 +12,12 @@ import flyte
 import flyte.errors
 import pytest
 from flyte._internal.controllers.remote._core import Controller
+from flyte._internal.controllers.remote._informer import Informer
 
 import holdoff
 from holdoff.adapters.flyte import install, uninstall
 from tests.systems.flyte.backend import HANG, USES_CONNECT, action, action_id
-
-PATIENCE = 40  # seconds; only a failing test waits this long
-
-
-@pytest.fixture
-def use(tmp_path):
-    """Installs flyte-sdk with short waits and the given settings."""
-
-    def use(settings="", backoff="backoff = 0.01"):
-        (tmp_path / "retry.toml").write_text(f'[policy.p]\nextends = "flyte-sdk"\n{backoff}\n{settings}')
-        config = holdoff.load(tmp_path / "retry.toml")
-        install(config.live("p"))
-        return config
-
-    return use
-
-
-@pytest.fixture
-def run(backend):
-    """Runs `scenario(controller)` with a new controller."""
-
-    async def run(scenario):
-        controller = backend.controller()
-        try:
-            return await asyncio.wait_for(scenario(controller), PATIENCE)
-        finally:
-            await controller.stop()
-
-    return lambda scenario: asyncio.run(run(scenario))
-
-
-def submit(controller, *names):
-    return asyncio.gather(*(controller.submit_action(action(name)) for name in names))
-
-
-def submitting(*names):
-    return lambda controller: submit(controller, *names)
-
-
-def names(prefix, count):
-    return [f"{prefix}{n}" for n in range(count)]
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.01)
+from tests.systems.flyte.scenarios import SERVICES, names, submit, submitting, until
 
 
 def test_actions_in_backoff_hold_no_worker(backend, use, run):
@@ -80,7 +36,56 @@ def test_actions_in_backoff_hold_no_worker(backend, use, run):
     assert [len(calls) for calls in backend.calls.values()] == [1] * 240
 
 
-@pytest.mark.parametrize("service", ["queue", "actions"] if USES_CONNECT else ["queue"])
+def test_enqueues_that_hang_hold_up_no_others(backend, use, run):
+    use('attempt_timeout = "1h"')
+    backend.answer = lambda name, nth: HANG if name.startswith("hung") else None
+
+    async def scenario(controller):
+        hung = submit(controller, *names("hung", 40))
+        await until(lambda: len(backend.calls) == 40)
+        done = await submit(controller, *names("good", 20))
+        hung.cancel()
+        await asyncio.gather(hung, return_exceptions=True)
+        return done
+
+    assert all(done.is_terminal() and not done.has_error() for done in run(scenario))
+
+
+def test_the_sdks_variable_still_caps_the_enqueues_in_flight(backend, use, run, monkeypatch):
+    monkeypatch.setenv("_F_CTRL_WORKERS", "3")
+    use('attempt_timeout = "1h"')
+    backend.answer = lambda name, nth: HANG
+
+    async def scenario(controller):
+        hung = submit(controller, *names("hung", 10))
+        await until(lambda: len(backend.calls) >= 3)
+        await asyncio.sleep(0.3)
+        hung.cancel()
+        await asyncio.gather(hung, return_exceptions=True)
+
+    run(scenario)
+    assert len(backend.calls) == 3
+
+
+def test_a_backlog_of_retries_gets_one_token_in_five(backend, use, run):
+    use('limiter = { rate = "50/s", burst = 1 }', backoff="backoff = 0")
+    order = []
+    backend.answer = lambda name, nth: order.append(name) or ("UNAVAILABLE" if name.startswith("bad") else None)
+
+    async def scenario(controller):
+        failing = submit(controller, *names("bad", 60))
+        await until(lambda: len(backend.calls) == 60)
+        order.clear()
+        await submit(controller, *names("good", 20))
+        failing.cancel()
+        await asyncio.gather(failing, return_exceptions=True)
+
+    run(scenario)
+    last_good = max(at for at, name in enumerate(order) if name.startswith("good"))
+    assert 3 <= last_good + 1 - 20 < 40  # in one line, all 60 would go first
+
+
+@pytest.mark.parametrize("service", SERVICES)
 def test_running_out_of_retries_fails_that_action_alone(backend, use, run, monkeypatch, service):
     monkeypatch.setenv("_U_USE_ACTIONS", str(int(service == "actions")))
     use("total = 3")
@@ -162,7 +167,7 @@ def test_the_policy_may_retry_what_the_sdk_would_not(backend, use, run):
 
 def test_the_default_policy_obeys_the_sdks_variables(backend, run, monkeypatch):
     monkeypatch.setenv("_F_MAX_RETRIES", "12")
-    monkeypatch.setenv("_F_MAX_BFF_ON_ERR", "0")  # or else 12 retries would outlast PATIENCE
+    monkeypatch.setenv("_F_MAX_BFF_ON_ERR", "0")  # or else 12 retries would outlast the test's patience
     monkeypatch.setenv("_F_MAX_QPS", "5")
     install()
     backend.answer = lambda name, nth: "UNAVAILABLE"
@@ -311,7 +316,7 @@ def test_a_live_policy_reaches_actions_that_are_retrying(backend, use, run, tmp_
 
 
 def test_it_installs_into_a_running_controller_and_can_be_undone(backend, use, run):
-    stock = dict(vars(Controller))
+    stock = dict(vars(Controller)), dict(vars(Informer))
     backend.answer = lambda name, nth: "UNAVAILABLE" if nth == 1 else None
 
     async def scenario(controller):
@@ -326,7 +331,7 @@ def test_it_installs_into_a_running_controller_and_can_be_undone(backend, use, r
     under_policy, under_sdk = run(scenario)
     assert under_policy.has_error()
     assert (under_sdk.has_error(), under_sdk.retries) == (False, 1)
-    assert dict(vars(Controller)) == stock
+    assert (dict(vars(Controller)), dict(vars(Informer))) == stock
 
 
 def test_undoing_it_loses_no_action_that_is_waiting(backend, use, run):
@@ -366,7 +371,9 @@ print("unchanged" if dict(vars(Controller)) == before else "changed")
 """
 
 
-@pytest.mark.parametrize("renamed", ["_bg_process", "_bg_launch", "_rate_limiter", "_parent_action_semaphore", None])
+@pytest.mark.parametrize(
+    "renamed", ["_bg_process", "_bg_launch", "_rate_limiter", "_parent_action_semaphore", "_watch_task", None]
+)
 def test_an_sdk_with_other_internals_is_refused_and_left_as_it_was(tmp_path, renamed):
     copy = shutil.copytree(Path(flyte.__file__).parent, tmp_path / "flyte")
     for file in copy.glob("_internal/controllers/remote/*.py") if renamed else ():
