@@ -15,6 +15,7 @@ PUBLIC_PACKAGES = {"holdoff", "holdoff.cli", "holdoff.testing"} | {
 FOREIGN = {
     "holdoff.adapters.flyte.enqueues uses _running",
     "holdoff.adapters.flyte.enqueues uses _workers",
+    "holdoff.adapters.flyte.watches uses _client",
     "holdoff.adapters.flyte.watches uses _ready",
     "holdoff.adapters.flyte.watches uses _running",
     "holdoff.adapters.kubernetes.keys uses _fields",

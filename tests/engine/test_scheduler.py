@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from holdoff import ConcurrencyLimit, Permit, Refusal, RetryQueue, TokenBucket, Wait, retry
+from holdoff import Backoff, Classify, ConcurrencyLimit, Permit, Policy, Refusal, RetryQueue, TokenBucket, Wait, retry
 from tests.engine.gates import Scripted, shut_until
 from tests.support import Handler, policy, virtual
 
@@ -92,3 +92,26 @@ async def test_items_that_are_cancelled_at_a_gate_are_let_go(clock, gate):
                 await asyncio.wait_for(queue.submit(item, key=key), 1)
         gc.collect()
         assert len(alive) < 200
+
+
+@pytest.mark.parametrize("gates", [(), (TokenBucket(1000),)], ids=["no gate", "a limiter with tokens to spare"])
+@virtual
+async def test_retries_get_one_turn_in_five_of_workers_that_are_short(clock, gates):
+    order = []
+
+    async def handle(item):
+        order.append("retry" if item < 0 else "first")
+        await asyncio.sleep(1)
+        if item < 0:
+            raise ConnectionError
+
+    under = Policy(Classify(transient=[ConnectionError]), Backoff(0), *gates, endless=True)
+    async with RetryQueue(under, handle, workers=2) as queue:
+        for item in range(-100, 0):
+            queue.add(item)
+        await asyncio.sleep(100.5)
+        order.clear()
+        await asyncio.gather(*map(queue.submit, range(40)))
+        for item in range(-100, 0):
+            queue.cancel(item)
+    assert order.count("retry") == pytest.approx(10, abs=2)

@@ -13,6 +13,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from holdoff.engine.execution import Execution
 from holdoff.engine.host import Host
+from holdoff.gates.line import FIRSTS_PER_RETRY
 from holdoff.gates.protocol import SHORTEST_WAIT, Gate, Refusal, Request, Wait, lock_of, watchers_of
 
 _ASK_AGAIN_SECONDS = 0.1  # after a refusal that names no time, and the longest that one item pauses its lane
@@ -31,6 +32,10 @@ class Item:
     # Which wait it is in. A place in a heap is not removed when the wait ends early: it just no longer matches.
     wait_id: int | None
     lane: "_Lane | None"  # that it has been let out of, and counts against
+
+    @property
+    def is_retry(self) -> bool:
+        raise NotImplementedError
 
 
 I = TypeVar("I", bound=Item)  # noqa: E741
@@ -52,6 +57,7 @@ class Scheduler(Generic[I]):
     """`on_ready` is called for each item that becomes ready. `call_soon` must be safe from any thread.
 
     Up to `line_room` items stand in any one line of a gate, so that a pool does not crowd out the gate's other users.
+    First attempts and retries that are ready share the workers as they would share a limiter.
     """
 
     def __init__(
@@ -67,6 +73,9 @@ class Scheduler(Generic[I]):
         self.waiting = 0
         self._ready: deque[I] = deque()
         self._urgent: deque[I] = deque()  # back from a gate, whose slot or token must not lie idle
+        self._ready_retries: deque[I] = deque()
+        self._urgent_retries: deque[I] = deque()
+        self._overtakes = 0  # by first attempts, since a retry was last taken
         self._lanes: dict[Hashable, _Lane] = {}
         self._waits = itertools.count()
         self._delays: list[tuple[float, int, Any, bool]] = []  # a heap of items and lanes, and whether each is urgent
@@ -75,13 +84,20 @@ class Scheduler(Generic[I]):
         self._timer_at = inf
 
     def has_ready(self) -> bool:
-        return bool(self._urgent or self._ready)
+        return bool(self._urgent or self._ready or self._urgent_retries or self._ready_retries)
 
     def take(self) -> I | None:
-        while ready := self._urgent or self._ready:
+        while True:
+            ready = self._urgent or self._ready
+            if retries := self._urgent_retries or self._ready_retries:
+                if ready and self._overtakes < FIRSTS_PER_RETRY:
+                    self._overtakes += 1
+                else:
+                    ready, self._overtakes = retries, 0
+            if not ready:
+                return None
             if (item := ready.popleft()).wait_id is None:
                 return item
-        return None
 
     def put(self, item: I) -> None:
         """Make an item ready, whatever time it was waiting for."""
@@ -141,8 +157,8 @@ class Scheduler(Generic[I]):
         """Let go of what removed items have left behind."""
         for lane in list(self._lanes.values()):
             self._close(lane)
-        self._urgent.clear()
-        self._ready.clear()
+        for ready in (self._urgent, self._ready, self._urgent_retries, self._ready_retries):
+            ready.clear()
         self._delays.clear()
         self._set_timer()
 
@@ -154,7 +170,10 @@ class Scheduler(Generic[I]):
     def _wake(self, item: I, wait_id: int, urgent: bool) -> None:
         if item.wait_id == wait_id:
             item.wait_id, self.waiting = None, self.waiting - 1
-            (self._urgent if urgent else self._ready).append(item)
+            if item.is_retry:
+                (self._urgent_retries if urgent else self._ready_retries).append(item)
+            else:
+                (self._urgent if urgent else self._ready).append(item)
             self._on_ready()
 
     def _lane(self, gate: Gate, scope: Hashable, in_line: bool) -> _Lane:

@@ -11,7 +11,7 @@ import attrs
 from holdoff.gates.protocol import Request, Wait
 
 ABSENT_SECONDS = 1.0  # overdue, after which a request is no longer waited for
-_FIRSTS_PER_RETRY = 4  # in tokens. New work goes faster, since it is likelier to succeed.
+FIRSTS_PER_RETRY = 4  # in tokens. New work goes faster, since it is likelier to succeed.
 ROUNDING = 1e-9  # of a token: ten tenths make a whole one
 
 
@@ -101,7 +101,7 @@ class Line(_Arrivals):
             self._owed = max(0.0, self._owed - tokens)
         else:
             self._firsts.served += tokens
-            self._owed += 0.0 if self._fixed else tokens / _FIRSTS_PER_RETRY
+            self._owed += 0.0 if self._fixed else tokens / FIRSTS_PER_RETRY
         self.leave(request)
 
     def ahead_of(self, place: Place) -> float:
@@ -141,6 +141,6 @@ class Line(_Arrivals):
     def _other_sort_ahead(self, request: Request) -> float:
         ahead = self._own_sort_ahead(request)
         if is_retry(request):
-            return min(max(0.0, ahead + self[request].tokens - self._owed) * _FIRSTS_PER_RETRY, self._firsts.wanted)
-        earned, each = self._owed + ahead / _FIRSTS_PER_RETRY + ROUNDING, next(iter(self._retries.values())).tokens
+            return min(max(0.0, ahead + self[request].tokens - self._owed) * FIRSTS_PER_RETRY, self._firsts.wanted)
+        earned, each = self._owed + ahead / FIRSTS_PER_RETRY + ROUNDING, next(iter(self._retries.values())).tokens
         return min(earned - earned % each if each else earned, self._retries.wanted)

@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from flyteidl2.core import errors_pb2, execution_pb2
+from flyte._internal.runtime import io
+from flyteidl2.core.execution_pb2 import ExecutionError
 from flyteidl2.task.common_pb2 import Outputs
 
 from tests.systems.flyte.backend import USES_CONNECT, action_id
@@ -130,7 +131,7 @@ def test_a_task_outlasts_a_cancelled_watch_and_stops_its_child_through_a_refused
 def test_a_task_whose_watch_gives_up_ends_with_a_system_error(backend, cluster):
     backend.execute = lambda request: backend.end_watches("CANCELLED")
     cluster.start("sum_of_squares", HOLDOFF_POLICY__FLYTE_WATCH__CONSECUTIVE__RETRIES="0").wait(90)
-    document = (execution_pb2 if USES_CONNECT else errors_pb2).ErrorDocument
+    document = (io.execution_pb2 if USES_CONNECT else io.errors_pb2).ErrorDocument
     error = document.FromString((cluster.folder / "a0/error.pb").read_bytes()).error
-    assert (error.code, error.origin) == ("InformerWatchFailure", execution_pb2.ExecutionError.SYSTEM)
+    assert (error.code, error.origin) == ("InformerWatchFailure", ExecutionError.SYSTEM)
     assert "by rule consecutive" in error.message

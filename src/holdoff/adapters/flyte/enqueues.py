@@ -3,11 +3,11 @@
 import asyncio
 import contextvars
 import os
-import sys
 import weakref
 from typing import Any
 
 from holdoff.adapters.flyte import sdk
+from holdoff.adapters.flyte.hangs import Hangs
 from holdoff.adapters.flyte.shares import Share, gates_except, gates_of
 from holdoff.core.outcome import why
 from holdoff.core.policy import PolicySource
@@ -17,11 +17,22 @@ has_token = contextvars.ContextVar("has_token", default=False)
 
 
 class _Queue(RetryQueue[tuple[Any, Any], None]):
-    """Enqueues that hang would fill any fixed pool. So unless the user caps it, the limiter and the time-out do."""
+    """An enqueue that hangs stops counting against the workers, unless the user has capped those in flight."""
 
-    def __init__(self, policy: PolicySource, sdk_workers: int) -> None:
-        super().__init__(policy, _launch, sdk_workers if "_F_CTRL_WORKERS" in os.environ else sys.maxsize)
-        self._line_room = sdk_workers  # or an abort would wait for a token behind the whole backlog
+    def __init__(self, policy: PolicySource, workers: int) -> None:
+        super().__init__(policy, self._send, workers)
+        self._is_capped, self._hangs = "_F_CTRL_WORKERS" in os.environ, Hangs(self._hung)
+
+    async def _send(self, item: tuple[Any, Any]) -> None:
+        controller, action = item
+        if action.is_started() or not controller._running:
+            raise asyncio.CancelledError  # no longer wanted. A breaker must not take that for a success.
+        with self._hangs.watching(controller._enqueue_timeout):
+            await _launch(controller, action)
+
+    def _hung(self, worker: "asyncio.Task[None]") -> None:
+        if not self._is_capped:
+            self._pool.set_aside(worker)
 
 
 class Enqueues:
@@ -73,10 +84,7 @@ class Enqueues:
         return True
 
 
-async def _launch(item: tuple[Any, Any]) -> None:
-    controller, action = item
-    if action.is_started() or not controller._running:
-        raise asyncio.CancelledError  # no longer wanted. A breaker must not take that for a success.
+async def _launch(controller: Any, action: Any) -> None:
     has_token.set(True)
     try:
         return await controller._bg_launch(action)  # type: ignore[no-any-return]

@@ -34,6 +34,10 @@ class Client(Item):
         self.index, self.group, self.wait_id, self.lane = index, group, None, None
         self.held_by: tuple[str, ...] = ()  # the gates that have held back its next attempt
 
+    @property
+    def is_retry(self) -> bool:
+        return self.execution.number > 0
+
 
 @attrs.define
 class Tally:

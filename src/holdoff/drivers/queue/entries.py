@@ -42,6 +42,10 @@ class Entry(Item):
         self.history: tuple[Any, ...] | None = None  # its state, packed; None until it has failed
         self.error: Exception | None = None  # the last, if a deadline may yet give up on it
 
+    @property
+    def is_retry(self) -> bool:
+        return self.history is not None
+
     def absorb(self, later: "Entry") -> None:
         """Collapse a duplicate into this entry. The latest item runs, and both share its outcome."""
         self.key, self.item, self.context = later.key, later.item, later.context  # an item that is its key stays so

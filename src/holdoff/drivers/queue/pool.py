@@ -24,6 +24,7 @@ class Pool:
         )
         self.entries = Entries(self._scheduler, max_size, self._changed)
         self.workers: dict[asyncio.Task[None], Worker] = {}
+        self._aside: set[asyncio.Task[None]] = set()  # workers that do not count against the most
 
     async def join(self) -> None:
         await asyncio.sleep(0)  # lets tasks that were just made to submit do so
@@ -52,8 +53,15 @@ class Pool:
         ready = max(0, len(self.entries) - waiting - running)
         return self._job.source.current.name, {"ready": ready, "waiting": waiting, "running": running}
 
+    def set_aside(self, task: "asyncio.Task[None]") -> None:
+        """Give a worker's place to another. It finishes its attempt, and takes no more."""
+        self._aside.add(task)
+        self.workers[task].is_leaving = True
+        if self._scheduler.has_ready():
+            self._spawn()
+
     def _spawn(self) -> None:
-        if len(self.workers) < self._max_workers:
+        if len(self.workers) - len(self._aside) < self._max_workers:
             worker = Worker(self._job, self.entries)
             worker.task = self.loop.create_task(worker.work(), context=self._context.copy())
             self.workers[worker.task] = worker
@@ -61,6 +69,7 @@ class Pool:
 
     def _worker_ended(self, task: "asyncio.Task[None]") -> None:
         del self.workers[task]
+        self._aside.discard(task)
         if self._scheduler.has_ready():
             self._spawn()
         if not (self.workers or self.entries):

@@ -62,13 +62,14 @@ class Worker:
         self._race: TaskRace | None = None  # of the running attempt
         self.running = False  # the handler has been called and has not returned
         self.committed = self._cancelled = False
+        self.is_leaving = False  # it takes no more entries
         # Of an attempt on the short cut.
         self._admission: Admission | None = None
         self._began: float | None = None
 
     def cancel(self) -> None:
         if not self._cancelled:
-            self.committed = self._cancelled = True
+            self.committed = self._cancelled = self.is_leaving = True
             self.task.cancel()
 
     def attempt(self, entry: Entry) -> Attempt:
@@ -100,7 +101,7 @@ class Worker:
             for taken in itertools.count(1):
                 if not taken % _YIELD_EVERY:
                     await asyncio.sleep(0)
-                if self._cancelled or task.cancelling() or (entry := take()) is None:
+                if self.is_leaving or task.cancelling() or (entry := take()) is None:
                     return
                 token = tracing.attach(entry.context) if entry.context is not own_context else None
                 try:
