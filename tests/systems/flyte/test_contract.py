@@ -40,8 +40,9 @@ class Flyte(Driver):
         return OK
 
     def tasks(self):
-        """The controller has a loop of its own, on which most tasks are the SDK's."""
-        there = asyncio.all_tasks(self.controller._loop)
+        """The controller has a loop of its own, on which most tasks are the SDK's. The watch outlasts its children."""
+        watches = {informer.watch_task for informer in self.controller._informers._cache.values()}
+        there = asyncio.all_tasks(self.controller._loop) - watches
         return {task for task in there if task.get_coro().cr_code.co_filename.startswith(holdoff.__path__[0])}
 
     def name_of(self, error):

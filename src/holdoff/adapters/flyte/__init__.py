@@ -17,7 +17,7 @@ from holdoff.adapters.flyte.shares import Children, Share, gates_of
 from holdoff.adapters.flyte.watches import Watches
 from holdoff.config.load import load
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.arguments import source_of
+from holdoff.drivers.arguments import refuse_hedge, source_of
 
 __all__ = ["install", "uninstall"]
 
@@ -67,7 +67,9 @@ def uninstall() -> None:
 
 
 def _or_default(policy: PolicySource | None, name: str) -> PolicySource:
-    return load().policy(name) if policy is None else source_of(policy)
+    source = load().policy(name) if policy is None else source_of(policy)
+    refuse_hedge(source, "the Flyte adapter")
+    return source
 
 
 def _swap(cls: type, name: str, method: Callable[..., Any]) -> None:

@@ -10,7 +10,7 @@ from holdoff.adapters.flyte import sdk
 from holdoff.adapters.flyte.hangs import Hangs
 from holdoff.adapters.flyte.shares import Share, gates_except, gates_of
 from holdoff.core.outcome import why
-from holdoff.core.policy import PolicySource
+from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers.queue.queue import RetryQueue
 
 has_token = contextvars.ContextVar("has_token", default=False)
@@ -50,8 +50,13 @@ class Enqueues:
     async def take(self, controller: Any, action: Any) -> None:
         if controller not in self._queues:
             own = vars(controller)["_rate_limiter"]
+
+            def gates(policy: Policy) -> list[Any]:
+                """`Children` has the concurrency limit, and a launch is never made twice at once."""
+                return gates_except(policy, "concurrency", "hedge", "limiter") + self.limiters(own)
+
             # With no time-outs. The SDK must see its own deadline pass, to find out that its connections are dead.
-            share = Share(self._source, lambda it: gates_except(it, "concurrency", "limiter") + self.limiters(own))
+            share = Share(self._source, gates)
             self._queues[controller] = await _Queue(share, controller._workers).__aenter__()
         if id(action) not in self._tasks:
             task = self._tasks[id(action)] = asyncio.create_task(self._see_through(controller, action))
