@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from holdoff import clock
+from holdoff.core.gate import role_of
 from holdoff.core.policy import Policy, PolicySource, with_gates
 from holdoff.drivers import hosts
 from holdoff.engine.execution import Execution, Step
@@ -28,12 +29,12 @@ class Share:
         return self._share
 
 
-def gates_of(policy: Policy, place: str) -> list[Any]:
-    return [gate for where, gate in policy.gates.items() if where == place]
+def gates_of(policy: Policy, role: str) -> list[Any]:
+    return [gate for gate in policy.gates.values() if role_of(gate) == role]
 
 
-def gates_except(policy: Policy, *places: str) -> list[Any]:
-    return [gate for where, gate in policy.gates.items() if where not in places]
+def gates_except(policy: Policy, *roles: str) -> list[Any]:
+    return [gate for gate in policy.gates.values() if role_of(gate) not in roles]
 
 
 class Children:
