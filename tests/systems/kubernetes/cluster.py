@@ -88,7 +88,7 @@ class Cluster:
             f"--service-account-key-file={folder}/signing.key",
             f"--service-account-signing-key-file={folder}/signing.key",
         )
-        until(self._is_ready, "the API server is ready")
+        until(self._is_ready, "the API server is ready", 300)
         self.kubeconfig = self.write_kubeconfig("admin", self.token)
         self.define()  # first, since the garbage collector looks for new types only every 30 s
         self._add_node()
