@@ -363,6 +363,20 @@ def test_a_driver_that_cannot_hedge_refuses_the_policy_unless_the_hedge_is_optio
 
 
 @virtual
+async def test_a_call_that_waits_at_a_gate_is_not_copied_once_a_reload_has_removed_the_hedge(clock, tmp_path):
+    text = '[policy.p]\nextends = "grpc"\nconcurrency = 2\n'
+    (path := tmp_path / "retry.toml").write_text(text + 'hedge = "2s"')
+    config, work = holdoff.load(path, env={}), Work(clock, (1, "a"), (1, "a"), (5, "a"))
+    call = holdoff.retry(config.live("p"))(work)
+    calls = asyncio.gather(call(), call(), call())
+    await asyncio.sleep(0.5)
+    path.write_text(text)
+    config.reload()
+    await calls
+    assert work.starts == [0, 0, 1]
+
+
+@virtual
 async def test_a_live_policy_that_gains_a_hedge_hedges_where_it_can_and_warns_elsewhere(clock, tmp_path, caplog):
     (path := tmp_path / "retry.toml").write_text(text := '[policy.p]\nextends = "grpc"\n')
     live = (config := holdoff.load(path, env={})).live("p")

@@ -120,6 +120,7 @@ class Admission(Request):
         """Go on under a reloaded policy. If its gates are not the same ones, the attempt starts again among them."""
         if list(map(id, in_order(policy))) != list(map(id, self._gates)):
             self.cancel()
+            self.hedge = None
             self._gates, self.lock = plan_of(policy).gates
         self.policy = policy
 
