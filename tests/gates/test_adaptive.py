@@ -1,5 +1,6 @@
 """The adaptive gates, against simulated servers. `benchmarks/adaptive.py` holds them to their targets."""
 
+import asyncio
 import math
 import statistics
 
@@ -8,6 +9,7 @@ import pytest
 import holdoff
 from holdoff import AdaptiveConcurrency, AdaptiveRate, Failure, FailureError
 from holdoff.testing import VirtualClock, check_gate
+from tests.support import virtual
 
 KINDS = holdoff.Classify(throttled="http:429", transient=["timeout:*", "http:500"])
 
@@ -213,3 +215,26 @@ def test_beside_a_fixed_limiter_the_lower_limit_holds(fixed, served):
     (result,) = holdoff.simulate(both, workload=holdoff.Traffic(quota=30, workers=8, until=20)).results.values()
     assert statistics.mean(result.succeeded_load[5:]) == pytest.approx(served, rel=0.1)
     assert result.server.failed < 0.15
+
+
+@virtual
+async def test_concurrency_grows_for_a_backlog_that_came_all_at_once(clock):
+    gate = AdaptiveConcurrency(ceiling=100)
+    sleep = holdoff.retry(policy(gate))(asyncio.sleep)
+    await asyncio.gather(*(sleep(0.1) for _ in range(1000)))
+    assert gate.limit == 100
+    assert clock.now() < 3
+
+
+@virtual
+async def test_concurrency_does_not_grow_on_slots_that_only_wait_for_a_limiter(clock):
+    gate = AdaptiveConcurrency()
+    sleep = holdoff.retry(policy(gate).replace(holdoff.TokenBucket(20)))(asyncio.sleep)
+
+    async def work():
+        for _ in range(5):
+            await sleep(0.1)
+
+    await asyncio.gather(*(work() for _ in range(200)))
+    assert clock.now() == pytest.approx(50, abs=0.2)  # the limiter's whole rate
+    assert gate.limit <= 24  # two were in flight, so a higher rate must not release hundreds

@@ -13,7 +13,7 @@ import attrs
 from holdoff.core import values
 from holdoff.core.classify import Classify
 from holdoff.gates.adapting import BRIEF_SECONDS, FORGET_SECONDS, check_bounds, optional_count, steer
-from holdoff.gates.concurrency import ConcurrencyLimit
+from holdoff.gates.concurrency import ConcurrencyLimit, has_waiters
 from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Request
 
 _START = 4
@@ -47,6 +47,7 @@ class _Search(Permit):
 
     def __init__(self, gate: "AdaptiveConcurrency") -> None:
         self.gate, self.slots = gate, ConcurrencyLimit(int(self.bounded(gate, _START)))
+        self.admitted: set[Request] = set()  # with a permit, which they keep while they wait for a limiter
         self.timed: set[Request] = set()  # by their first progress, so that a stream's length does not count
         self.last_seen = -math.inf
         self.forget(-math.inf)
@@ -69,6 +70,7 @@ class _Search(Permit):
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
         self.slots.withdraw(request, now)
+        self.admitted.discard(request)
         self.last_seen = now
         if request in self.timed:
             self.timed.discard(request)
@@ -119,8 +121,13 @@ class _Search(Permit):
         elif self.is_probing or is_at_floor:
             self.baseline, self.variance = mean, variance
         if not self.is_probing:
-            self.move(math.exp(mean - self.baseline), window.was_full)
+            was_full = window.was_full or has_waiters(self.slots)  # a backlog from an earlier window asks only once
+            self.move(math.exp(mean - self.baseline), was_full and not self.is_held_by_limiter())
         self.is_probing, self.last_probe, self.pace = False, math.inf, now - window.began
+
+    def is_held_by_limiter(self) -> bool:
+        """Whether most slots wait for a token. Low latency then says nothing about a higher limit."""
+        return sum(math.isnan(request.started_at) for request in self.admitted) > 0.75 * self.slots.limit
 
     def move(self, slowdown: float, was_full: bool) -> None:
         tolerance = max(_TOLERANCE, math.exp(math.sqrt(self.variance) / 2))
@@ -184,12 +191,14 @@ class AdaptiveConcurrency(Gate):
             search.open_window(now, request)
         search.last_seen = now
         if isinstance(answer := search.slots.admit(request, now), Permit):
+            search.admitted.add(request)
             return search
         search.window.was_full = True
         return answer
 
     def withdraw(self, request: Request, now: float) -> None:
         self._search.slots.withdraw(request, now)
+        self._search.admitted.discard(request)
 
     def retuned(self, now: float) -> None:
         self._search.limit = self._search.bounded(self, self._search.limit)

@@ -81,3 +81,8 @@ class ConcurrencyLimit(Gate):
 
     def is_idle(self, now: float) -> bool:
         return not self._slots.holders
+
+
+def has_waiters(gate: ConcurrencyLimit) -> bool:
+    """Whether anyone is in line for a slot. Needs the gate's lock."""
+    return bool(gate._slots.waiters)
