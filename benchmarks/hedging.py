@@ -77,7 +77,7 @@ def measure(short):
         load = 1 + sum(number in slow for number in copied) / len(slow)
         figures[f"hedge, {name}, in a slowdown, in %"] = {"more load": (load - 1) * 100}
         saved = hedge.burst / len(slow)  # which it spends once, as the slowdown begins
-        rows.append(Ratio(f"hedge, {name}, load in a slowdown", "no hedge", load, MOST_LOAD + saved, margin=1))
+        rows.append(Ratio(f"hedge, {name}, load in a slowdown", "no hedge", load, MOST_LOAD, 1 + saved / MOST_LOAD))
     return figures, rows
 
 
