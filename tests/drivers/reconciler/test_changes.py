@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from holdoff import Backoff, Classify, Failure, Policy, Reconciler, TotalLimit
-from holdoff.drivers.reconciler import loop
+from holdoff.drivers.reconciler import loop, records
 from holdoff.testing import MemoryLauncher, MemoryStore
 from tests.support import virtual
 
@@ -184,3 +184,107 @@ async def test_new_keys_are_taken_up_only_by_a_run_with_no_keys(clock, for_ever)
 async def test_a_run_with_no_keys_needs_a_store_that_can_name_them(clock):
     with pytest.raises(TypeError, match="a MemoryStore has no keys"):
         await Controller(clock, MemoryStore()).reconciler().run()
+
+
+async def delete(store, key):
+    await store.delete(key)
+    store.report(key)
+
+
+def slow_discards(launcher):
+    """Returns the list of the discards that have finished."""
+    discard, discards = launcher.discard, []
+
+    async def slowly(key, *, through):
+        await asyncio.sleep(2)
+        discards.append((key, through))
+        return await discard(key, through=through)
+
+    launcher.discard = slowly
+    return discards
+
+
+@virtual
+async def test_a_key_that_is_added_again_while_its_deletion_is_cleaned_up_is_run(clock):
+    controller = Controller(clock)
+    slow_discards(controller.launcher)
+    async with controller.running("a", for_ever=True):
+        await delete(controller.store, "a")
+        await asyncio.sleep(1)
+        await controller.store.add("a")
+        await asyncio.sleep(10)
+        assert (await controller.store.load("a")).state.started == 1
+
+
+@virtual
+async def test_a_key_that_is_deleted_while_its_end_is_cleaned_up_frees_its_name(clock):
+    controller = Controller(clock)
+    discards = slow_discards(controller.launcher)
+    async with controller.running("a", for_ever=True):
+        controller.launcher.end("a")
+        await asyncio.sleep(1)
+        await delete(controller.store, "a")
+        await asyncio.sleep(10)
+    assert discards == [("a", 1), ("a", None)]
+    assert len(controller.ended) == 1
+
+
+@virtual
+async def test_a_key_that_gave_up_and_is_deleted_unheard_frees_its_name(clock):
+    controller = Controller(clock)
+    discards = slow_discards(controller.launcher)
+    async with controller.running("a", for_ever=True):
+        controller.launcher.end("a", Failure("INVALID_ARGUMENT"))
+        await asyncio.sleep(10)
+        await controller.store.delete("a")
+        controller.store.report(None)
+        await asyncio.sleep(10)
+    assert discards == [("a", 1), ("a", None)]
+
+
+@virtual
+async def test_a_key_that_is_aborted_before_its_first_look_ends_once(clock):
+    controller = Controller(clock)
+    async with controller.running(for_ever=True):
+        await MemoryStore.add(controller.store, "a")
+        await records.update(controller.store, "a", lambda state: records.aborted(state, clock.utc()))
+        for report in ("a", None):
+            await asyncio.sleep(1)
+            controller.store.report(report)
+        await asyncio.sleep(1)
+    assert [(key, rule) for key, rule, _ in controller.ended] == [("a", "aborted")]
+
+
+@pytest.mark.parametrize("report", ["a", None])
+@virtual
+async def test_a_record_that_is_mended_is_taken_up_again_and_raises_nothing(clock, report):
+    controller = Controller(clock)
+    store = controller.store
+    await store.add("a", "b")
+    run = asyncio.create_task(controller.reconciler().run(["a", "b"]))
+    await asyncio.sleep(1)
+    sound = await store.load("a")
+    await store.save("a", "{", version=sound.version)
+    await asyncio.sleep(1)
+    controller.launcher.end("a")
+    await asyncio.sleep(1)
+    await MemoryStore.save(store, "a", sound.data, version=(await store.load("a")).version)
+    store.report(report)
+    await asyncio.sleep(1)
+    controller.launcher.end("b")
+    await run
+    assert (await store.load("a")).state.decision.action == "done"
+
+
+@virtual
+async def test_a_key_that_is_added_again_while_its_name_is_freed_is_run(clock):
+    controller = Controller(clock)
+    slow_discards(controller.launcher)
+    async with controller.running("a", for_ever=True):
+        controller.launcher.end("a")
+        await asyncio.sleep(10)
+        await delete(controller.store, "a")
+        await asyncio.sleep(1)
+        await controller.store.add("a")
+        await asyncio.sleep(10)
+        assert (await controller.store.load("a")).state.started == 1

@@ -47,9 +47,8 @@ class Loop:
         self._given: set[str] = set()  # by the caller, since their last look
         self.unfinished: set[str] = set()
         self._revivable: set[str] = set()  # they gave up
-        self._changed: set[str] = set()  # in the store, while they were not unfinished
-        self._damaged: set[str] = set()  # which no wake disturbs
-        self._damage: BaseException | None = None  # the first
+        self._changed: set[str] = set()  # in the store, since their last look began
+        self._damaged: dict[str, BaseException] = {}  # left alone until their records may have changed
 
     async def run(self, keys: Iterable[str] | AsyncIterable[str], for_ever: bool = False) -> None:
         """`for_ever` also takes up every key that the store gains."""
@@ -73,13 +72,17 @@ class Loop:
                 for feed in feeds:
                     feed.cancel()
                 await asyncio.wait(feeds)
-        if self._damage is not None:
-            raise self._damage
+        if self._damaged:
+            raise next(iter(self._damaged.values()))
 
     def wake(self, key: str) -> None:
         """Look at a key at once, if it is unfinished or has been revived. Safe from any thread."""
         with contextlib.suppress(RuntimeError):  # its event loop has closed
-            self._event_loop.call_soon_threadsafe(self._record_changed, key, False)
+            self._event_loop.call_soon_threadsafe(self._woken, key)
+
+    def _woken(self, key: str) -> None:
+        if key not in self._damaged:
+            self._record_changed(key)
 
     def _look_again(self, key: str) -> None:
         if self._is_open and key in self.unfinished and key not in self._damaged:
@@ -89,29 +92,31 @@ class Loop:
         for key in list(self.unfinished):
             self._look_again(key)
 
-    def _record_changed(self, key: str, may_be_mended: bool = True) -> None:
-        if may_be_mended:
-            self._damaged.discard(key)
-        if key in self.unfinished:
-            self._look_again(key)
-        elif self._is_open and (self._takes_any_key or key in self._revivable):
-            self._changed.add(key)
+    def _record_changed(self, key: str) -> None:
+        if self._is_open and (key in self.unfinished or self._may_return(key)):
+            self._changed.add(key)  # even if it is unfinished: a look that is under way may end it
             self._queue.add(key)
 
     async def _any_record_changed(self) -> None:
-        await self._look_at_all()
-        for key in await self._store.keys() if self._takes_any_key else list(self._revivable):
-            self._record_changed(key, False)
+        for key in (*self.unfinished, *self._revivable):  # the store no longer lists one that was deleted
+            self._record_changed(key)
+        for key in await self._store.keys() if self._takes_any_key else ():
+            self._record_changed(key)
+
+    def _may_return(self, key: str) -> bool:
+        """Whether this run would take the key up again after its end."""
+        return self._takes_any_key or key in self._revivable
 
     def _give(self, key: str) -> None:
         self._given.add(key)
         self._queue.add(key)
 
     async def _handle(self, key: str) -> None:
+        self._damaged.pop(key, None)
         with only_our_own_cancels():
-            if key not in self._given and key not in self.unfinished and not await self._is_live_again(key):
+            if key not in self._given and key not in self.unfinished and not await self._is_new_work(key):
                 return
-            for keys in (self._given, self._changed, self._damaged, self._revivable):
+            for keys in (self._given, self._changed, self._revivable):
                 keys.discard(key)
             self.unfinished.add(key)
             result = await self._look(key, self._patience())
@@ -121,7 +126,6 @@ class Loop:
         self.unfinished.discard(key)
         if result.decision.action is GIVE_UP:
             self._revivable.add(key)
-            self._changed.add(key)  # a revival during that look has queued it again
         if self._on_end is not None:
             try:
                 with only_our_own_cancels():
@@ -134,32 +138,34 @@ class Loop:
             return 0.0
         return max(_RESYNC, 2 * len(self._queue) / ROUTINE_LOOKS) * random.uniform(0.5, 1)
 
-    async def _is_live_again(self, key: str) -> bool:
+    async def _is_new_work(self, key: str) -> bool:
         """For a key that has ended or is new. It may only have been woken during the look that ended it."""
         if key not in self._changed:
             return False
         self._changed.discard(key)
+        if not self._may_return(key):
+            return False
         try:
-            stored = await self._store.load(key)
+            if (stored := await self._store.load(key)) is None:
+                await self._free_name(key)
+                return False
         except BaseException:
-            self._changed.add(key)
+            self._changed.add(key)  # for the queue's next try
             raise
-        if stored is None:
-            self._revivable.discard(key)
-            await self._free_name(key)
-        return stored is not None and not state_of(key, stored).decision.final
+        decision = state_of(key, stored).decision
+        # A key that was aborted before its first look has not had its `on_end`.
+        return not decision.final or (decision.action is GIVE_UP and key not in self._revivable)
 
     async def _free_name(self, key: str) -> None:
         """A key that is deleted after its end still has its fence, which would refuse new work under that name."""
-        self._changed.add(key)  # until it is done, in case of an error
         if (wait := (await self._look(key, 0.0)).requeue_after) is None:
-            self._changed.discard(key)
+            self._revivable.discard(key)
         else:
+            self._changed.add(key)
             self._queue.add(key, after=max(wait, 1e-3))
 
     def _leave_alone(self, key: str, error: BaseException) -> None:
-        self._damaged.add(key)
-        self._damage = self._damage or error
+        self._damaged[key] = error
 
 
 def _warn(key: str, error: Exception, decision: Decision) -> None:
