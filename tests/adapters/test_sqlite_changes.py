@@ -54,3 +54,16 @@ def test_an_idle_database_has_no_row_read(tmp_path):
         assert set(statements) == {"PRAGMA data_version"}
 
     following(tmp_path / "jobs.db", check)
+
+
+def test_nothing_is_remembered_of_keys_that_the_store_itself_deleted(tmp_path):
+    async def check(store, other, changes):
+        await store.add("brief")
+        assert await anext(changes) == "brief"
+        await store.delete("brief")
+        assert await anext(changes) == "brief"
+        assert set(store._followers[0]._rows) == {"idle", "job"}
+        await other.add("brief")
+        assert await anext(changes) == "brief"
+
+    following(tmp_path / "jobs.db", check)

@@ -72,7 +72,7 @@ class SqliteStore:
 
     async def delete(self, key: str) -> None:
         """Remove a key and its record. Reconcile it afterwards, to discard its attempts."""
-        await self._write(key, "DELETE FROM records WHERE key = ?", key_text(key))
+        await self._write(key, "DELETE FROM records WHERE key = ?", key_text(key), deletes=True)
 
     async def keys(self) -> list[str]:
         """All keys, ended ones included, in order."""
@@ -129,17 +129,17 @@ class SqliteStore:
     async def _read(self, query: str, *parameters: object) -> list[Any]:
         return await self._run(lambda db: db.execute(query, parameters).fetchall())
 
-    async def _write(self, key: str, statement: str, *parameters: object) -> bool:
+    async def _write(self, key: str, statement: str, *parameters: object, deletes: bool = False) -> bool:
         def write(db: sqlite3.Connection) -> bool:
             if is_written := db.execute(statement, parameters).rowcount == 1:
-                self._wrote(key)
+                self._wrote(key, deleted=deletes)
             return is_written
 
         return await self._run(write)
 
-    def _wrote(self, *keys: str) -> None:
+    def _wrote(self, *keys: str, deleted: bool = False) -> None:
         for follower in list(self._followers):
-            follower.note(keys)
+            follower.note(keys, deleted)
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run `work` in the database's thread. Locks are waited for here, so a blocked write holds up no read."""
@@ -223,10 +223,13 @@ class _Follower:
         self._rows: dict[str, int | None] = {}
         self._seen: tuple[sqlite3.Connection, object] | None = None
 
-    def note(self, keys: tuple[str, ...]) -> None:
+    def note(self, keys: tuple[str, ...], deleted: bool) -> None:
         """The store's own writes, which leave `data_version` as it is."""
         for key in keys:
-            self._rows[key] = None
+            if deleted:
+                self._rows.pop(key, None)
+            else:
+                self._rows[key] = None
             self.report(key)
 
     def look(self, db: sqlite3.Connection) -> None:
