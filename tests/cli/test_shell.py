@@ -156,3 +156,19 @@ def test_a_deadline_that_passed_in_a_wait_ends_only_a_policy_that_has_it(desk):
     desk.look("job")
     (desk.folder / "retry.toml").write_text(POLICIES + 'deadline = "1h"')
     assert [desk.replay("job", name)[-1].get("rule") for name in ("patient", "job")] == ["deadline", None]
+
+
+def test_a_key_may_come_after_an_option(desk):
+    desk.play("job", OOM, OOM, OOM)
+    desk.play("other", OOM)
+    assert [row.split()[0] for row in desk.rows("status", "--failing", "job")] == ["KEY", "job"]
+    assert desk.rows("revive", "--reason", "more memory", "job") == ["job: revived"]
+
+
+@pytest.mark.parametrize("letter", ["a", "é", "\N{ROCKET}"])
+def test_reasons_in_any_script_keep_a_record_under_20_kb(desk, letter):
+    desk.add("job")
+    for command in ["abort", "revive"] * 13:
+        desk.shell(command, "job", "--reason", letter * 300)
+    assert desk.stored("job").state.history.entries[-1].reason.startswith(letter * 49)
+    assert len(desk.stored("job").data) < 20_000

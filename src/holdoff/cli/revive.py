@@ -16,7 +16,7 @@ from holdoff import clock
 from holdoff.analysis.status import phase_of
 from holdoff.cli.changing import Changer, add_change_arguments
 from holdoff.cli.common import print_error
-from holdoff.cli.stores.opening import FINDING, add_store_arguments, with_store
+from holdoff.cli.stores.opening import FINDING, add_optional_keys, add_store_arguments, with_store
 from holdoff.cli.stores.view import View
 from holdoff.core import pattern, values
 from holdoff.core.classify import Classify, matcher_of
@@ -26,7 +26,7 @@ from holdoff.drivers.reconciler import claims, records
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_arguments(parser)
-    parser.add_argument("keys", metavar="KEY", nargs="*")
+    add_optional_keys(parser, "keys", metavar="KEY", nargs="+", default=[])
     code_help = "in place of keys: all that gave up on such a failure or cause, as in a policy's classify; repeatable"
     parser.add_argument("--code", metavar="PATTERN", action="append", help=code_help)
     add_change_arguments(parser)

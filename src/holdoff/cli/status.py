@@ -17,7 +17,7 @@ from collections.abc import AsyncIterator
 
 from holdoff import clock
 from holdoff.analysis import status, words
-from holdoff.cli.stores.opening import FINDING, add_store_arguments, with_store
+from holdoff.cli.stores.opening import FINDING, add_optional_keys, add_store_arguments, with_store
 from holdoff.cli.stores.view import Listed, View
 from holdoff.cli.table import Lines, Table
 from holdoff.core.state import State, StateError
@@ -27,7 +27,7 @@ from holdoff.drivers.reconciler.records import failing_since
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_arguments(parser)
-    parser.add_argument("key", metavar="KEY", nargs="?", help="only this key")
+    add_optional_keys(parser, "key", metavar="[KEY]", help="only this key")
     parser.add_argument("--failing", action="store_true", help="only keys that are failing, stuck, given up or damaged")
 
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
 
 from holdoff.cli.common import print_error
 from holdoff.cli.stores.view import NoSuchKey, View
@@ -30,6 +31,11 @@ def add_store_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument("-A", "--all-namespaces", action="store_true", default=None, help="list every namespace")
     cluster.add_argument("--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, ~/.kube/config, or the pod's own")
     cluster.add_argument("--context", metavar="NAME", help="default: the current one")
+
+
+def add_optional_keys(parser: argparse.ArgumentParser, name: str, **options: Any) -> None:
+    """With `nargs` of `?` or `*`, an older argparse refuses a key that comes after an option."""
+    parser.add_argument(name, **options).required = False
 
 
 def with_store(args: argparse.Namespace, command: Callable[[View, argparse.Namespace], Awaitable[int]]) -> int:

@@ -1,5 +1,6 @@
 """Changes to a key's stored record, and the history that they leave. The shell makes them too, with no launcher."""
 
+import json
 from collections.abc import Callable
 from math import inf
 
@@ -17,7 +18,7 @@ from holdoff.rules.limits import CountLimit, retries_used
 ROUNDS = 50  # saves and conflicts in one call, so that one key cannot keep its caller for ever
 KEPT = 25  # entries of history: more than the 21 attempts that flyte-backend's total allows
 RECOVERED_AFTER = 600.0  # seconds of progress, as in the kubelet's crash-loop backoff
-_FAILURE_BYTES, _REASON_LENGTH = 500, 200
+_FAILURE_BYTES, _REASON_BYTES, _REASON_LENGTH = 500, 600, 200
 
 
 def state_of(key: str, stored: Stored) -> State:
@@ -98,7 +99,7 @@ def nearness(state: State, policy: Policy, now: float) -> float:
 
 def _entry(before: State, after: State, now: float, reason: str) -> Entry | None:
     decision, n = after.decision, before.attempt
-    said = for_log(reason)[:_REASON_LENGTH] or None
+    said = _bounded(reason) or None
     if before.decision.final:
         return Entry("revived", now, n, reason=said)
     if decision.action is DONE:
@@ -122,6 +123,13 @@ def _entry(before: State, after: State, now: float, reason: str) -> Entry | None
         rule=decision.rule,
         reason=said,
     )
+
+
+def _bounded(reason: str) -> str:
+    said = for_log(reason)[:_REASON_LENGTH]
+    while len(json.dumps(said)) > _REASON_BYTES:  # a character outside ASCII is stored in 6 or 12
+        said = said[:-1]
+    return said
 
 
 def _with_entry(history: History, entry: Entry, kept: int) -> History:
