@@ -98,9 +98,10 @@ class Loop:
             self._queue.add(key)
 
     async def _any_record_changed(self) -> None:
-        for key in (*self.unfinished, *self._revivable):  # the store no longer lists one that was deleted
+        for key in list(self.unfinished):
             self._record_changed(key)
-        for key in await self._store.keys() if self._takes_any_key else ():
+        listed = await self._store.keys() if self._takes_any_key else ()
+        for key in (*listed, *self._revivable):  # one that was deleted is no longer listed
             self._record_changed(key)
 
     def _may_return(self, key: str) -> bool:
