@@ -205,7 +205,7 @@ def test_predicts_a_real_queue_of_jobs_whose_progress_resets_rules(gates, predic
 
     async def job(index):
         attempt = queue.attempt(index)
-        lasts, failure, progress_after = cluster.attempt(index, attempt.number, clock.now())
+        lasts, failure, progress_after, *_ = cluster.attempt(index, attempt.number, clock.now())
         if progress_after <= lasts:
             await asyncio.sleep(progress_after)
             attempt.progress()
