@@ -52,19 +52,20 @@ def test_enqueues_that_hang_hold_up_no_others(backend, use, run):
 
 
 def test_the_sdks_variable_still_caps_the_enqueues_in_flight(backend, use, run, monkeypatch):
-    monkeypatch.setenv("_F_CTRL_WORKERS", "3")
+    cap = 3 if USES_CONNECT else 20  # 2.0.0b30 always has 20 workers
+    monkeypatch.setenv("_F_CTRL_WORKERS", str(cap))
     use('attempt_timeout = "1h"')
     backend.answer = lambda name, nth: HANG
 
     async def scenario(controller):
-        hung = submit(controller, *names("hung", 10))
-        await until(lambda: len(backend.calls) >= 3)
-        await asyncio.sleep(0.3)
+        hung = submit(controller, *names("hung", 30))
+        await until(lambda: len(backend.calls) >= cap)
+        await asyncio.sleep(0.5)
         hung.cancel()
         await asyncio.gather(hung, return_exceptions=True)
 
     run(scenario)
-    assert len(backend.calls) == 3
+    assert len(backend.calls) == cap
 
 
 def test_a_backlog_of_retries_gets_one_token_in_five(backend, use, run):
