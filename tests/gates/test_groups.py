@@ -13,6 +13,7 @@ import pytest
 
 import holdoff
 from holdoff.testing import VirtualClock, check_gate
+from tests.support import virtual
 
 GROUPS = 1_000_000 if os.environ.get("SOAK") else 1000
 
@@ -226,3 +227,20 @@ def test_a_bad_value_and_aiolimiter_are_refused_by_name():
     env = {"RATE": "1", "BACKEND": "aiolimiter", "PER_GROUP": "true"}
     with pytest.raises(holdoff.ConfigError, match=r"PER_GROUP.*aiolimiter takes only rate and burst"):
         holdoff.load(env={f"HOLDOFF_LIMITER__API__{key}": value for key, value in env.items()})
+
+
+@pytest.mark.parametrize("lasts", [0.01, 5])
+@virtual
+async def test_a_backlog_at_one_groups_limiter_leaves_shared_slots_to_the_others(clock, lasts):
+    gates, starts = (holdoff.ConcurrencyLimit(2), holdoff.TokenBucket(1, per_group=True)), {}
+
+    @holdoff.retry(holdoff.Policy(holdoff.Classify(), holdoff.TotalLimit(0), *gates), group=lambda name: name[0])
+    async def call(name):
+        starts[name] = clock.now()
+        await asyncio.sleep(lasts)
+
+    backlog = [f"a{number}" for number in range(30)]
+    await asyncio.gather(*map(call, [*backlog, "b"]))
+    assert starts.pop("b") == 0
+    assert list(starts) == backlog
+    assert starts["a29"] == pytest.approx(29 if lasts < 1 else 75)  # the whole rate, or else every slot

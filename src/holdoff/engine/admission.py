@@ -57,7 +57,7 @@ class Admission(Request):
 
     _gates: tuple[Gate, ...]
     progressed = False
-    _pays_late = False
+    _pays_late = _has_yielded = False
     _expected_at: tuple[Gate, ...] = ()  # the limiters that it has passed, while it waits for another
 
     def __init__(
@@ -219,13 +219,21 @@ class Admission(Request):
             since = now
         self._places[id(gate)], watchers_of(gate)[self] = (gate, since), None
         passed = tuple(other for other, _ in self._permits if other.role == "limiter")
-        if self._permits or len(self._places) > 1:
+        if in_line and not pending and self._must_yield_slot(gate):
+            self._has_yielded = True
+            self._give_back(None, _is_lasting_in_a_group)
+        elif self._permits or len(self._places) > 1:
             self._give_back(None, _is_lasting if in_line else lambda other, permit: other is gate)
         if passed and isinstance(answer, Wait):
             self._expect(passed, now if pending else now + answer.seconds, now)
         elif self._expected_at and (gate.role != "limiter" or isinstance(answer, Refusal)):
             self._expect((), None, now)
         return answer
+
+    def _must_yield_slot(self, gate: Gate) -> bool:
+        """One group's backlog must not sit on slots that all share. Only once, or it could go to and fro for ever."""
+        is_groups_own = gate.per_group and gate.role == "limiter" and self.group is not None
+        return is_groups_own and not (self._has_yielded or self.running)
 
     def _expect(self, limiters: tuple[Gate, ...], due: float | None, now: float) -> None:
         """Tell limiters when the attempt will be back, or with no time, tell all that were told that it will not."""
@@ -300,6 +308,10 @@ class Admission(Request):
 
 def _is_lasting(gate: Gate, permit: Permit | None) -> bool:
     return permit is None or permit.lasting
+
+
+def _is_lasting_in_a_group(gate: Gate, permit: Permit | None) -> bool:
+    return permit is None or (permit.lasting and (gate.per_group or gate.role != "concurrency"))
 
 
 def _can_be_paid_late(wait: Wait) -> bool:
