@@ -131,3 +131,15 @@ def test_a_healthy_key_is_no_waiting_item_of_a_queue(clock, points):
         return seen
 
     assert clock.run(main()) == ({"pending": 1}, [])
+
+
+def test_a_key_that_runs_on_another_machine_is_no_trouble_here(clock, points):
+    rig = Rig(clock, policy())
+    rig.launcher.local_to = "there"
+    rig.restart()
+    rig.reconcile()
+    owner, rig.launcher.local_to = rig.reconciler, "here"
+    rig.restart()
+    with pytest.raises(RuntimeError, match="belongs to there"):
+        rig.reconcile()
+    assert phases(points) == {"pending": 1, "elsewhere": 1}, owner

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from holdoff import telemetry
 from holdoff.core.policy import Policy
-from holdoff.core.state import State
+from holdoff.core.state import State, StateError
 from holdoff.drivers.reconciler import records
+from holdoff.drivers.reconciler.claims import ElsewhereError
 from holdoff.drivers.reconciler.ports import Reconciled
 
 _GRACE = 600.0  # seconds by which a look may be late
@@ -46,9 +47,13 @@ class Census:
             self._prune_at_size = max(1024, 2 * len(self._keys))
         return None
 
-    def note_error(self, key: str, is_damaged: bool) -> None:
+    def note_error(self, key: str, error: Exception) -> None:
         """It could not be looked at. It keeps its figures, since the controller's trouble does not mend it."""
         known = self._keys.get(key) or _Seen("", "", None, None, 0.0, 0.0)
+        if isinstance(error, ElsewhereError):  # whose owner reports how it stands
+            self._keys[key] = _Seen(known.policy, "elsewhere", None, None, 0.0, self._now() + _GRACE)
+            return
+        is_damaged = isinstance(error, StateError)
         stale_at = float("inf") if is_damaged else self._now() + _GRACE
         self._keys[key] = known._replace(phase="damaged" if is_damaged else "unknown", stale_at=stale_at)
 

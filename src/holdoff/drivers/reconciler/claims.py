@@ -40,8 +40,12 @@ def released(state: State) -> State:
     return attrs.evolve(state, history=attrs.evolve(state.history, claimed_by=None, claimed_attempt=0))
 
 
-def refusal(key: str, state: State, place: str | None) -> RuntimeError:
-    return RuntimeError(
+class ElsewhereError(RuntimeError):
+    """The key's attempt belongs to another place, which is no fault while that place is well."""
+
+
+def refusal(key: str, state: State, place: str | None) -> ElsewhereError:
+    return ElsewhereError(
         f"key {key!r} is left alone: its attempt belongs to {holder(state)}, and this launcher is at {place}."
         " If that place is gone for good, run `holdoff abort` and then `holdoff revive --disown`"
     )

@@ -162,7 +162,7 @@ class Reconciler:
             if self._after_reconcile is not None and await self._after_reconcile(key, result):
                 result = attrs.evolve(result, requeue_after=0.0)
         except Exception as error:
-            self._census.note_error(key, is_damaged=isinstance(error, StateError))
+            self._census.note_error(key, error)
             raise
         self._census.note(key, policy, state, result)
         return result
