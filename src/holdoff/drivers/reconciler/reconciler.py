@@ -21,7 +21,7 @@ from holdoff.core.decision import DONE, GIVE_UP, NOTHING, Decision
 from holdoff.core.events import Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, Random, give_up, plan_of
-from holdoff.core.state import State, StateError
+from holdoff.core.state import State
 from holdoff.drivers.arguments import check_functions, source_of, warn_of_hedge
 from holdoff.drivers.gatekeeper import Gatekeeper
 from holdoff.drivers.reconciler import claims, records
