@@ -55,7 +55,7 @@ class Rig:
             await gate.prepare()
         self.driver = self.case.driver(self)
         await self.driver.open(self.stack)
-        self.stack.callback(self.service.release, FATAL)
+        self.stack.callback(self.service.close)
         self._own_threads = set(threading.enumerate())
 
     def _fixed_policy(self, deadline):

@@ -16,7 +16,7 @@ class Service:
         self._script, self._now = script, now
         self.starts = []  # when each attempt came
         self.answers = []
-        self.hanging = []
+        self.hanging, self._is_closed = [], False
 
     def begin(self):
         """An attempt has come. Returns a future of its answer."""
@@ -30,7 +30,13 @@ class Service:
 
     def hang(self):
         self.hanging.append(future := Future())
+        if self._is_closed:  # a cancelled call can reach a server after its case has ended
+            self.release(FATAL)
         return future
+
+    def close(self):
+        self._is_closed = True
+        self.release(FATAL)
 
     def release(self, answer):
         """Give this answer to all that hangs."""
