@@ -69,7 +69,7 @@ def test_two_that_race_for_a_new_key_launch_it_once(place):
         return await asyncio.gather(*(each.reconciler.reconcile("job") for each in places), return_exceptions=True)
 
     outcomes = asyncio.run(race(place("a"), place("b")))
-    assert sorted(type(each).__name__ for each in outcomes) == ["Reconciled", "RuntimeError"]
+    assert sorted(type(each).__name__ for each in outcomes) == ["ElsewhereError", "Reconciled"]
     assert len(list(Path().glob("[ab]/*/1.json"))) == 1
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import holdoff
 from tests.contract.drivers import CANCELLED, Ended
 from tests.contract.gates import NEVER
-from tests.contract.service import FATAL, Service
+from tests.contract.service import Service
 
 TRANSIENT = ["python:ConnectionError", "python:httpx.ReadError", "UNAVAILABLE", "DEADLINE_EXCEEDED"]
 CLASSIFY = holdoff.Classify(transient=TRANSIENT)

@@ -1,7 +1,5 @@
 """The API server refuses a pod for a while, or for good, under the shipped policies with their own waits."""
 
-import collections
-
 import pytest
 
 import holdoff
@@ -81,12 +79,12 @@ def test_a_refusal_that_does_not_pass_ends_the_task_and_says_why(namespace, cont
 
 def test_a_token_that_rotates_during_a_launch_is_waited_for(namespace, node, controller):
     key, client = key_of(namespace.add_task("task", "succeeds")), controller.client
-    send, keys, creates = client.call_api, client.configuration.api_key, collections.Counter()
+    send, keys, refused = client.call_api, client.configuration.api_key, []
 
     async def call_api(path, method, **options):
-        # The first five creates find the token revoked, and a new one is in place by the time that is saved.
-        creates[method] += 1
-        is_stale = "/pods" in path and 1 <= creates["POST"] <= 5
+        # The first five launches find the token revoked, and a new one is in place by the time that is saved.
+        if is_stale := "/pods" in path and len(refused) < 5:
+            refused.append(method)
         keys["BearerToken"] = f"Bearer {'revoked' if is_stale else namespace.token}"
         return await send(path, method, **options)
 

@@ -25,7 +25,7 @@ def test_a_used_limiters_copy_logs_in_and_draws_on_the_same_tokens(clock, duplic
         under = policy(holdoff.SharedTokenBucket("1/h", url=url, name="api", timeout=20))
         holdoff.retry(under)(int)()
         holdoff.retry(duplicate(under))(int)()
-    assert (round(clock.now() / 3600), said("WARNING")) == (1, [])
+        assert (round(clock.now() / 3600), said("WARNING")) == (1, [])
 
 
 @each_deep_copy
