@@ -18,7 +18,7 @@ import holdoff
 ROOT = Path(__file__).parents[3]
 POLICIES = sorted(path.name for path in (ROOT / "policies").glob("*.toml"))
 LITTER = (".systems", ".venv", "build", "dist", ".hypothesis", ".mypy_cache", ".pytest_cache", "__pycache__")
-EXTRAS = ("flyte", "grpc", "httpx", "kubernetes", "monarch", "postgres")  # each is named after its adapter
+EXTRAS = ("flyte", "grpc", "httpx", "kopf", "kubernetes", "monarch", "postgres")  # each is named after its adapter
 KILLS = "".join(f'{{"at": {n * 100}, "event": "failed", "code": "signal:KILL"}}\n' for n in range(4))
 
 pytestmark = pytest.mark.timeout(300)
@@ -95,7 +95,10 @@ def test_replay_works(installed, command):
     assert decisions == [1, 102, 204, "consecutive"]
 
 
-@pytest.mark.parametrize("command", ["check", "explain", "replay", "run", "schema", "simulate"])
+@pytest.mark.parametrize(
+    "command",
+    ["abort", "check", "explain", "free-pods", "history", "replay", "revive", "run", "schema", "simulate", "status"],
+)
 def test_every_command_starts(installed, command):
     assert installed("holdoff", command, "--help").startswith(f"usage: holdoff {command}")
 
