@@ -101,7 +101,9 @@ class Blocking(Driver):
 
         (result := Future()).set_running_or_notify_cancel()
         threading.Thread(target=run, name="caller", daemon=True).start()  # a case that fails may leave it stuck
-        return asyncio.wrap_future(result)
+        work = asyncio.wrap_future(result)
+        work.add_done_callback(lambda done: done.cancelled() or done.exception())  # or a later test's log would have it
+        return work
 
     def cancel(self, work):
         self.service.release(INTERRUPT)

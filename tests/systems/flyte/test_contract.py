@@ -43,7 +43,8 @@ class Flyte(Driver):
         """The controller has a loop of its own, on which most tasks are the SDK's. The watch outlasts its children."""
         watches = {informer.watch_task for informer in self.controller._informers._cache.values()}
         there = asyncio.all_tasks(self.controller._loop) - watches
-        return {task for task in there if task.get_coro().cr_code.co_filename.startswith(holdoff.__path__[0])}
+        codes = {task: task.get_coro().cr_code for task in there}  # grpcio's have none once they have ended
+        return {task for task, code in codes.items() if code and code.co_filename.startswith(holdoff.__path__[0])}
 
     def name_of(self, error):
         return (error.code() if callable(error.code) else error.code).name  # grpcio's, or Connect's
