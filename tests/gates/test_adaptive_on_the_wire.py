@@ -9,10 +9,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 
 import holdoff
 from holdoff.adapters.httpx import RetryTransport
 from tests.servers.http_server import HttpServer, reply
+
+pytestmark = pytest.mark.slow
 
 WORKERS = 24
 
@@ -43,7 +46,7 @@ class Quota:
 
 
 class Slots:
-    """Two slots behind a queue, and calls of 20 ms."""
+    """Two slots behind a queue, and calls of 80 ms: long enough that the client is never what holds them up."""
 
     def __init__(self):
         self.slots, self.inside, self.crowds = ThreadPoolExecutor(2), set(), []
@@ -51,7 +54,7 @@ class Slots:
     def __call__(self, handler):
         self.inside.add(thread := threading.get_ident())
         self.crowds.append(len(self.inside))
-        self.slots.submit(time.sleep, 0.02).result()
+        self.slots.submit(time.sleep, 0.08).result()
         self.inside.discard(thread)
         reply(200)(handler)
 
