@@ -83,7 +83,7 @@ def test_a_token_that_rotates_during_a_launch_is_waited_for(namespace, node, con
 
     async def call_api(path, method, **options):
         # The first five launches find the token revoked, and a new one is in place by the time that is saved.
-        if is_stale := "/pods" in path and len(refused) < 5:
+        if is_stale := "/pods/" in path and len(refused) < 5:  # a launch begins by looking for its pod
             refused.append(method)
         keys["BearerToken"] = f"Bearer {'revoked' if is_stale else namespace.token}"
         return await send(path, method, **options)
