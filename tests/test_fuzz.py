@@ -323,7 +323,7 @@ def assert_is_refused_or_steps(record):
             assert_steps(EVERY_RULE, state)
         except StateError as error:
             assert_clear(error)
-            if "cannot use its memory" not in str(error):
+            if "cannot use its stored state" not in str(error):
                 raise
 
 

@@ -302,7 +302,7 @@ def test_a_final_record_and_a_new_one():
 
 @pytest.mark.parametrize("memory", [{"consecutive": (1.0,)}, {"window": 3}, {"window": ("x",)}])
 def test_a_memory_of_the_wrong_shape_is_refused(memory):
-    with pytest.raises(StateError, match="cannot use its memory"):
+    with pytest.raises(StateError, match="cannot use its stored state"):
         holdoff.explain(LIMITS, state=State(memory=memory))
 
 

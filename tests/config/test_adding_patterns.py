@@ -73,7 +73,7 @@ def test_a_kind_that_the_parent_does_not_list_can_be_added_to():
 
 
 def test_dots_in_a_policy_that_inherits_nothing_are_refused():
-    with pytest.raises(ConfigError, match=r"policy\.p\.classify\.fatal: .* does it lack extends"):
+    with pytest.raises(ConfigError, match=r"policy\.p\.classify\.fatal: .* is extends missing"):
         holdoff.load(write('[policy.p]\ntotal = 1\nclassify.fatal = ["...", "INTERNAL"]', parent=""))
 
 

@@ -247,14 +247,14 @@ def test_a_rule_type_from_an_entry_point(load, tmp_path, monkeypatch):
         ("backoff = '5 parsecs'", "policy.p.backoff: '5 parsecs' is not a duration"),
         ("backoff = 'unlimited'", 'policy.p.backoff: only a limit can be "unlimited"'),
         ("backoff.max.x = 1", "policy.p.backoff.max: {'x': 1} is not a number"),
-        ("window = 3", "policy.p.window: needs per"),
+        ("window = 3", "policy.p.window: needs a value for 'per'"),
         (
             "deadline = { after = 1, only = 'sytem' }",
             "policy.p.deadline.only: unknown kind 'sytem'; did you mean 'system'?",
         ),
         ("rules.x.retries = 1", "policy.p.rules.x: needs a type"),
         ("rules.x.type = 'totl'", "policy.p.rules.x.type: unknown rule type 'totl'; did you mean 'total'?"),
-        ("rules.server = { type = 'total', retries = 1 }", "policy.p.rules.server: give-ups already use that name"),
+        ("rules.server = { type = 'total', retries = 1 }", "policy.p.rules.server: that name is reserved"),
         ("rules = 3", "policy.p.rules: expected a table"),
         ("classify.fatal = 'UNAVAILBLE'", "policy.p.classify.fatal: unknown gRPC code 'UNAVAILBLE'; did you mean"),
         ("classify.fatal = 'grpc:14'", "policy.p.classify.fatal: 'grpc:UNAVAILABLE' is also listed under transient"),
@@ -264,7 +264,7 @@ def test_a_rule_type_from_an_entry_point(load, tmp_path, monkeypatch):
         ("long_hint = 'giveup'", "policy.p.long_hint: unknown value 'giveup'; did you mean 'give_up'?"),
         ("limiter = 'apii'\n[limiter.api]\nrate = 1", "policy.p.limiter: unknown limiter 'apii'; did you mean 'api'?"),
         ("limiter = '100/fortnight'", "policy.p.limiter: '100/fortnight' is not a rate"),
-        ("[limiter.unused]\nburst = 1", "limiter.unused: needs rate"),
+        ("[limiter.unused]\nburst = 1", "limiter.unused: needs a value for 'rate'"),
         ("budget = { ratio = 1, max_tokens = 1 }", "policy.p.budget: the keys max_tokens, ratio belong to different"),
         ("extends = 'flyte-bakend'", "policy.p.extends: unknown policy 'flyte-bakend'; did you mean 'flyte-backend'?"),
         ("extends = ['grpc']", "policy.p.extends: expected the name of one policy"),
@@ -334,3 +334,9 @@ def test_files_that_cannot_be_read(tmp_path):
             holdoff.load(tmp_path / name)
     with pytest.raises(ConfigError, match="unknown policy 'htp'; did you mean 'http'"):
         holdoff.load().policy("htp")
+
+
+@pytest.mark.parametrize("key", ["retries", "max_retries", "max-attempts"])
+def test_a_limit_written_as_in_other_libraries_is_pointed_to_total(key):
+    with pytest.raises(ConfigError, match="write total = 3"):
+        holdoff.load({"policy": {"p": {"extends": "grpc", key: 3}}})

@@ -37,7 +37,7 @@ LOOP["policy"] = LOOP
         ({"policy": {"a": {"extends": "http", "total": None}}}, "the mapping: policy.a.total"),
         ({"policy": {"a": {"extends": "http", "classify": {"user": [callable]}}}}, "policy.a.classify.user"),
         ({"policy": {1: {}}}, "the key 1 is not text"),
-        (LOOP, "holds itself"),
+        (LOOP, "contains itself"),
     ],
 )
 def test_a_mistake_is_named(tables, problem):

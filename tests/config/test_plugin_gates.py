@@ -133,7 +133,7 @@ def test_aliases(gates):
         ('gates.paws = "unlimited"', "policy.p.gates.paws: unknown gate type 'paws'"),
         ('gates.a.type = "quot"', "policy.p.gates.a.type: unknown gate type 'quot'; did you mean 'quota'?"),
         ('gates."a b".type = "watcher"', "policy.p.gates.a b: 'a b' is not a name"),
-        ("gates.pause = {}", "policy.p.gates.pause: needs start"),
+        ("gates.pause = {}", "policy.p.gates.pause: needs a value for 'start'"),
         ("gates.pause.strat = 1", "policy.p.gates.pause.strat: unknown key 'strat'; did you mean 'start'?"),
         ('gates.pause = "25:00"', "policy.p.gates.pause: '25:00' is not a time such as 02:30"),
         ("gates.quota = 2.5", "policy.p.gates.quota: 2.5 is not a whole number"),
@@ -146,7 +146,7 @@ def test_aliases(gates):
         ("gates.watcher = false", 'policy.p.gates.watcher: this gate has no settings; write true, or "unlimited"'),
         ('gates.a = "nitely"' + NIGHTLY, "policy.p.gates.a: unknown gate 'nitely'; did you mean 'nightly'?"),
         ('gates.everything = "us"', "policy.p.gates.everything: unknown gate 'us'; there are none (a word here names"),
-        ('[gates.2am]\ntype = "watcher"', "gates.2am: a policy would take '2am' for a value"),
+        ('[gates.2am]\ntype = "watcher"', "gates.2am: a policy would read '2am' as a value"),
         ("[gates.unused]", "gates.unused: unknown gate type 'unused'"),
         (
             'breaker.type = "quota"',

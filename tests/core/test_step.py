@@ -191,7 +191,7 @@ def test_memory_follows_a_rules_name_and_type():
 
 
 def test_memory_of_the_wrong_shape_is_damage():
-    with pytest.raises(StateError, match=r"rule consecutive cannot use its memory \(1,\)"):
+    with pytest.raises(StateError, match=r"rule consecutive cannot use its stored state \(1,\)"):
         last(make(ConsecutiveLimit(3)), fail(), state=State(memory={"consecutive": (1,)}))
 
 
@@ -342,9 +342,9 @@ def test_no_policy_is_endless_by_accident():
         (lambda: Deadline("soon"), "after: 'soon' is not a duration"),
         (lambda: TotalLimit(1, name="a b"), "name: 'a b' is not a name"),
         (lambda: make(TotalLimit(1), TotalLimit(2)), "rules.total: two rules have this name"),
-        (lambda: make(TotalLimit(1, name="Fatal")), "rules.Fatal: give-ups already use that name"),
+        (lambda: make(TotalLimit(1, name="Fatal")), "rules.Fatal: that name is reserved"),
         (lambda: make(TotalLimit(1, only="sytem")), "rules.total.only: unknown kind 'sytem'; did you mean 'system'"),
-        (lambda: make(TotalLimit(1, exempt="fatal")), "rules.total.exempt: fatal ends the work"),
+        (lambda: make(TotalLimit(1, exempt="fatal")), "rules.total.exempt: fatal is never retried"),
         (lambda: make(endless="nope"), "endless: unknown kind 'nope'; choose from preempted, system"),
         (lambda: make(attempt_timeout=0), "attempt_timeout: must be longer than 0"),
         (lambda: make(long_hint="wait"), "long_hint: unknown value"),

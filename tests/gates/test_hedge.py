@@ -38,7 +38,7 @@ def test_from_a_file_and_variables(tmp_path, line, variables, settings):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ('hedge = "0"', "could be a switch or seconds"),
+        ('hedge = "0"', "could mean on, off or a number of seconds"),
         ('hedge = "50 parsecs"', "is not a duration"),
         ("hedge = { ratio = 5 }", "hedge.ratio: 5 is not a share"),
         ("hedge = { copies = 5 }", "hedge.copies: 5 is more than 4"),

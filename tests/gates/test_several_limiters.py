@@ -132,7 +132,7 @@ def test_several_go_by_their_labels_and_one_by_its_role():
     assert pickle.loads(pickle.dumps(policy_with(a, b))).gates["limiter.b"].rate == 2
     with pytest.raises(ValueError, match=r"one limiter\.a, not two; give one a name="):
         policy_with(a, b, TokenBucket(1, name="a"))
-    with pytest.raises(ValueError, match="aiolimiter takes no token back"):
+    with pytest.raises(ValueError, match="aiolimiter cannot give back an unused token"):
         policy_with(a, aiolimiter.AsyncLimiter(1))
 
 

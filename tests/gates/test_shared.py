@@ -78,13 +78,13 @@ def test_a_gate_made_in_python_needs_a_name(url):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ('limiter = { url = "URL" }', "limiter: needs rate"),
+        ('limiter = { url = "URL" }', "limiter: needs a value for 'rate'"),
         ('limiter = { rate = 1, url = "URL", fallback = 0 }', "fallback: must be more than 0"),
         ('limiter = { rate = 1, fallback = "fast" }', "fallback: 'fast' is not a number"),
         ('limiter = { rate = 1, url = "URL", timeout = 0 }', "timeout: must be longer than 0"),
         ('limiter = { rate = 1, url = "URL", key = "a b" }', "key: must be 1 to 200 letters"),
         ('limiter = { rate = 1, url = "URL", backend = "aiolimiter" }', "aiolimiter works within one process"),
-        ('budget = { url = "URL", max_tokens = 5, fallback = 1 }', "different sorts of budget"),
+        ('budget = { url = "URL", max_tokens = 5, fallback = 1 }', "different types of budget"),
         ('breaker = { url = "URL" }', "unknown key 'url'"),
         ('limiter = { rate = 1, url = ["URL"] }', "url: is not a URL"),
         ('limiter = { rate = 1, uri = "URL" }', "did you mean 'url'"),

@@ -17,17 +17,17 @@ from holdoff.core.masking import described, masked
 
 BAD_INPUT = 2
 _COMMANDS = {
-    "abort": "give up on keys of a store",
-    "check": "prove that policies end, or show the loop",
-    "explain": "say what a policy does, and where each setting came from",
-    "free-pods": "remove holdoff's finalizer from Kubernetes pods that no operator will free",
-    "history": "show the recent attempts of a key of a store",
-    "replay": "feed a history of events to a policy, and print its decisions",
-    "revive": "undo give-ups in a store",
-    "run": "supervise a command under a policy",
-    "schema": "print a JSON Schema of the policy file",
-    "simulate": "compare policies on thousands of clients, in virtual time",
-    "status": "say what is retrying in a store, for how long, and why",
+    "check": "prove that a policy stops retrying, or show how it can loop",
+    "explain": "describe a policy, and where each setting came from",
+    "schema": "print a JSON Schema of the policy file, for editors",
+    "simulate": "compare policies under a simulated outage or load",
+    "replay": "show what a policy decides for a recorded list of events",
+    "run": "run a command, and restart it under a policy when it fails",
+    "status": "list a reconciler's work: what is retrying, since when, and why",
+    "history": "show the recent attempts of one piece of a reconciler's work",
+    "revive": "restart work that a reconciler has given up on",
+    "abort": "make a reconciler give up on a piece of work",
+    "free-pods": "remove holdoff's finalizer from pods when no operator is left to do it",
 }
 
 
@@ -59,8 +59,9 @@ def _run(argv: list[str]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _Parser(
         prog="holdoff",
-        description="Retry and backoff policies for controllers.",
-        epilog="Exit status: 0 for success, 1 for a finding, 2 for bad input. `holdoff COMMAND --help` says more.",
+        description="Check, explain and simulate retry policies, and inspect the work that runs under them.",
+        epilog="The exit status is 0 for success, 1 if the command found a problem, and 2 for bad input."
+        " Run `holdoff COMMAND --help` for a command's options and examples.",
     )
     parser.add_argument("--version", action="version", version=f"holdoff {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

@@ -1,6 +1,6 @@
-"""Give up on keys. The controller stops their attempts, and `holdoff revive` undoes it.
+"""Make a reconciler give up on work. The controller stops any running attempt. `holdoff revive` undoes this.
 
-Exits 1 if a key does not exist, has already ended, or has a damaged record.
+The exit status is 1 if a key does not exist, has already ended, or has a damaged record.
 
 Example:
 
@@ -18,7 +18,7 @@ from holdoff.drivers.reconciler import records
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_arguments(parser)
-    parser.add_argument("keys", metavar="KEY", nargs="+")
+    parser.add_argument("keys", metavar="KEY", nargs="+", help="the keys of the work to give up on")
     add_change_arguments(parser)
 
 

@@ -68,5 +68,5 @@ class Changer:
 
 
 def add_change_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--reason", metavar="TEXT", default="", help="why, for the key's history")
-    parser.add_argument("--dry-run", action="store_true", help="say what would change, and change nothing")
+    parser.add_argument("--reason", metavar="TEXT", default="", help="a note to keep in the key's history")
+    parser.add_argument("--dry-run", action="store_true", help="show what would change, without changing it")

@@ -1,9 +1,11 @@
-"""Prove that policies end, or show the cycle that keeps one running.
+"""Prove that a policy stops retrying, or show how it can loop for ever.
 
-An adversary picks each failure's kind, progress and timing, and draws the lowest jitter.
-With no POLICY, every policy of the file is checked; with no file either, the shipped ones.
-The exit status is 1 if a policy can run for ever without saying `endless`, or can pass
---max-attempts. Warnings do not change it.
+The check assumes the worst case: any failure at any time, with or without progress, and the
+shortest waits that jitter allows. With no POLICY, it checks every policy in the file. With no
+file either, it checks the policies shipped with holdoff.
+
+The exit status is 1 if a policy can retry for ever and its `endless` setting does not allow
+that, or if it can exceed --max-attempts. Warnings do not change the status.
 
 Examples:
 
@@ -35,21 +37,24 @@ MAX_WITNESS = 5_000_000  # attempts; about a gigabyte
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "policies", metavar="POLICY", nargs="*", help="a policy's name, a .toml file or a .json service config"
+        "policies",
+        metavar="POLICY",
+        nargs="*",
+        help="a policy's name, a .toml policy file, or a .json gRPC service config",
     )
     add_config_option(parser)
-    parser.add_argument("--max-attempts", metavar="N", help="fail a policy whose bound is above N")
+    parser.add_argument("--max-attempts", metavar="N", help="fail if a policy can make more than N attempts")
     parser.add_argument(
         "--layers",
         metavar="OUTER,INNER",
         action="append",
         default=[],
-        help="count the calls to the bottom service when these policies wrap each other; may be repeated",
+        help="count the calls that reach the service when these policies are nested; may be repeated",
     )
     parser.add_argument(
         "--witness",
         metavar="FILE",
-        help="write one policy's worst run, for `replay --jitter min`; - is standard output",
+        help="write one policy's worst-case run, for `holdoff replay --jitter min`; - is standard output",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object, keyed by policy name")
 
@@ -111,7 +116,7 @@ def _check_policy(catalog: Catalog, name: str) -> Report:
 
 def _write_witness(target: str, reports: dict[str, Report], sources: list[str | None]) -> None:
     if len(reports) > 1:
-        raise ValueError(f"--witness holds the run of one policy; name one of {', '.join(reports)}")
+        raise ValueError(f"--witness writes the run of only one policy; name one of {', '.join(reports)}")
     (report,) = reports.values()
     events = report.witness()
     if (report.witness_attempts or 0) > MAX_WITNESS:
@@ -121,6 +126,6 @@ def _write_witness(target: str, reports: dict[str, Report], sources: list[str | 
         sys.stdout.writelines(lines)
         return
     if os.path.exists(target) and any(source and os.path.samefile(source, target) for source in sources):
-        raise ValueError(f"--witness: {target} is the policy file, which would be lost")
+        raise ValueError(f"--witness: {target} is the policy file, which would be overwritten")
     with open(target, "w", encoding="ascii") as file:
         file.writelines(lines)

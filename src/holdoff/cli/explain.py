@@ -1,4 +1,6 @@
-"""Say what a policy does: its kinds, rules, waits and gates, and where each setting came from.
+"""Describe a policy: which failures it retries, how often, how long it waits, and what limits its load.
+
+Each setting is shown with the file or environment variable that it came from.
 
 Examples:
 
@@ -11,18 +13,18 @@ import argparse
 import json
 
 from holdoff.analysis.explain.explain import explain
-from holdoff.cli.common import add_config_option
+from holdoff.cli.common import add_config_option, add_policy_argument
 from holdoff.cli.state_file import read_piped_state, read_state
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("policy", metavar="POLICY", help="a policy of the file, or a shipped one")
+    add_policy_argument(parser)
     add_config_option(parser)
-    error_help = "say which pattern matches a code such as http:503, and why; its causes may follow, after commas"
+    error_help = "show how an error code such as http:503 is classified; list its causes after it, with commas"
     parser.add_argument("--error", metavar="CODE", help=error_help)
-    parser.add_argument("--message", metavar="TEXT", default="", help="the message of that error")
+    parser.add_argument("--message", metavar="TEXT", default="", help="the message that goes with --error")
     parser.add_argument(
-        "--state", metavar="FILE", help="say how near this record is to each limit; - is standard input"
+        "--state", metavar="FILE", help="show how much of each limit this saved state has used; - is standard input"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

@@ -1,6 +1,7 @@
 """Remove the finalizer holdoff/count from stranded Kubernetes pods, when no operator is left to do it.
 
-A pod is stranded if its owner, its owner's definition or its namespace is deleted. No pod is deleted or stopped.
+A pod is stranded if the resource that owns it, that resource's CRD, or its namespace has been
+deleted. This command never deletes or stops a pod.
 
 Example:
 
@@ -11,17 +12,19 @@ import argparse
 import asyncio
 import json
 
+from holdoff.cli.common import add_cluster_options
 from holdoff.core.failure import FailureError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group(required=True)
-    where.add_argument("-n", "--namespace")
-    where.add_argument("-A", "--all-namespaces", action="store_true")
-    parser.add_argument("--all", action="store_true", help="also those whose owner lives; their ends may go uncounted")
-    parser.add_argument("--dry-run", action="store_true", help="list them, and change nothing")
-    parser.add_argument("--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, ~/.kube/config, or the pod's own")
-    parser.add_argument("--context", help="default: the current one")
+    where.add_argument("-n", "--namespace", help="look in this namespace")
+    where.add_argument("-A", "--all-namespaces", action="store_true", help="look in every namespace")
+    parser.add_argument(
+        "--all", action="store_true", help="also free pods whose owner still exists; their failures may go uncounted"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="list the pods, without changing them")
+    add_cluster_options(parser)
     parser.add_argument("--json", action="store_true", help="print a JSON object for each pod")
 
 

@@ -1,7 +1,7 @@
-"""Show a key's recent attempts: when, how long, what went wrong, and what was decided.
+"""Show the recent attempts of one piece of work: when each ran, how it ended, and what the policy decided.
 
-With --json it prints a trace, to ask what another policy would have done.
-Exits 1 if the key does not exist, or its record is damaged.
+With --json it prints a trace, which `holdoff replay` can run through another policy.
+The exit status is 1 if the key does not exist, or if its stored record is damaged.
 
 Examples:
 
@@ -27,7 +27,7 @@ from holdoff.core.values import shown, spell
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_arguments(parser)
-    parser.add_argument("key", metavar="KEY")
+    parser.add_argument("key", metavar="KEY", help="the key of the work, as `holdoff status` lists it")
 
 
 def run(args: argparse.Namespace) -> int:

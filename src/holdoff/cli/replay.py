@@ -1,7 +1,8 @@
-"""Feed a history of events to a policy, without its gates, and print each decision.
+"""Show what a policy decides for a recorded list of events, called a trace.
 
-A trace is JSON Lines. `at` is seconds or an RFC 3339 time, and the events are started,
-progress, failed, succeeded, aborted, revived and expired:
+Rate limiters, breakers and other gates are left out. A trace is JSON Lines, as `holdoff history
+--json` prints it. `at` is seconds or an RFC 3339 time. `event` is started, progress, failed,
+succeeded, aborted, revived or expired:
 
   {"at": 0, "event": "started", "attempt": 1}
   {"at": 60, "event": "failed", "attempt": 1, "code": "signal:KILL"}
@@ -18,7 +19,7 @@ import random
 from typing import Any
 
 from holdoff.analysis.trace import Expired, Revived, Traced, read_trace
-from holdoff.cli.common import add_config_option, standard_input
+from holdoff.cli.common import add_config_option, add_policy_argument, standard_input
 from holdoff.cli.state_file import read_state, refuse_dash, write_state
 from holdoff.config.load import open_catalog
 from holdoff.core import failure
@@ -31,12 +32,16 @@ _DRAWS = {"min": lambda: 0.0, "max": lambda: 1.0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("policy", metavar="POLICY", help="a policy of the file, or a shipped one")
+    add_policy_argument(parser)
     parser.add_argument("trace", metavar="TRACE", help="a file of events, or - for standard input")
     add_config_option(parser)
-    parser.add_argument("--state", metavar="FILE", help="start from this record if it exists, and save it afterwards")
+    parser.add_argument(
+        "--state", metavar="FILE", help="start from the state in this file if it exists, and save the new state there"
+    )
     parser.add_argument("--seed", metavar="N", type=int, help="make the jitter repeatable")
-    parser.add_argument("--jitter", choices=list(_DRAWS), help="always draw the shortest or the longest wait")
+    parser.add_argument(
+        "--jitter", choices=list(_DRAWS), help="always take the shortest or the longest wait that jitter allows"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object for each event")
 
 

@@ -1,6 +1,7 @@
-"""Undo give-ups: the counts are cleared, and the controller launches the next attempt.
+"""Restart work that was given up or aborted. Its counts are cleared, and the controller launches it again.
 
-Exits 1 if a key does not exist or has not given up, if a record is damaged, or if no key matches --code.
+The exit status is 1 if a key does not exist or has not given up, if a stored record is damaged,
+or if no key matches --code.
 
 Examples:
 
@@ -26,11 +27,11 @@ from holdoff.drivers.reconciler import claims, records
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_arguments(parser)
-    add_optional_keys(parser, "keys", metavar="KEY", nargs="+", default=[])
-    code_help = "in place of keys: all that gave up on such a failure or cause, as in a policy's classify; repeatable"
+    add_optional_keys(parser, "keys", metavar="KEY", nargs="+", default=[], help="the keys of the work to restart")
+    code_help = "instead of keys, revive all work whose failure matches a pattern such as http:5xx; may be repeated"
     parser.add_argument("--code", metavar="PATTERN", action="append", help=code_help)
     add_change_arguments(parser)
-    disown_help = "let any machine run it, because the one that has its last attempt is gone for good"
+    disown_help = "let any machine run the work; use it when the machine that last ran it is gone for good"
     parser.add_argument("--disown", action="store_true", help=disown_help)
 
 

@@ -1,12 +1,15 @@
-"""Run a command, with no shell in between, and run it again for as long as a policy says so.
+"""Run a command, and restart it under a policy when it fails. No shell is involved.
 
-Its failures are exit:N and signal:NAME. It makes progress by sending sd_notify's READY=1, or as
-the --progress options say. Output passes through, and a file on standard input is rewound for each
-retry. SIGINT, SIGTERM and SIGQUIT are forwarded and end the retrying; SIGHUP, SIGUSR1, SIGUSR2 and
-SIGWINCH are forwarded.
+The policy sees a failure as exit:N or signal:NAME. Progress resets the policy's count of
+consecutive failures: the command reports it with sd_notify's READY=1, or you define it with the
+--progress options. Output passes through, and a file on standard input is rewound for each retry.
 
-Exit status: the command's last (128 plus the signal for a kill), or 125 for holdoff's own errors.
-After a SIGINT it dies of that signal, unless the command answers with a status of its own.
+SIGINT, SIGTERM and SIGQUIT are forwarded to the command, and stop the retries. SIGHUP, SIGUSR1,
+SIGUSR2 and SIGWINCH are forwarded too.
+
+The exit status is that of the last attempt (128 plus the signal's number if it was killed), or
+125 for holdoff's own errors. After a SIGINT, holdoff dies of that signal too, unless the command
+catches it and exits with a status of its own.
 
 Example:
 
@@ -26,7 +29,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from holdoff import telemetry
-from holdoff.cli.common import add_config_option, print_error
+from holdoff.cli.common import add_config_option, add_policy_argument, print_error
 from holdoff.cli.state_file import read_state, refuse_dash
 from holdoff.config.load import load
 from holdoff.core import values
@@ -37,14 +40,23 @@ BAD_INPUT = 125
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "holdoff run POLICY [options] -- COMMAND [ARGUMENT ...]"
-    parser.add_argument("policy", metavar="POLICY", help="a policy of the file, or a shipped one")
+    add_policy_argument(parser)
     add_config_option(parser)
-    parser.add_argument("--state", metavar="FILE", help="keep the counts here, so that they outlive this process")
-    parser.add_argument("--revive", action="store_true", help="if the work in --state has ended, start it afresh")
-    parser.add_argument("--progress-text", metavar="TEXT", help="printing this is progress")
-    parser.add_argument("--progress-after", metavar="DURATION", help="staying up this long is progress")
     parser.add_argument(
-        "--grace", metavar="DURATION", default="10s", help="from SIGTERM to SIGKILL after a time-out (default: 10s)"
+        "--state", metavar="FILE", help="save the retry counts in this file, so that a later run continues from them"
+    )
+    parser.add_argument("--revive", action="store_true", help="start again if --state records a success or a give-up")
+    parser.add_argument(
+        "--progress-text", metavar="TEXT", help="count it as progress when the command prints this text"
+    )
+    parser.add_argument(
+        "--progress-after", metavar="DURATION", help="count it as progress when the command stays up this long"
+    )
+    parser.add_argument(
+        "--grace",
+        metavar="DURATION",
+        default="10s",
+        help="the wait between SIGTERM and SIGKILL after a time-out (default: 10s)",
     )
     _take_command_after_dashes(parser)
 

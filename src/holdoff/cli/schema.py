@@ -16,7 +16,7 @@ from holdoff.config.schema import schema
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="changes nothing: a schema is always JSON")
+    parser.add_argument("--json", action="store_true", help="has no effect, since a schema is always JSON")
 
 
 def run(args: argparse.Namespace) -> int:

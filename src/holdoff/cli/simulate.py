@@ -1,8 +1,10 @@
-"""Run policies and their gates in virtual time, and compare them side by side.
+"""Run policies against a simulated workload, and compare them side by side. Nothing really waits.
 
-The workload is clients against a service that has a capacity and an outage. With --fleet it is
-jobs that crash and are preempted, and with --traffic, endless calls to a server with a quota,
-a queue or a slow tail. Times are written like 250ms or 1m30s, and rates like 100/s or 2/d.
+By default, clients call a service that has a limited capacity and goes down for a while.
+With --fleet, long jobs crash and are preempted. With --traffic, workers call a server that has
+a quota, a queue or occasional slow answers.
+
+Write times like 250ms or 1m30s, rates like 100/s or 2/d, and shares like 0.01 or 1%.
 
 Examples:
 
@@ -40,17 +42,20 @@ _BAR_WIDTH = 30
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [POLICY ...] [options]"
     parser.add_argument(
-        "policies", metavar="POLICY", nargs="*", help="policies of the file, or shipped ones (default: all of the file)"
+        "policies",
+        metavar="POLICY",
+        nargs="*",
+        help="names of policies in the --config file, or shipped with holdoff (default: all in the file)",
     )
     add_config_option(parser)
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--fleet", action="store_true", help="simulate a fleet of jobs, not an outage")
     either.add_argument("--traffic", action="store_true", help="simulate steady traffic, not an outage")
-    parser.add_argument("--seed", metavar="N", default=0, help="another seed gives other arrivals and jitter")
-    parser.add_argument("--plot", metavar="FILE", help="draw the load to a .png or .svg file (needs the extra: plot)")
+    parser.add_argument("--seed", metavar="N", default=0, help="the random seed for arrivals and jitter (default: 0)")
+    parser.add_argument("--plot", metavar="FILE", help="draw the load to a .png or .svg file (needs holdoff[plot])")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     groups = {sort: parser.add_argument_group(title) for sort, title in _TITLES.items()}
-    shared = parser.add_argument_group("several workloads")
+    shared = parser.add_argument_group("options shared by workloads")
     for name, owners in _OWNERS.items():
         field = _FIELDS[owners[0]][name]
         text = (field.metadata["doc"] + _defaults(name)).replace("%", "%%")

@@ -1,6 +1,6 @@
-"""Say how each key of a store stands: what is retrying, for how long, why, and when it is next tried.
+"""List the work in a reconciler's store: what is retrying, since when, why, and when it is next tried.
 
-Exits 1 if the key does not exist, or a record is damaged.
+The exit status is 1 if the key does not exist, or if a stored record is damaged.
 
 Examples:
 
@@ -27,8 +27,10 @@ from holdoff.drivers.reconciler.records import failing_since
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_arguments(parser)
-    add_optional_keys(parser, "key", metavar="[KEY]", help="only this key")
-    parser.add_argument("--failing", action="store_true", help="only keys that are failing, stuck, given up or damaged")
+    add_optional_keys(parser, "key", metavar="[KEY]", help="show only the work with this key")
+    parser.add_argument(
+        "--failing", action="store_true", help="show only work that is failing, stuck, given up or damaged"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

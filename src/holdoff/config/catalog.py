@@ -68,7 +68,9 @@ class Catalog:
             elif definition.is_word(spelling):
                 part = parts.build_gate(name if name in parts.GATES else spelling, tables)
             else:
-                tables[0].refuse(f"a policy would take {spelling!r} for a value; give the gate a word for a name")
+                tables[0].refuse(
+                    f"a policy would read {spelling!r} as a value, not as this gate's name; use a word as the name"
+                )
             self._gates[section, name] = part
         return self._gates[section, name]
 

@@ -216,9 +216,7 @@ class Definition:
             if len(own) == len(written):
                 replaced[kind] = entry
             elif self.patterns is None:
-                entry.refuse(
-                    '"..." stands for inherited patterns, and this policy inherits none; does it lack extends?'
-                )
+                entry.refuse('"..." stands for inherited patterns, and this policy inherits none; is extends missing?')
             with entry.blamed():
                 parsed = list(map(pattern.parse, own))
             for found in parsed:

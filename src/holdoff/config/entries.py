@@ -64,8 +64,7 @@ class Entry:
     def known_key(self, valid: Iterable[str]) -> str:
         """`key` in its folded form, which must be one of `valid`."""
         if values.fold(self.key) not in (valid := list(valid)):
-            attempts = "attempt" in self.key.lower() and "retries" in valid
-            self.refuse(values.unknown("key", self.key, valid) + (" (3 retries make 4 attempts)" if attempts else ""))
+            self.refuse(values.unknown("key", self.key, valid) + _advice(values.fold(self.key), valid))
         return values.fold(self.key)
 
     def parse(self, parser: Callable[[Any], T]) -> T:
@@ -105,3 +104,12 @@ class Entry:
             raise
         except (ValueError, TypeError) as error:
             self.refuse(error.problem if isinstance(error, values.SettingError) else str(error))
+
+
+def _advice(key: str, valid: list[str]) -> str:
+    """For someone who limits retries as other libraries do."""
+    if "attempt" in key and "retries" in valid:
+        return " (limits count retries: 3 retries make 4 attempts)"
+    if key.endswith(("retries", "attempts")) and "total" in valid:
+        return " (to allow 3 retries, which make 4 attempts, write total = 3)"
+    return ""

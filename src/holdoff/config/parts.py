@@ -167,7 +167,9 @@ def _built_in_gate(role: str, name: str, given: list[tuple[str, Entry]], table: 
     used = {key for key, _ in given} - {"type", "backend"}
     cls = next((cls for cls in GATES[role] if used <= fields_of(cls).keys()), None)
     if cls is None:
-        table.refuse(f"the keys {', '.join(sorted(used))} belong to different sorts of {role}")
+        table.refuse(
+            f"the keys {', '.join(sorted(used))} belong to different types of {role}, so they cannot be combined"
+        )
     defaults = {}
     if issubclass(cls, SharedGate) and "url" not in used:
         cls = _in_process(role, cls, given)
@@ -220,7 +222,7 @@ def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Ent
     if first in entries and entries[first].is_unlimited:
         return Part(None, entries)
     if missing := [key for key, field in fields.items() if field.default is attrs.NOTHING and key not in arguments]:
-        table.refuse(f"needs {' and '.join(missing)}")
+        table.refuse(f"needs a value for {' and '.join(map(repr, missing))}")
     with _hiding_secrets(cls, entries), _calling(cls, table):
         try:
             return Part(cls(**arguments, name=name), entries)
@@ -263,7 +265,7 @@ def _hiding_secrets(cls: type[Any], entries: dict[str, Entry]) -> Iterator[None]
             for key, entry in entries.items():
                 quoted = str(entry.value), values.shown(entry.value)
                 if key in fields and not fields[key].repr and any(text and text in message for text in quoted):
-                    entry.refuse("not a valid value (the reason would show it, and it is hidden)")
+                    entry.refuse("not a valid value (the reason is left out, because it would show a secret)")
         raise
 
 

@@ -83,7 +83,7 @@ def read_mapping(tables: Mapping[str, object]) -> Entry:
     try:
         return Entry((), _plain(tables), "the mapping")
     except RecursionError:
-        raise ConfigError("the mapping: is nested too deeply, or holds itself") from None
+        raise ConfigError("the mapping: is nested too deeply, or contains itself") from None
 
 
 def _plain(value: object) -> object:

@@ -59,7 +59,9 @@ def by_place(gates: Iterable[GateBase | AsyncLimiter]) -> dict[str, Any]:
             cure = "" if key in ROLES and key != "limiter" else "; give one a name= of its own"
             raise ValueError(f"a policy takes one {key}, not two{cure}")
     if len(several := limiters(placed.values())) > 1 and not all(isinstance(gate, GateBase) for gate in several):
-        raise ValueError("aiolimiter takes no token back, so it must be a policy's only limiter; use a TokenBucket")
+        raise ValueError(
+            "aiolimiter cannot give back an unused token, so it must be a policy's only limiter; use a TokenBucket"
+        )
     return placed
 
 

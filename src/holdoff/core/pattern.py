@@ -147,7 +147,7 @@ def parse(given: PatternLike) -> Pattern | Predicate:
     if isinstance(given, str):
         return _parse_text(given)
     if inspect.iscoroutinefunction(given):
-        raise ValueError("a predicate cannot be async, since the step never waits")
+        raise ValueError("a predicate cannot be async; use a plain function")
     if callable(given):
         return given
     hint = f"; did you mean 'http:{given}'?" if given in range(100, 600) else ""

@@ -80,7 +80,9 @@ def check_rules(classify: Classify, rules: Sequence[Rule], endless: frozenset[st
     for rule in rules:
         name = values.fold(rule.name)
         if name in RESERVED_NAMES:
-            raise values.SettingError(f"rules.{rule.name}", "give-ups already use that name; choose another")
+            raise values.SettingError(
+                f"rules.{rule.name}", "that name is reserved for holdoff's own give-ups; choose another"
+            )
         if name in names:
             raise values.SettingError(f"rules.{rule.name}", "two rules have this name; give one a name= of its own")
         names.add(name)
@@ -91,7 +93,7 @@ def check_rules(classify: Classify, rules: Sequence[Rule], endless: frozenset[st
         listing = ", ".join(f'"{kind}"' for kind in sorted({*unbounded, *endless}))
         raise ValueError(
             f"failures of kind {', '.join(unbounded)} could be retried for ever. Either add a total or a deadline"
-            f' that sees them (total = 20, or deadline = "1h"), or say that you mean it (endless = [{listing}])'
+            f' that applies to them (total = 20, or deadline = "1h"), or say that you mean it (endless = [{listing}])'
         )
 
 
@@ -105,6 +107,6 @@ def unbounded_kinds(classify: Classify, rules: Sequence[Rule]) -> set[str]:
 def _check_kinds(setting: str, kinds: Collection[str], classify: Classify) -> None:
     for kind in sorted(kinds):
         if kind in ENDING:
-            raise values.SettingError(setting, f"{kind} ends the work, so no rule sees it")
+            raise values.SettingError(setting, f"{kind} is never retried, so no rule can apply to it")
         if kind not in (retried := matcher_of(classify).retried):
             raise values.SettingError(setting, values.unknown("kind", kind, retried))

@@ -207,7 +207,7 @@ def count_failure(
                 final = state.give_up(rule.name, vote.count, vote.limit)
     except Exception as error:
         if isinstance(error, TypeError) and memory.get(key) is not None:
-            raise StateError(f"rule {rule.name} cannot use its memory {memory[key]!r}: {error}") from error
+            raise StateError(f"rule {rule.name} cannot use its stored state {memory[key]!r}: {error}") from error
         error.add_note(f"holdoff: raised by rule {rule.name} of policy {policy.name}")
         raise
     if final is not None:

@@ -58,4 +58,4 @@ async def settle(result: object) -> None:
 def refuse_awaitable(result: Any) -> None:
     if result is not None and isinstance(result, Awaitable):
         getattr(result, "close", lambda: None)()
-        raise TypeError("an async hook needs async work: this work is sync, so nothing can await it")
+        raise TypeError("an async hook needs async work: this work is sync, so make the hook a plain function")

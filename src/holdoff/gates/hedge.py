@@ -26,7 +26,9 @@ def hedge_delay(value: values.Duration | None) -> float | None:
     if value is None or word in ("true", "yes", "on", "learned"):
         return None
     if isinstance(value, str) and word in ("0", "1"):
-        raise ValueError(f"{values.shown(value)} could be a switch or seconds; write true, false, or {word}s")
+        raise ValueError(
+            f"{values.shown(value)} could mean on, off or a number of seconds; write true, false, or {word}s"
+        )
     return values.duration(value)
 
 

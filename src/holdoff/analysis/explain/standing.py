@@ -83,7 +83,7 @@ def _usage(rule: Rule, state: State, now: float) -> Usage:
         used = retries_used(rule, state, now)
         spare = max(0, rule.retries - used)
     except TypeError:
-        raise StateError(f"rule {rule.name} cannot use its memory {values.shown(memory)}") from None
+        raise StateError(f"rule {rule.name} cannot use its stored state {values.shown(memory)}") from None
     summary = f"{min(used, rule.retries)} of {words.counted(rule.retries, 'retry', 'retries')} used, "
     if state.decision.rule == rule.name:
         summary += "and it gave up"

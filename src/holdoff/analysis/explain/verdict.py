@@ -56,7 +56,7 @@ def failure_of(error: str | Failure | BaseException, message: str) -> Failure:
     if not isinstance(error, str):
         raise TypeError(f"error: {values.shown(error)} is not a code, a Failure or an exception")
     if "~" in error:
-        raise ValueError(f"{values.shown(error)} is a pattern; give the code alone, and the message apart")
+        raise ValueError(f"{values.shown(error)} is a pattern; give only the code here, and the message separately")
     outermost, *causes = map(_one_code, error.split(","))
     cause = None
     for code in reversed(causes):

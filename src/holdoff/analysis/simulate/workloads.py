@@ -85,11 +85,11 @@ def _twice_the_traffic(outage: "Outage") -> float:
     return math.ceil(2 * outage.clients / max(outage.spread, 10))
 
 
-_SPREAD = _about("TIME", "They arrive at random over this long; 0 is all at once.")
-_PROCESSES = _about("N", "They are dealt among this many processes. Each has its own gates, but for those with a url.")
-_GROUPS = _about("N", "Groups in each process, for gates that are per_group.")
-_COST = _about("N", "What each attempt takes from a limiter that is weighted.")
-_UNTIL = _about("TIME", "Stop at this virtual time, whatever has not ended.")
+_SPREAD = _about("TIME", "Clients or jobs arrive at random over this period; 0 is all at once.")
+_PROCESSES = _about("N", "How many client processes. Each has its own copy of any gate that has no url.")
+_GROUPS = _about("N", "How many groups, such as tenants, each process has for per_group gates.")
+_COST = _about("N", "The tokens that each attempt takes from a weighted limiter.")
+_UNTIL = _about("TIME", "Stop at this simulated time, even if work is unfinished.")
 
 
 @attrs.frozen(kw_only=True, field_transformer=values.settings)
@@ -97,40 +97,43 @@ class Outage:
     """Clients with one request each, against a service that has a capacity and is down for a while."""
 
     clients: int = attrs.field(
-        default=3000, converter=population, metadata=_about("N", "Clients, each with one request to make.")
+        default=3000, converter=population, metadata=_about("N", "How many clients. Each makes one request.")
     )
     spread: float = attrs.field(default=60, converter=values.duration, metadata=_SPREAD)
     capacity: float = attrs.field(
         default=attrs.Factory(_twice_the_traffic, takes_self=True),
         converter=capacity_rate,
-        metadata=_about("RATE", "Attempts served in each second; the rest fail. By default, twice the traffic."),
+        metadata=_about("RATE", "The rate that the service can take; the rest fail. By default, twice the traffic."),
     )
     down_at: float = attrs.field(
         default=10, converter=values.duration, metadata=_about("TIME", "When the outage starts.")
     )
     down_for: float = attrs.field(
-        default=20, converter=values.duration, metadata=_about("TIME", "How long it lasts; 0 is no outage.")
+        default=20, converter=values.duration, metadata=_about("TIME", "How long the outage lasts; 0 is no outage.")
     )
     hang: float = attrs.field(
         default=0,
         converter=values.duration,
-        metadata=_about("TIME", "Attempts in the outage hang this long, and fail."),
+        metadata=_about("TIME", "Attempts in the outage hang this long before they fail."),
     )
     latency: float = attrs.field(
-        default=0.05, converter=attempt_length, metadata=_about("TIME", "How long an answer takes, good or bad.")
+        default=0.05, converter=attempt_length, metadata=_about("TIME", "How long the service takes to answer.")
     )
     error: Failure | None = attrs.field(
         default=None,
         converter=optional_failure,
-        metadata=_about("CODE", "The failure in the outage. By default, one that each policy retries."),
+        metadata=_about(
+            "CODE",
+            "The failure during the outage, or of a throttled attempt. By default, one that each policy retries.",
+        ),
     )
     overload_error: Failure | None = attrs.field(
         default=None,
         converter=optional_failure,
-        metadata=_about("CODE", "The failure above the capacity. By default, the same."),
+        metadata=_about("CODE", "The failure above the capacity. By default, the same as --error."),
     )
     retry_after: float | None = attrs.field(
-        default=None, converter=values.optional_duration, metadata=_about("TIME", "A hint sent with each failure.")
+        default=None, converter=values.optional_duration, metadata=_about("TIME", "The wait that the server asks for.")
     )
     driver: str = attrs.field(
         default="call",
@@ -138,7 +141,9 @@ class Outage:
         metadata=_about("call|queue", "When a budget or a breaker refuses, a call gives up and a queue waits."),
     )
     workers: int | None = attrs.field(
-        default=None, converter=optional_count, metadata=_about("N", "Workers of each queue. By default, no limit.")
+        default=None,
+        converter=optional_count,
+        metadata=_about("N", "Workers in each process. A queue has no limit unless you give one."),
     )
     processes: int = attrs.field(default=1, converter=values.positive_count, metadata=_PROCESSES)
     groups: int = attrs.field(default=1, converter=values.positive_count, metadata=_GROUPS)
@@ -162,7 +167,7 @@ class Outage:
 class Fleet:
     """Long jobs that crash and are preempted at random. When a gate refuses a launch, the job waits."""
 
-    jobs: int = attrs.field(default=1000, converter=population, metadata=_about("N", "Jobs to run."))
+    jobs: int = attrs.field(default=1000, converter=population, metadata=_about("N", "How many jobs."))
     spread: float = attrs.field(default=HOUR, converter=values.duration, metadata=_SPREAD)
     work: float = attrs.field(
         default=4 * HOUR, converter=values.positive_duration, metadata=_about("TIME", "How long a job must run.")
@@ -170,7 +175,7 @@ class Fleet:
     startup: float = attrs.field(
         default=30,
         converter=attempt_length,
-        metadata=_about("TIME", "From a launch until the job runs, which is progress."),
+        metadata=_about("TIME", "How long a launched job takes to start running, which is progress."),
     )
     checkpoint: float = attrs.field(
         default=HOUR / 2,
@@ -178,15 +183,17 @@ class Fleet:
         metadata=_about("TIME", "How often a job saves its work; 0 is never."),
     )
     crash_rate: float = attrs.field(
-        default=2 / DAY, converter=values.rate, metadata=_about("RATE", "Crashes of each running job.")
+        default=2 / DAY, converter=values.rate, metadata=_about("RATE", "How often each running job crashes.")
     )
     preemption_rate: float = attrs.field(
         default=12 / DAY,
         converter=values.rate,
-        metadata=_about("RATE", "Preemptions of each job, running or starting."),
+        metadata=_about("RATE", "How often each running or starting job is preempted."),
     )
     broken: float = attrs.field(
-        default=0, converter=fraction, metadata=_about("SHARE", "Jobs that always crash as soon as they run.")
+        default=0,
+        converter=fraction,
+        metadata=_about("SHARE", "The share of jobs that always crash as soon as they run."),
     )
     crash_error: Failure | None = attrs.field(
         default=None,
@@ -212,7 +219,7 @@ class Fleet:
         )
 
 
-_STAGES = "With several, each lasts an equal part of the run."
+_STAGES = "Several values split the run into equal stages."
 
 
 @attrs.frozen(kw_only=True, field_transformer=values.settings)
@@ -220,39 +227,49 @@ class Traffic:
     """Workers with endless calls to make, against a server that may have a quota, a queue and a slow tail."""
 
     quota: tuple[float, ...] = attrs.field(
-        default=(), converter=rates, metadata=_about("RATE,...", f"Attempts above it are throttled. {_STAGES}")
+        default=(), converter=rates, metadata=_about("RATE,...", f"Attempts above this rate are throttled. {_STAGES}")
     )
     window: float | None = attrs.field(
         default=None,
         converter=values.timeout,
-        metadata=_about("TIME", "Count the quota in fixed windows. By default it is a bucket of one second's worth."),
+        metadata=_about("TIME", "Count the quota in fixed windows of this length, not with a token bucket."),
     )
     stray: float = attrs.field(
-        default=0, converter=fraction, metadata=_about("SHARE", "Attempts that are throttled whatever the rate.")
+        default=0,
+        converter=fraction,
+        metadata=_about("SHARE", "The share of attempts that are throttled at random, whatever the rate."),
     )
     slots: tuple[float, ...] = attrs.field(
-        default=(), converter=counts, metadata=_about("N,...", f"Calls served at once; the rest queue. {_STAGES}")
+        default=(),
+        converter=counts,
+        metadata=_about("N,...", f"How many calls are served at once; the rest queue. {_STAGES}"),
     )
     latency: float = attrs.field(
         default=0.05, converter=attempt_length, metadata=_about("TIME", "The median length of a call, with no queue.")
     )
     variation: float = attrs.field(
-        default=0, converter=deviation, metadata=_about("SIGMA", "Lengths are lognormal, with this deviation.")
+        default=0,
+        converter=deviation,
+        metadata=_about("SIGMA", "How much latency varies: the sigma of a lognormal distribution."),
     )
-    slow: float = attrs.field(default=0, converter=fraction, metadata=_about("SHARE", "Attempts in the slow tail."))
+    slow: float = attrs.field(
+        default=0, converter=fraction, metadata=_about("SHARE", "The share of attempts that are unusually slow.")
+    )
     slow_by: tuple[float, ...] = attrs.field(
         default=(20, 100),
         converter=factors,
-        metadata=_about("LOW,HIGH", "How many times as long those take. By default, 20 to 100."),
+        metadata=_about("LOW,HIGH", "How many times as long the slow attempts take. By default, 20 to 100."),
     )
     others: float = attrs.field(
-        default=0, converter=values.rate, metadata=_about("RATE", "Calls from other clients, which never back off.")
+        default=0,
+        converter=values.rate,
+        metadata=_about("RATE", "The rate of calls from other clients, which never back off."),
     )
     error: Failure | None = attrs.field(
         default=None, converter=optional_failure, metadata=_about("CODE", "The failure of a throttled attempt.")
     )
     retry_after: float | None = attrs.field(
-        default=None, converter=values.optional_duration, metadata=_about("TIME", "A hint sent with each failure.")
+        default=None, converter=values.optional_duration, metadata=_about("TIME", "The wait that the server asks for.")
     )
     workers: int = attrs.field(default=64, converter=population, metadata=_about("N", "Workers of each process."))
     processes: int = attrs.field(default=1, converter=values.positive_count, metadata=_PROCESSES)

@@ -8,7 +8,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from holdoff.cli.common import print_error
+from holdoff.cli.common import add_cluster_options, print_error
 from holdoff.cli.stores.view import NoSuchKey, View
 from holdoff.core.masking import masked
 
@@ -22,15 +22,15 @@ _OPTIONS = {"PostgreSQL": ("table",), "Kubernetes": ("namespace", "all_namespace
 
 
 def add_store_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("store", metavar="STORE", help=_FORMS)
+    parser.add_argument("store", metavar="STORE", help=f"where the reconciler keeps its state: {_FORMS}")
     parser.add_argument("--json", action="store_true", help="print one JSON object on each line")
-    parser.add_argument_group("PostgreSQL").add_argument("--table", metavar="NAME", help="default: holdoff_records")
+    database = parser.add_argument_group("PostgreSQL")
+    database.add_argument("--table", metavar="NAME", help="the store's table (default: holdoff_records)")
     cluster = parser.add_argument_group("Kubernetes, where a KEY is NAME or NAMESPACE/NAME")
     where = cluster.add_mutually_exclusive_group()
-    where.add_argument("-n", "--namespace", help="default: the context's")
-    where.add_argument("-A", "--all-namespaces", action="store_true", default=None, help="list every namespace")
-    cluster.add_argument("--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, ~/.kube/config, or the pod's own")
-    cluster.add_argument("--context", metavar="NAME", help="default: the current one")
+    where.add_argument("-n", "--namespace", help="look in this namespace (default: the context's)")
+    where.add_argument("-A", "--all-namespaces", action="store_true", default=None, help="look in every namespace")
+    add_cluster_options(cluster)
 
 
 def add_optional_keys(parser: argparse.ArgumentParser, name: str, **options: Any) -> None:

@@ -141,7 +141,7 @@ class Reconciler:
             raise TypeError("keys must be a collection of keys, not one string")
         store: Any = self._store
         if (for_ever := keys is None) and not (hasattr(store, "keys") and changes_of(store)):
-            raise TypeError(f"run needs keys, since a {type(store).__name__} has no keys() and changes() to name them")
+            raise TypeError(f"give run the keys: a {type(store).__name__} has no keys() and changes() to list them")
         loop, listed = Loop(self._look, self._store, self._launcher, workers, on_end), list[str]()
         self._loops.append(loop)
         try:

@@ -27,7 +27,7 @@ class Address:
             raise ValueError(f"has a bad host or port; {_ESCAPE}")
         # A password with one of these in it would be read, and shown, as a host or a path.
         if "#" in url or "@" in parts.path + parts.query or not url.isprintable():
-            raise ValueError(f"has a character out of place; {_ESCAPE}")
+            raise ValueError(f"has a special character in the wrong place; {_ESCAPE}")
         host = parts.netloc.rpartition("@")[2]
         if parts.scheme == "unix" and (host or not parts.path):
             raise ValueError("needs the socket's whole path, as in unix:///run/valkey.sock")
