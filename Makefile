@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # Many tests start an interpreter, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-systems test-versions test-latest lint bench
+.PHONY: demo test test-systems test-versions test-latest lint docs bench
 
 demo: $(VENV)/demo.installed
 	@$(BIN)/python examples/demo.py
@@ -13,7 +13,7 @@ demo: $(VENV)/demo.installed
 test: $(VENV)/test.installed
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not slow"
 
-test-systems: $(VENV)/test.installed
+test-systems: $(VENV)/test.installed $(VENV)/docs.installed
 	PYTHON=$(PYTHON) VENV=$(VENV) tests/systems/run
 
 test-versions:
@@ -22,13 +22,16 @@ test-versions:
 # The newest release of every outside system and tool, in place of .ci/pins.txt.
 test-latest:
 	rm -rf .systems/venv-latest
-	$(MAKE) lint test test-systems LATEST=1 VENV=.systems/venv-latest
+	$(MAKE) lint docs test test-systems LATEST=1 VENV=.systems/venv-latest
 
 lint: $(VENV)/test.installed $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/docs.installed
+	$(BIN)/python -m docs.site
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(BENCH)

@@ -19,7 +19,7 @@ jobs:
         target: >-
           ${{ fromJSON(github.event_name == 'schedule'
           && '["test-latest"]'
-          || '["lint", "test", "bench", "test-systems", "test-versions"]') }}
+          || '["lint", "docs", "test", "bench", "test-systems", "test-versions"]') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:

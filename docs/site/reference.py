@@ -1,0 +1,195 @@
+"""Writes the reference from the docstrings. It finds the public names in each `__all__`, so no list is kept here.
+
+Docstrings are Markdown. An attribute is described by a comment that starts with `#:`, or by the `metadata["doc"]` that
+`holdoff schema` also shows.
+"""
+
+import importlib
+import inspect
+import pkgutil
+import re
+import typing
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import attrs
+from sphinx.ext.autodoc.mock import mock
+from sphinx.pycode import ModuleAnalyzer
+from sphinx.util.inspect import stringify_signature
+from sphinx.util.typing import stringify_annotation
+
+import holdoff
+import holdoff.adapters
+import holdoff.testing
+from holdoff.clock import Clock
+
+# The adapters are imported with stand-ins for these. Two take gigabytes to install, and psycopg needs libpq.
+EXTRAS = ["flyte", "monarch", "psycopg"]
+
+# `holdoff` has too many names for one page, so they go by the package that defines them.
+TITLES = {
+    "core": "Policies, failures and decisions",
+    "rules": "Limits and schedules",
+    "drivers": "Calls, queues and the reconciler",
+    "gates": "Gates",
+    "readers": "Readers",
+    "config": "Configuration",
+    "analysis": "Checking and simulating",
+}
+UNLISTED = "drivers"  # the page for a name from any other package
+
+# What drivers call on a clock. A test has no use for these.
+CLOCK_INTERNALS = set(dir(Clock)) - {"now", "utc"}
+
+
+@attrs.frozen
+class Entry:
+    """A class, function, method, property or attribute."""
+
+    sort: str
+    name: str
+    doc: str | None
+    signature: str = ""
+    options: list[str] = attrs.Factory(list)
+    members: "list[Entry]" = attrs.Factory(list)
+
+    def text(self, fence: str = "`" * 6) -> str:
+        head = f"{fence}{{py:{self.sort}}} {self.name}{self.signature}"
+        members = [member.text(fence[1:]) for member in self.members]
+        return "\n".join([head, *self.options, "", _linked(self.doc or ""), "", *members, fence, ""])
+
+
+@attrs.frozen
+class Chapter:
+    """One page of the reference."""
+
+    name: str
+    title: str
+    module: str
+    summary: str
+    entries: list[Entry]
+
+    def text(self) -> str:
+        head = f"# {self.title}\n\n{_linked(self.summary)}\n\n```{{py:currentmodule}} {self.module}\n```\n"
+        return "\n".join([head, *(entry.text() for entry in self.entries)])
+
+    def undocumented(self) -> Iterator[str]:
+        for entry in self.entries:
+            if not entry.doc:
+                yield f"{self.module}.{entry.name}"
+            for member in entry.members:
+                if not member.doc:
+                    yield f"{self.module}.{entry.name}.{member.name}"
+
+
+def chapters() -> list[Chapter]:
+    by_package: dict[str, list[Entry]] = {package: [] for package in TITLES}
+    for name in sorted(holdoff.__all__, key=str.lower):
+        package = getattr(holdoff, name).__module__.split(".")[1]
+        by_package.get(package, by_package[UNLISTED]).append(_entry(holdoff, name))
+    summary = "Import these names from `holdoff`."
+    found = [Chapter(package, TITLES[package], "holdoff", summary, entries) for package, entries in by_package.items()]
+
+    with mock(EXTRAS):
+        adapters = pkgutil.iter_modules(holdoff.adapters.__path__, "holdoff.adapters.")
+        for module in holdoff.testing, *(importlib.import_module(adapter.name) for adapter in adapters):
+            if entries := [_entry(module, name) for name in getattr(module, "__all__", ())]:
+                name, summary = module.__name__, (module.__doc__ or "").partition("\n\n")[0]
+                found.append(Chapter(name.rpartition(".")[2], name, name, summary, entries))
+    return found
+
+
+def _entry(module: ModuleType, name: str) -> Entry:
+    value = getattr(module, name)
+    if not inspect.isclass(value):
+        return _function("function", name, value, _own_doc(value))
+    doc = _own_doc(value)
+    bases = [base for base in value.__mro__[1:] if _is_public(base)]
+    if doc and bases:
+        doc += f"\n\nIt is a `{bases[0].__name__}`, and also has the members that are listed there."
+    members = [member for member in _members(value) if not any(hasattr(base, member.name) for base in bases)]
+    if value is holdoff.testing.VirtualClock:
+        members = [member for member in members if member.name not in CLOCK_INTERNALS]
+    return Entry("exception" if issubclass(value, BaseException) else "class", name, doc, _constructor(value), [], members)
+
+
+def _members(cls: type) -> list[Entry]:
+    """The attributes and then the methods that holdoff gives a class, in the order in which they are written."""
+    owners = [owner for owner in cls.__mro__ if owner.__module__.startswith("holdoff.")]
+    found = {}
+    for name, doc in _attribute_docs(cls, owners).items():
+        annotation = next((inspect.get_annotations(o)[name] for o in owners if name in inspect.get_annotations(o)), None)
+        options = [":no-contents-entry:"] + ([f":type: {stringify_annotation(annotation, 'smart')}"] if annotation else [])
+        found[name] = Entry("attribute", name, doc, options=options)
+    for name in dict.fromkeys(name for owner in owners for name in vars(owner)):
+        raw = inspect.getattr_static(cls, name)
+        if isinstance(raw, property):
+            found[name] = Entry("property", name, inspect.getdoc(raw), options=[":no-contents-entry:"])
+        elif inspect.isfunction(raw) or isinstance(raw, classmethod | staticmethod):
+            # A method that overrides another may keep its docstring.
+            found[name] = _function("method", name, getattr(raw, "__func__", raw), inspect.getdoc(getattr(cls, name)))
+            if not inspect.isfunction(raw):
+                found[name].options.append(f":{type(raw).__name__}:")
+    return [entry for name, entry in found.items() if not name.startswith("_")]
+
+
+def _attribute_docs(cls: type, owners: list[type]) -> dict[str, str | None]:
+    """Each field that the constructor takes, which must be described, and any other attribute that is."""
+    fields = [field for field in attrs.fields(cls) if field.init] if attrs.has(cls) else []
+    docs = {field.name: field.metadata.get("doc") for field in sorted(fields, key=lambda field: field.inherited)}
+    for owner in reversed(owners):
+        for (scope, name), lines in ModuleAnalyzer.for_module(owner.__module__).find_attr_docs().items():
+            if scope == owner.__qualname__:
+                docs[name] = "\n".join(lines)
+    return docs
+
+
+def _function(sort: str, name: str, function: Any, doc: str | None) -> Entry:
+    options = [":async:"] if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function) else []
+    return Entry(sort, name, doc, _signature(function), options)
+
+
+def _constructor(cls: Any) -> str:
+    if not inspect.isfunction(cls.__init__) or typing.Protocol in cls.__bases__:
+        return ""
+    # The annotations that attrs writes are those of the converters. The fields show the real ones.
+    return _signature(cls.__init__, typed="attrs generated" not in cls.__init__.__code__.co_filename).removesuffix(" -> None")
+
+
+def _signature(function: Any, *, typed: bool = True) -> str:
+    signature = inspect.signature(function)
+    parameters = [_shown(p) for p in signature.parameters.values() if p.name not in ("self", "cls")]
+    signature = signature.replace(parameters=parameters)
+    return stringify_signature(signature, typed, typed, unqualified_typehints=True)
+
+
+def _shown(parameter: inspect.Parameter) -> inspect.Parameter:
+    """A default that is computed, or that only marks an argument as not given, is shown as `...`."""
+    default = parameter.default
+    plain = default is parameter.empty or default is None or isinstance(default, str | int | float | tuple)
+    return parameter if plain else parameter.replace(default=_Ellipsis())
+
+
+class _Ellipsis:
+    def __repr__(self) -> str:
+        return "..."
+
+
+def _own_doc(value: Any) -> str | None:
+    """Not `inspect.getdoc`, which would give a class the docstring of its base."""
+    return inspect.cleandoc(value.__doc__ or "") or None
+
+
+def _is_public(cls: type) -> bool:
+    return cls.__name__ in holdoff.__all__ and getattr(holdoff, cls.__name__) is cls
+
+
+def _linked(doc: str) -> str:
+    """Make a link of each public class, such as `Policy`, and of each name that is written as `holdoff.retry`."""
+
+    def link(code: re.Match[str]) -> str:
+        is_link = code[2] in holdoff.__all__ and (code[1] or code[2][0].isupper())
+        return f"{{py:obj}}`{code[0].strip('`')} <holdoff.{code[2]}>`" if is_link else code[0]
+
+    return re.sub(r"`(holdoff\.)?(\w+)`", link, doc)
