@@ -13,7 +13,7 @@ demo: $(VENV)/demo.installed
 test: $(VENV)/test.installed
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not slow"
 
-test-systems: $(VENV)/test.installed $(VENV)/docs.installed
+test-systems: $(VENV)/test.installed
 	PYTHON=$(PYTHON) VENV=$(VENV) tests/systems/run
 
 test-versions:

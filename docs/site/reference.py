@@ -24,8 +24,8 @@ import holdoff.adapters
 import holdoff.testing
 from holdoff.clock import Clock
 
-# The adapters are imported with stand-ins for these. Two take gigabytes to install, and psycopg needs libpq.
-EXTRAS = ["flyte", "monarch", "psycopg"]
+# The adapters are imported with stand-ins for these, which take gigabytes to install.
+EXTRAS = ["flyte", "monarch"]
 
 # `holdoff` has too many names for one page, so they go by the package that defines them.
 TITLES = {
@@ -111,7 +111,9 @@ def _entry(module: ModuleType, name: str) -> Entry:
     members = [member for member in _members(value) if not any(hasattr(base, member.name) for base in bases)]
     if value is holdoff.testing.VirtualClock:
         members = [member for member in members if member.name not in CLOCK_INTERNALS]
-    return Entry("exception" if issubclass(value, BaseException) else "class", name, doc, _constructor(value), [], members)
+    return Entry(
+        "exception" if issubclass(value, BaseException) else "class", name, doc, _constructor(value), [], members
+    )
 
 
 def _members(cls: type) -> list[Entry]:
@@ -119,19 +121,32 @@ def _members(cls: type) -> list[Entry]:
     owners = [owner for owner in cls.__mro__ if owner.__module__.startswith("holdoff.")]
     found = {}
     for name, doc in _attribute_docs(cls, owners).items():
-        annotation = next((inspect.get_annotations(o)[name] for o in owners if name in inspect.get_annotations(o)), None)
-        options = [":no-contents-entry:"] + ([f":type: {stringify_annotation(annotation, 'smart')}"] if annotation else [])
+        annotation = next(
+            (inspect.get_annotations(o)[name] for o in owners if name in inspect.get_annotations(o)), None
+        )
+        options = [":no-contents-entry:"] + (
+            [f":type: {stringify_annotation(annotation, 'smart')}"] if annotation else []
+        )
         found[name] = Entry("attribute", name, doc, options=options)
     for name in dict.fromkeys(name for owner in owners for name in vars(owner)):
         raw = inspect.getattr_static(cls, name)
         if isinstance(raw, property):
             found[name] = Entry("property", name, inspect.getdoc(raw), options=[":no-contents-entry:"])
         elif inspect.isfunction(raw) or isinstance(raw, classmethod | staticmethod):
-            # A method that overrides another may keep its docstring.
-            found[name] = _function("method", name, getattr(raw, "__func__", raw), inspect.getdoc(getattr(cls, name)))
+            found[name] = _function("method", name, getattr(raw, "__func__", raw), _method_doc(cls, name))
             if not inspect.isfunction(raw):
                 found[name].options.append(f":{type(raw).__name__}:")
     return [entry for name, entry in found.items() if not name.startswith("_")]
+
+
+def _method_doc(cls: type, name: str) -> str | None:
+    """A method may keep the docstring of the one that it overrides, or of a protocol that its class follows."""
+    doc = inspect.getdoc(getattr(cls, name))
+    for protocol in holdoff.Store, holdoff.Launcher:
+        methods = [method for method in vars(protocol) if not method.startswith("_")]
+        if name in methods and all(hasattr(cls, method) for method in methods):
+            return doc or inspect.getdoc(getattr(protocol, name))
+    return doc
 
 
 def _attribute_docs(cls: type, owners: list[type]) -> dict[str, str | None]:
@@ -154,7 +169,9 @@ def _constructor(cls: Any) -> str:
     if not inspect.isfunction(cls.__init__) or typing.Protocol in cls.__bases__:
         return ""
     # The annotations that attrs writes are those of the converters. The fields show the real ones.
-    return _signature(cls.__init__, typed="attrs generated" not in cls.__init__.__code__.co_filename).removesuffix(" -> None")
+    return _signature(cls.__init__, typed="attrs generated" not in cls.__init__.__code__.co_filename).removesuffix(
+        " -> None"
+    )
 
 
 def _signature(function: Any, *, typed: bool = True) -> str:

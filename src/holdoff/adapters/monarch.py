@@ -15,7 +15,7 @@ with extras.required("monarch"):
 __all__ = ["MeshTracker", "read_failure"]
 
 
-def read_failure(failure: MeshFailure | SupervisionError) -> Failure | None:
+def read_failure(failure: "MeshFailure | SupervisionError") -> Failure | None:
     """Read a report as `actor:Failed` or `actor:Stopped`, caused by its process's `signal:` or `exit:`.
 
     None for Monarch's hidden `logger` and `setup` meshes, whose reports repeat those of the actors beside them.
@@ -51,7 +51,7 @@ class MeshTracker:
         """Note that this attempt has done real work."""
         self._tracker.progress(self._key, self.attempt)
 
-    def failed(self, failure: MeshFailure | SupervisionError) -> Decision | None:
+    def failed(self, failure: "MeshFailure | SupervisionError") -> Decision | None:
         """The decision on an attempt's first report, and `none` on the others. None for a mesh it did not name."""
         if (read := read_failure(failure)) is None:
             return NOTHING

@@ -20,17 +20,17 @@ RETRY, GIVE_UP, DONE = Action.RETRY, Action.GIVE_UP, Action.DONE
 
 @attrs.frozen(slots=False)  # frozen classes are built faster without slots
 class Decision:
-    """Retry at a time, give up, done, or nothing to do. `action` compares equal to its name."""
+    """What a policy says should happen next."""
 
-    action: Action = Action.NONE
-    failure: Failure | None = None  # the last one, with its causes
-    kind: str | None = None  # what the policy called that failure
-    attempts: int = 0  # how many have failed
-    delay: float | None = None  # on a retry
-    retry_at: float | None = None
-    rule: str | None = None  # on a give-up
-    count: float | None = None  # what the rule had counted: failures, or seconds
-    limit: float | None = None
+    action: Action = Action.NONE  #: `retry`, `give_up`, `done` or `none`. It compares equal to that text.
+    failure: Failure | None = None  #: The last failure, with its causes.
+    kind: str | None = None  #: The kind that the policy gave that failure.
+    attempts: int = 0  #: How many attempts have failed.
+    delay: float | None = None  #: On a retry, the seconds to wait.
+    retry_at: float | None = None  #: On a retry, the time at which it is due.
+    rule: str | None = None  #: On a give-up, the name of the rule that gave up.
+    count: float | None = None  #: What that rule had counted: failures, or seconds.
+    limit: float | None = None  #: The most that the rule allows.
 
     @property
     def final(self) -> bool:

@@ -12,6 +12,7 @@ def _attempt_number(value: int | None) -> int | None:
 
 @attrs.frozen
 class _Numbered:
+    #: The attempt's number, from 1, or None if attempts are not numbered.
     attempt: int | None = attrs.field(default=None, converter=_attempt_number)
 
 
@@ -31,7 +32,8 @@ class Progress(_Numbered):
 class Failed:
     """An attempt failed. Without a number it always counts."""
 
-    failure: Failure = attrs.field(validator=attrs.validators.instance_of(Failure))
+    failure: Failure = attrs.field(validator=attrs.validators.instance_of(Failure))  #: What went wrong.
+    #: The attempt's number, from 1. A number that has already been counted changes nothing.
     attempt: int | None = attrs.field(default=None, converter=_attempt_number)
 
 

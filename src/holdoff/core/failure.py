@@ -19,18 +19,15 @@ _SMALL_IF_ASCII = STORED_BYTES // 7  # and an ASCII one in up to 6
 
 @attrs.frozen(slots=False)  # frozen classes are built faster without slots
 class Failure:
-    """What went wrong, as a namespaced code such as `grpc:UNAVAILABLE`, with its chain of causes.
+    """What went wrong, as plain data that a policy can classify and a store can keep."""
 
-    `retry_after` (seconds) and `no_retry` are the server's hint. `ran_for` is how long the attempt ran after
-    it made progress, for a caller who knows that better than the clock does.
-    """
-
-    code: str
-    message: str = ""
-    cause: "Failure | None" = attrs.field(default=None, kw_only=True)
-    where: str = attrs.field(default="", kw_only=True)
-    retry_after: float | None = attrs.field(default=None, kw_only=True)
-    no_retry: bool = attrs.field(default=False, kw_only=True)
+    code: str  #: A code with a namespace, such as `grpc:UNAVAILABLE`.
+    message: str = ""  #: The error's text.
+    cause: "Failure | None" = attrs.field(default=None, kw_only=True)  #: The failure that led to this one.
+    where: str = attrs.field(default="", kw_only=True)  #: The host, pod or other place that failed.
+    retry_after: float | None = attrs.field(default=None, kw_only=True)  #: The seconds that the server asked for.
+    no_retry: bool = attrs.field(default=False, kw_only=True)  #: Whether the server said not to retry.
+    #: The seconds that the attempt ran after it made progress, for a caller who knows better than the clock.
     ran_for: float | None = attrs.field(default=None, kw_only=True)
     # What a reader adds for classification alone. It is not stored or compared.
     _origin: "Origin | None" = attrs.field(default=None, kw_only=True, eq=False, repr=False, alias="_origin")

@@ -33,16 +33,15 @@ class Entry:
 class History:
     """A key's recent attempts, oldest first, and how it stood against its policy when it was last saved."""
 
-    entries: tuple[Entry, ...] = ()
-    dropped: int = 0  # older entries, which are no longer kept
-    policy: str | None = None
-    failing_since: float | None = None  # the first of the failures that it has not yet recovered from
-    retries_left: int | None = None  # after the current attempt, if it goes on failing as it last did
-    nearest_rule: str | None = None  # which allows only those
-    deadline_at: float | None = None
-    # Where an attempt may be alive, and which, if its launcher can see only its own machine.
-    claimed_by: str | None = None
-    claimed_attempt: int = 0
+    entries: tuple[Entry, ...] = ()  #: The attempts, and any aborts and revivals.
+    dropped: int = 0  #: How many older entries are no longer kept.
+    policy: str | None = None  #: The policy's name.
+    failing_since: float | None = None  #: The time of the first failure that it has not yet recovered from.
+    retries_left: int | None = None  #: How many follow the current attempt, if it goes on failing as it last did.
+    nearest_rule: str | None = None  #: The rule that allows only `retries_left`.
+    deadline_at: float | None = None  #: When its nearest deadline passes.
+    claimed_by: str | None = None  #: Where an attempt may be alive, if its launcher sees only its own machine.
+    claimed_attempt: int = 0  #: The number of that attempt.
 
 
 def to_dict(history: History) -> dict[str, Any]:

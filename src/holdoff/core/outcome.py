@@ -11,12 +11,12 @@ ATTRIBUTE = "_holdoff_gave_up"
 class GiveUp:
     """Why a policy gave up on an error. It pickles."""
 
-    policy: str
-    rule: str
-    attempts: int
-    failure: Failure | None
-    count: float | None = None
-    limit: float | None = None
+    policy: str  #: The policy's name.
+    rule: str  #: The name of the rule that gave up.
+    attempts: int  #: How many attempts failed.
+    failure: Failure | None  #: The last failure, with its causes.
+    count: float | None = None  #: What the rule had counted: failures, or seconds.
+    limit: float | None = None  #: The most that the rule allows.
 
 
 def why(error: object) -> GiveUp | None:

@@ -47,10 +47,11 @@ _OPTIONS = tuple(Options.__annotations__)
 class Policy:
     """A `Classify`, any rules, and gates, in any order. Frozen, and safe to share."""
 
-    name: str
-    classify: Classify
-    rules: tuple[Rule, ...]  # by name
-    gates: Mapping[str, Any] = attrs.field(hash=False)  # by `gate.place`
+    name: str  #: What logs, metrics and give-ups call the policy.
+    classify: Classify  #: Sorts failures into kinds.
+    rules: tuple[Rule, ...]  #: The limits and delays, in order of name.
+    #: The gates, by role, such as `limiter`. Where a role can have several, a gate's name follows a dot.
+    gates: Mapping[str, Any] = attrs.field(hash=False)
     endless: frozenset[str] = attrs.field(metadata={"doc": "Kinds that may be retried for ever. true means all."})
     attempt_timeout: float | None = attrs.field(
         converter=values.timeout, metadata={"doc": "An attempt that runs this long fails as timeout:attempt."}

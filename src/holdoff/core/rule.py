@@ -16,13 +16,13 @@ from holdoff.core.state import Memory
 class Turn:
     """The failure that the rules are voting on. Rules only read it."""
 
-    failure: Failure
-    kind: str
-    now: float
-    tallies: dict[str, int]  # lifetime failures by kind, this one included
-    hint: float | None  # how long the server asked us to wait
-    last_delay: float  # the wait before this attempt, or 0
-    draw: float  # from 0 to 1, drawn once for this failure
+    failure: Failure  #: What went wrong.
+    kind: str  #: The kind that the policy gave it.
+    now: float  #: The time, in seconds.
+    tallies: dict[str, int]  #: All failures so far by kind, this one included.
+    hint: float | None  #: How long the server asked us to wait.
+    last_delay: float  #: The wait before this attempt, or 0.
+    draw: float  #: A random number from 0 to 1, drawn once for this failure.
 
 
 _ANY_FAILURE = Failure("other:error")
@@ -37,8 +37,8 @@ def trial_turn(*, now: float = 0.0, last_delay: float = 0.0, draw: float = 0.0) 
 class Exceeded:
     """A vote to give up. Whole numbers are shown as counts, and floats as seconds."""
 
-    count: float
-    limit: float
+    count: float  #: What the rule has counted.
+    limit: float  #: The most that it allows.
 
 
 Vote = Exceeded | float | timedelta | None
@@ -60,10 +60,11 @@ class Rule:
     A rule's memory is None at first, and afterwards a count or a flat tuple of numbers and strings.
     """
 
-    type_name: ClassVar[str] = ""  # as TOML spells it
-    bounds: ClassVar[bool] = False  # it ends every run of the kinds that it sees, whatever progress is made
-    paces: ClassVar[bool] = False  # it votes delays, so the kinds that it sees need no default backoff
+    type_name: ClassVar[str] = ""  #: The rule's `type` in TOML.
+    bounds: ClassVar[bool] = False  #: Set it if the rule always ends the kinds that it sees, whatever their progress.
+    paces: ClassVar[bool] = False  #: Set it if the rule votes delays, so that its kinds need no default backoff.
 
+    #: What a give-up reports, and what the rule's memory is kept under. By default it is the rule's type.
     name: str = attrs.field(default=attrs.Factory(_default_name, takes_self=True), converter=values.name)
     only: frozenset[str] | None = attrs.field(
         default=None, converter=optional_kinds, metadata={"doc": "The only kinds that the rule sees."}

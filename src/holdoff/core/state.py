@@ -27,15 +27,16 @@ class StateError(ValueError):
 class State:
     """All that is remembered of one key. `State()` is a key to which nothing has happened."""
 
-    counted: int = 0  # the last attempt whose end was counted
-    started: int = 0  # the last attempt that was launched; once final, the last that may have been
-    started_at: float | None = None  # when that was
-    since: float | None = None  # the first event, from which deadlines run
-    progress: tuple[int | None, float] | None = None  # an attempt and its first stamp, until a failure uses it up
-    tallies: Mapping[str, int] = attrs.field(factory=dict, hash=False)  # lifetime failures by kind
-    memory: Mapping[str, Memory] = attrs.field(factory=dict, hash=False)  # by rule
-    decision: Decision = NOTHING  # the standing one
-    history: "History | None" = attrs.field(default=None, eq=False, repr=False)  # only a reconciler keeps one
+    counted: int = 0  #: The last attempt whose end was counted.
+    started: int = 0  #: The last attempt that was launched. Once the work has ended, the last that may have been.
+    started_at: float | None = None  #: When that attempt was launched.
+    since: float | None = None  #: The time of the first event, from which deadlines run.
+    #: An attempt and the time of its first progress, until a failure uses it up.
+    progress: tuple[int | None, float] | None = None
+    tallies: Mapping[str, int] = attrs.field(factory=dict, hash=False)  #: All failures so far, by kind.
+    memory: Mapping[str, Memory] = attrs.field(factory=dict, hash=False)  #: What each rule remembers.
+    decision: Decision = NOTHING  #: The decision that is in force.
+    history: "History | None" = attrs.field(default=None, eq=False, repr=False)  #: Only a reconciler keeps one.
 
     @property
     def attempt(self) -> int:
@@ -43,6 +44,7 @@ class State:
         return max(self.counted, self.started) if self.decision.final else self.counted + 1
 
     def to_json(self) -> str:
+        """The state as a versioned JSON record, with secrets masked. `from_json` reads it back."""
         import json  # slow to import, and in-process drivers never need it
 
         decision = {name: value for name, value in vars(self.decision).items() if value is not None}

@@ -40,19 +40,24 @@ class Tracker:
         self._touched: OrderedDict[Hashable, float] = OrderedDict()  # oldest first; only with `forget_idle`
 
     def started(self, key: Hashable, attempt: int | None = None) -> Decision:
+        """Record that an attempt was launched. That is never progress."""
         return self._apply(key, Started(attempt))
 
     def progress(self, key: Hashable, attempt: int | None = None) -> Decision:
+        """Record that an attempt did real work."""
         return self._apply(key, Progress(attempt))
 
     def failed(self, key: Hashable, error_or_failure: BaseException | Failure, attempt: int | None = None) -> Decision:
+        """Count a failure, and decide whether and when to retry. An `attempt` that is reported again counts once."""
         failure = read_for(error_or_failure, self._source.current)
         return self._apply(key, Failed(failure, attempt))
 
     def succeeded(self, key: Hashable, attempt: int | None = None) -> Decision:
+        """Record that the work is done, which drops the key."""
         return self._apply(key, Succeeded(attempt))
 
     def forget(self, key: Hashable) -> None:
+        """Drop all that is remembered of a key, including a give-up."""
         self._lock.run_soon(self._drop, key)
 
     def state(self, key: Hashable) -> State:

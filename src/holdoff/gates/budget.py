@@ -171,6 +171,7 @@ class GrpcBudget(Gate):
 
     @property
     def tokens(self) -> float:
+        """How many tokens are left."""
         return max(0, self._count.ceiling - self._count.missing) / 1000
 
     def admit(self, request: Request, now: float) -> Answer:

@@ -82,10 +82,10 @@ class Request:
 class Outcome:
     """How an attempt ended."""
 
-    healthy: bool | None  # what it showed about the service. None if it was cancelled, or failed by its own fault.
-    kind: str | None = None  # `success`, or what the policy called the failure. None if it was cancelled.
-    failure: Failure | None = None
-    hint: float | None = None  # how long the server asked us to wait, cut to the policy's `max_hint`
+    healthy: bool | None  #: What it showed about the service. None if it was cancelled, or failed by its own fault.
+    kind: str | None = None  #: `success`, or what the policy called the failure. None if it was cancelled.
+    failure: Failure | None = None  #: What went wrong, if it failed.
+    hint: float | None = None  #: How long the server asked us to wait, cut to the policy's `max_hint`.
 
 
 class Permit:
@@ -190,7 +190,7 @@ class Gate(GateBase):
     """
 
     role: ClassVar[str] = _NameOfClass()  # type: ignore[assignment]
-    # It may answer with a `Refusal`. A call then asks it before a backoff too, and does not wait only to be refused.
+    #: It may answer with a `Refusal`. A call then asks it before a backoff too, and does not wait only to be refused.
     refuses: ClassVar[bool] = False
 
     if TYPE_CHECKING:
@@ -200,7 +200,7 @@ class Gate(GateBase):
         _groups: ClassVar[Any]  # its `Groups`, once it has been asked while `per_group`
         _group: ClassVar[Hashable]  # that it counts, if it is a copy for one
 
-    name: str = attrs.field(default="", kw_only=True)
+    name: str = attrs.field(default="", kw_only=True)  #: Tells it apart from other gates of its role.
     per_group: bool = attrs.field(
         default=False,
         kw_only=True,

@@ -17,13 +17,16 @@ class MemoryStore:
         self._versions = map(str, itertools.count())
 
     async def add(self, *keys: str) -> None:
+        """Add these keys. One that is already there keeps its record."""
         for key in keys:
             self._records.setdefault(key, Stored(None, next(self._versions)))
 
     async def delete(self, key: str) -> None:
+        """Remove a key and its record."""
         self._records.pop(key, None)
 
     async def keys(self) -> list[str]:
+        """Every key, in order."""
         return sorted(self._records)
 
     async def load(self, key: str) -> Stored | None:

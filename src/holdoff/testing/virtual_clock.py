@@ -43,6 +43,7 @@ class VirtualClock(clock.Clock):
         clock.current = self._replaced.pop()
 
     def utc(self) -> float:
+        """The wall time, in seconds since 1970."""
         return self._now + self._utc_offset
 
     def advance(self, seconds: values.Duration) -> None:

@@ -109,6 +109,7 @@ class RetryTransport(_Retrying, _Sync):
     _BASE, _DEFAULT, _CLIENT, _SORT = "BaseTransport", "HTTPTransport", "Client", "a sync"
 
     def handle_request(self, request: Any) -> Any:
+        """Send a request, and retry it under the policy. The client calls this."""
         sender = self._senders.get(type(request)) or self._sender_for(request)
         sent: list[Sent] = []
         if (policy := self._source.current) is self._bare or self._may_start_bare(policy):
@@ -148,6 +149,7 @@ class RetryTransport(_Retrying, _Sync):
             return response
 
     def close(self) -> None:
+        """Close the transport that sends. Closing the client calls this."""
         for sender in self._open():
             sender.close()
 
@@ -167,6 +169,7 @@ class AsyncRetryTransport(_Retrying, _Async):
     _BASE, _DEFAULT, _CLIENT, _SORT = "AsyncBaseTransport", "AsyncHTTPTransport", "AsyncClient", "an async"
 
     async def handle_async_request(self, request: Any) -> Any:
+        """Send a request, and retry it under the policy. The client calls this."""
         sender = self._senders.get(type(request)) or self._sender_for(request)
         sent: list[Sent] = []
         if (policy := self._source.current) is self._bare or self._may_start_bare(policy):
@@ -197,6 +200,7 @@ class AsyncRetryTransport(_Retrying, _Async):
             return response
 
     async def aclose(self) -> None:
+        """Close the transport that sends. Closing the client calls this."""
         for sender in self._open():
             await sender.aclose()
 

@@ -27,10 +27,10 @@ _ENDED = Failure("stream:ended", "the server closed the stream")
 class Resume:
     """Where a stream had got to. The first three are None for the first connection."""
 
-    item: Any = None  # the last one delivered
-    position: Any = None  # the last one that was not empty
-    failure: Failure | None = None  # what ended the last connection; its `ran_for` is how long that lasted
-    timeout: float | None = None  # as `Attempt.timeout`
+    item: Any = None  #: The last item that was delivered.
+    position: Any = None  #: The last position that was not empty.
+    failure: Failure | None = None  #: What ended the last connection. Its `ran_for` is how long that lasted.
+    timeout: float | None = None  #: As `Attempt.timeout`.
 
 
 class _Reading:

@@ -43,10 +43,10 @@ def only_our_own_cancels() -> Iterator[None]:
 
 @attrs.frozen
 class Stored:
-    """A key's record as one opaque string, or None for a new key, and the version that `save` must match."""
+    """A key's record, as a store holds it."""
 
-    data: str | None
-    version: str
+    data: str | None  #: One opaque string, or None for a new key.
+    version: str  #: The version that `save` must match.
 
     @property
     def state(self) -> State:
@@ -73,16 +73,14 @@ def _seconds(value: float | datetime | None) -> float | None:
 
 @attrs.frozen(field_transformer=values.settings)
 class Observation:
-    """How an attempt stands: `pending`, `running` (which is progress), `succeeded` or `failed`.
+    """How an attempt stands, as a launcher sees it."""
 
-    `started_at` is when it began to make progress, so leave it out for one that never did. `obstacle` is what keeps
-    a live attempt from going on. It is only shown, and never counted.
-    """
-
-    phase: str = attrs.field(converter=_phase)
-    failure: Failure | None = None
+    phase: str = attrs.field(converter=_phase)  #: `pending`, `running` (which is progress), `succeeded` or `failed`.
+    failure: Failure | None = None  #: What went wrong, if it has failed.
+    #: When it began to make progress, in UTC seconds. Leave it out for one that never did.
     started_at: float | None = attrs.field(default=None, converter=_seconds)
-    finished_at: float | None = attrs.field(default=None, converter=_seconds)
+    finished_at: float | None = attrs.field(default=None, converter=_seconds)  #: When it ended, in UTC seconds.
+    #: What keeps a live attempt from going on. It is only shown, and never counted.
     obstacle: Failure | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
@@ -92,25 +90,23 @@ class Observation:
 
 @attrs.frozen
 class Reconciled:
-    """The standing decision, and the seconds until the next look: None once final and cleaned up.
+    """How a key stands after a reconcile."""
 
-    `phase` is `waiting` for a retry, `held` by the gate `held_by`, `pending` until its attempt makes progress,
-    `running`, `stopping` an attempt, or `ended`. `obstacle` is what the launcher or `wanted` says is in the way.
-    """
-
-    decision: Decision
-    requeue_after: float | None
+    decision: Decision  #: The decision that is in force.
+    requeue_after: float | None  #: The seconds until the next reconcile, or None once it has ended and is cleaned up.
+    #: `waiting` for a retry, `held` by a gate, `pending` until its attempt makes progress, `running`, `stopping` an
+    #: attempt, or `ended`.
     phase: str = attrs.field(default="ended", eq=False)
-    held_by: str | None = attrs.field(default=None, eq=False)
-    obstacle: Failure | None = attrs.field(default=None, eq=False)
+    held_by: str | None = attrs.field(default=None, eq=False)  #: The gate that holds it back.
+    obstacle: Failure | None = attrs.field(default=None, eq=False)  #: What the launcher or `wanted` says is in the way.
 
 
 @attrs.frozen
 class Unwanted:
-    """A false answer from `wanted` that says why. `for_now` holds the next launch back, and aborts nothing."""
+    """A false answer from a reconciler's `wanted` that says why."""
 
-    reason: str = attrs.field(validator=attrs.validators.instance_of(str))
-    for_now: bool = attrs.field(default=False, kw_only=True)
+    reason: str = attrs.field(validator=attrs.validators.instance_of(str))  #: Why the work is not wanted.
+    for_now: bool = attrs.field(default=False, kw_only=True)  #: Hold the next launch back, and abort nothing.
 
     def __bool__(self) -> bool:
         return False
@@ -126,10 +122,10 @@ class Store(Protocol):
     """
 
     async def load(self, key: str) -> Stored | None:
-        """None if the key is deleted."""
+        """Read a key's record. None if the key is deleted."""
 
     async def save(self, key: str, data: str, *, version: str) -> bool:
-        """Compare and swap: False if the version has moved on. Never creates a key."""
+        """Write the record if it still has this version, and say whether it did. Never creates a key."""
 
 
 class Launcher(Protocol):
@@ -143,7 +139,7 @@ class Launcher(Protocol):
         """Start the attempt at most once. Finish a launch that was left half made."""
 
     async def observe(self, key: str, attempt: int) -> Observation | None:
-        """None only if the attempt is confirmed absent: a cache miss is not enough."""
+        """Say how the attempt stands. None only if it is confirmed absent: a cache miss is not enough."""
 
     async def discard(self, key: str, *, through: int | None) -> bool:
         """Remove the attempts up to `through`, or all for None. True once they are gone, not just terminating."""
