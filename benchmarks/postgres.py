@@ -1,6 +1,7 @@
 """A controller and `holdoff status` on PostgreSQL, with 100,000 live keys. Exits 1 if a figure is clearly off target.
 
-Run it with `tests/systems/run postgres`. Times are the processor's, except for noticing an end.
+Run it with `tests/systems/run postgres`. Times are the processor's, except for noticing an end. A busy machine can
+treble the seconds that `status` takes, so it is judged against a bare listing in the same run.
 """
 
 import argparse
@@ -33,6 +34,14 @@ status = main(sys.argv[1:])
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=sys.stderr)
 sys.exit(status)
 """
+# The least that any listing does.
+BARE_LISTING = """
+import json, sys, psycopg
+with psycopg.connect(sys.argv[1]) as db:
+    rows = db.execute("SELECT key, data FROM holdoff_records ORDER BY key")
+    print("\\n".join(f"{key} {json.loads(data)['counted']}" for key, data in rows))
+"""
+ROUNDS = 3
 
 
 class Backend:
@@ -120,23 +129,43 @@ def peak_megabytes():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
 
 
-def status(url, table, lines, *options):
-    """Its seconds and its megabytes."""
+def listing(program, *arguments, lines):
+    """Its seconds and its standard error."""
     before = sum(os.times()[2:4])
-    command = [sys.executable, "-c", STATUS, "status", url, "--table", table, *options]
-    done = subprocess.run(command, capture_output=True, check=True)
+    done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, check=True)
     assert done.stdout.count(b"\n") == lines
-    return sum(os.times()[2:4]) - before, int(done.stderr) / 1000
+    return sum(os.times()[2:4]) - before, done.stderr
+
+
+def status(url, *options, lines):
+    """Its seconds and its megabytes."""
+    seconds, kilobytes = listing(STATUS, "status", url, *options, lines=lines)
+    return seconds, int(kilobytes) / 1000
+
+
+def status_figures(url, count):
+    rounds = [
+        (
+            listing(BARE_LISTING, url, lines=count)[0],
+            *status(url, lines=count + 2),
+            status(url, "--json", lines=count)[0],
+        )
+        for _ in range(ROUNDS)
+    ]
+    bare, as_table, megabytes, as_json = map(min, zip(*rounds, strict=True))
+    for name, seconds in ("status", as_table), ("status --json", as_json):
+        yield f"{name}, s", seconds, None
+        yield f"{name}, against a bare listing", seconds / bare, 4
+    yield "status, MB", megabytes, None
+    for_a_tenth = status(url, "--table", "few", lines=count // 10 + 2)[1]
+    yield "status, memory against a tenth of the keys", megabytes / for_a_tenth, 1.1
 
 
 async def figures(url, count):
     await fill(url, "holdoff_records", count)
     await fill(url, "few", count // 10)
-    seconds, megabytes = status(url, "holdoff_records", count + 2)
-    yield "status, s", seconds, 5
-    yield "status --json, s", status(url, "holdoff_records", count, "--json")[0], 5
-    yield "status, MB", megabytes, None
-    yield "status, memory against a tenth of the keys", megabytes / status(url, "few", count // 10 + 2)[1], 1.1
+    for figure in status_figures(url, count):
+        yield figure
     async for figure in control(url, count):
         yield figure
 
