@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 import sys
 from pathlib import Path
@@ -17,6 +18,17 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 if FREE_THREADED:
     collect_ignore = ["adapters/grpc", "config/test_service_config.py", "readers/test_connect.py", "test_demo.py"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is collected lives to the end. Left to the garbage collector, it would be searched again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -125,6 +125,7 @@ NEEDED = {"retries": 1, "per": 1, "after": 1, "delays": 1, "rate": 1, "limit": 1
 VALUES = [-1, 0, 0.5, 1, 2.5, 2000, True, "3", "1.5s", "5/min", "20%", "unlimited", "a b", [], [1], ["1s", 2], {"a": 1}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [*PARTS, Policy], ids=lambda cls: cls.__name__)
 def test_every_setting_takes_the_same_values_in_both(cls):
     fields = {name: attrs.fields_dict(Policy)[name] for name in OPTIONS} if cls is Policy else parts.fields_of(cls)

@@ -383,6 +383,7 @@ def mutate(node, rng):
         node.append(copy.deepcopy(node[key]))
 
 
+@pytest.mark.slow
 def test_fuzzing_gives_policies_or_a_clear_error(path):
     rng, rounds, loaded = random.Random(6), 1500, 0
     whole = {"methodConfig": [method(retryPolicy=RETRY, timeout="60s"), method({"service": "a", "method": "B"})]}

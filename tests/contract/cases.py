@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 from dataclasses import dataclass
 
 import pytest
@@ -83,6 +84,9 @@ class Case:
             return False
         return situation.when(self)
 
+    def pairs(self):
+        return set(itertools.combinations((id(self.situation), self.driver, (self.gates, self.gate), self.hooks), 2))
+
     def play(self):
         if not self.situation.sweeps:
             self._play_in_time(turns=0)
@@ -126,3 +130,15 @@ def cases(drivers, gates=GATES):
                 where = f"{label}.{gate.role}" if gate and not case.alone else label
                 found.append(pytest.param(case, id=f"{name}-{driver.name}-{where}-{'hooks' if hooks else 'bare'}"))
     return found
+
+
+def sampled(found):
+    """The same cases. Those in a sample that has every pair of situation, driver, gates and hooks stay quick."""
+    order = random.Random(0).sample(found, len(found))
+    left, seen = {param.id: param.values[0].pairs() for param in order}, set()
+    for fewest in range(6, 0, -1):  # the cases that add the most come first, which keeps the sample small
+        for name, pairs in list(left.items()):
+            if len(pairs - seen) >= fewest:
+                seen |= left.pop(name)
+    marks = pytest.mark.slow, pytest.mark.exhaustive
+    return [pytest.param(*param.values, id=param.id, marks=marks) if param.id in left else param for param in found]

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from tests.contract.cases import cases
+from tests.contract.cases import cases, sampled
 from tests.contract.drivers import IN_PROCESS
 from tests.contract.httpx_transports import HTTPX
 
@@ -22,6 +22,6 @@ def quiet():
     logging.disable(logging.NOTSET)
 
 
-@pytest.mark.parametrize("case", cases(IN_PROCESS + HTTPX))
+@pytest.mark.parametrize("case", sampled(cases(IN_PROCESS + HTTPX)))
 def test_contract(case):
     case.play()

@@ -121,7 +121,7 @@ def huge(code, text):
 
 
 @pytest.mark.parametrize("name", shipped_names())
-@pytest.mark.parametrize("text", ["a", '"', "\U0001f4a5" * 20])
+@pytest.mark.parametrize("text", ["a", '"', pytest.param("\U0001f4a5" * 20, marks=pytest.mark.slow)])
 def test_a_record_stays_under_2_kb(name, text):
     shipped, state, now = holdoff.load().policy(name), State(), 1_800_000_000.123456
     for attempt, code in enumerate(["timeout:attempt", "pod:PreemptionByScheduler", "signal:KILL", "exit:1"], 1):

@@ -132,6 +132,7 @@ def test_a_queue_serves_other_groups_past_one_that_is_shut():
     assert sorted(at for (group, _), at in started.items() if group == "busy") == pytest.approx(range(50))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GATES)
 def test_groups_that_come_and_go_leave_memory_where_it_began(name, caplog):
     caplog.set_level(logging.CRITICAL, "holdoff")

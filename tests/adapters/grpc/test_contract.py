@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.contract.cases import cases
+from tests.contract.cases import cases, sampled
 from tests.contract.grpc_channels import GRPC, Grpc
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(20)]
@@ -14,6 +14,6 @@ def grpc_server():
         yield
 
 
-@pytest.mark.parametrize("case", cases(GRPC))
+@pytest.mark.parametrize("case", sampled(cases(GRPC)))
 def test_contract(case):
     case.play()

@@ -283,6 +283,7 @@ def test_an_outer_policy_does_not_multiply_the_channels(server, clock):
     assert len(server.calls) == 5
 
 
+@pytest.mark.slow
 def test_a_budget_caps_the_retries_of_an_outage_and_service_recovers(server, clock):
     """1,000 calls over ten seconds, each of which would make four attempts."""
     budget = holdoff.RetryBudget(ratio="20%", floor="10/s", window="10s")
