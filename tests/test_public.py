@@ -24,7 +24,7 @@ NAMES = {
         SharedTokenBucket SharedRetryBudget SharedGrpcBudget
         read read_exit register_reader History read_pod read_response why GiveUp
         retry attempts Attempt stream Resume Tracker RetryQueue
-        Reconciler Reconciled Store Stored Launcher Observation Unwanted
+        RetryExecutor Reconciler Reconciled Store Stored Launcher Observation Unwanted
         load Config ConfigError check explain simulate Outage Fleet Traffic
     """,
     "holdoff.testing": "VirtualClock MemoryStore MemoryLauncher check_store check_launcher check_gate",
@@ -54,6 +54,7 @@ MEMBERS = {
         name classify rules gates endless attempt_timeout progress_timeout max_hint long_hint step current replace
     """,
     "Reconciler": "reconcile abort revive run",
+    "RetryExecutor": "submit map shutdown",
     "RetryQueue": "add submit cancel attempt join",
     "Rule": "name only exempt type_name bounds paces sees vote after_progress cutoff",
     "State": "attempt counted started started_at since progress tallies memory decision history to_json from_json",

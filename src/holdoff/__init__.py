@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from holdoff.drivers.calls.retry import retry as retry
     from holdoff.drivers.calls.stream import Resume as Resume
     from holdoff.drivers.calls.stream import stream as stream
+    from holdoff.drivers.executor.executor import RetryExecutor as RetryExecutor
     from holdoff.drivers.gatekeeper import Gatekeeper as Gatekeeper
     from holdoff.drivers.queue.queue import RetryQueue as RetryQueue
     from holdoff.drivers.reconciler.ports import Launcher as Launcher
@@ -101,6 +102,7 @@ _MODULES = {
     "drivers.calls.attempts": "Attempt attempts",
     "drivers.calls.retry": "retry",
     "drivers.calls.stream": "Resume stream",
+    "drivers.executor.executor": "RetryExecutor",
     "drivers.gatekeeper": "Gatekeeper",
     "drivers.reconciler.ports": "Launcher Observation Reconciled Store Stored Unwanted",
     "drivers.queue.queue": "RetryQueue",

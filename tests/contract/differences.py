@@ -3,7 +3,7 @@
 What a driver merely cannot express, such as progress in a plain function, is its `can` in drivers.py.
 """
 
-KEEP_THEIR_WORK = {"queue", "queue_block", "reconciler", "flyte", "simulated_queue"}
+KEEP_THEIR_WORK = {"queue", "queue_block", "executor", "reconciler", "flyte", "simulated_queue"}
 
 # A caller is waiting for an answer, so a refused call gives up. Work that a controller keeps would be lost.
 WAIT_WHEN_REFUSED = KEEP_THEIR_WORK

@@ -101,15 +101,19 @@ class Blocking(Driver):
 
         (result := Future()).set_running_or_notify_cancel()
         threading.Thread(target=run, name="caller", daemon=True).start()  # a case that fails may leave it stuck
-        work = asyncio.wrap_future(result)
-        work.add_done_callback(lambda done: done.cancelled() or done.exception())  # or a later test's log would have it
-        return work
+        return as_work(result)
 
     def cancel(self, work):
         self.service.release(INTERRUPT)
 
     def attempt(self, progress=None):
         return act(wait_for(self.service.begin()), progress)
+
+
+def as_work(future):
+    work = asyncio.wrap_future(future)
+    work.add_done_callback(lambda done: done.cancelled() or done.exception())  # or a later test's log would have it
+    return work
 
 
 def act(answer, progress=None):
@@ -237,6 +241,24 @@ class QueueBlock(Queue):
         return OK
 
 
+class Executor(Blocking):
+    """Cancels the future. An attempt cannot be cancelled, so that is interrupted. The executor stays open."""
+
+    name, can, threads = "executor", Blocking.can | {"cancel"}, ("RetryExecutor",)
+
+    async def open(self, stack):
+        self.executor = holdoff.RetryExecutor(self.policy, group=lambda: self.group, **self.hooks)
+        stack.callback(self.executor.shutdown, cancel_futures=True)
+
+    def start(self):
+        self.future = self.executor.submit(self.attempt)
+        return as_work(self.future)
+
+    def cancel(self, work):
+        if not self.future.cancel():
+            self.service.release(INTERRUPT)
+
+
 class Reconciler(Driver):
     name, errors = "reconciler", ERRORS["stored"]
     can = frozenset({"on_give_up", "progress", "cancel", "loop"})
@@ -289,3 +311,4 @@ class ScriptedLauncher(MemoryLauncher):
 
 
 IN_PROCESS = [RetrySync, Retry, RetryLambda, AttemptsSync, Attempts, StreamSync, Stream, Queue, QueueBlock, Reconciler]
+IN_PROCESS += [Executor]

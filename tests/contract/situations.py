@@ -372,8 +372,8 @@ async def cancel_after_turns(rig):
         return True
     rig.cancel()
     ended = await rig.ended()
-    if rig.driver.remote:
-        rig.maybe_sent = 1  # it may be on the wire, or have ended there
+    if rig.driver.remote or rig.driver.blocks:
+        rig.maybe_sent = 1  # it may be on the wire or in a thread, or have ended there
     else:
         assert ended == CANCELLED
     await rig.stays_ended()

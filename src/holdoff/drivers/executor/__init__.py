@@ -1,0 +1,1 @@
+"""`RetryExecutor`: one submitted call, the board that holds them all, the threads, and the class that users hold."""

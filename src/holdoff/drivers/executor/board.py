@@ -1,0 +1,127 @@
+"""Where an executor's tasks are. A task is in one of these places, and moves only under the pool's lock:
+
+    scheduled    In the scheduler, ready or waiting. It holds no thread.
+    taken        A thread is asking the gates for it, or calling `on_retry`.
+    running      A thread is making an attempt, or delivering the outcome. Only here can it not be withdrawn.
+
+A task leaves once, by `finish` or `withdraw`, and whoever made it leave completes its future.
+"""
+
+import contextvars
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from math import inf
+from typing import Any
+
+from holdoff import clock
+from holdoff.drivers import hosts
+from holdoff.drivers.executor.call import Call
+from holdoff.engine.execution import Step
+from holdoff.engine.scheduler import Item, Scheduler
+from holdoff.gates import waiting
+from holdoff.gates.protocol import Refusal, Wait
+
+
+class Task(Item):
+    __slots__ = ("__weakref__", "call", "context", "future", "is_cancelled", "is_last")
+
+    def __init__(self, call: Call, future: Future[Any]) -> None:
+        self.call, self.future, self.context = call, future, contextvars.copy_context()
+        self.wait_id = self.lane = None
+        self.is_cancelled = False
+        self.is_last = False  # someone tried to withdraw it while it ran, so it gets no retry
+
+    @property
+    def is_retry(self) -> bool:
+        return self.call.number > 0
+
+    def close(self) -> None:
+        """The scheduler may refer to a task long after it has left, so let go of its arguments."""
+        self.call.close()
+        del self.call, self.context
+
+
+class Alarm:
+    """The scheduler's one timer. It has no thread of its own: the pool's threads look at it."""
+
+    due = inf
+
+    def set(self, seconds: float, callback: Callable[[], object]) -> "Alarm":
+        self.due, self._callback = clock.current.now() + seconds, callback
+        return self
+
+    def cancel(self) -> None:
+        self.due = inf
+
+    def ring_if_due(self) -> None:
+        if self.due < inf and self.due <= clock.current.now():
+            self._callback()
+
+
+class Board:
+    """Not safe across threads by itself."""
+
+    def __init__(self, line_room: int, call_soon: Callable[[Callable[[], object]], object]) -> None:
+        self.alarm = Alarm()
+        self.scheduler = Scheduler[Task](hosts.QUEUE, line_room, lambda: None, call_soon, self.alarm.set)
+        self.tasks: dict[Task, None] = {}  # that have not left, oldest first
+        self.taken: set[Task] = set()  # by a thread, running or not. It may have been withdrawn since.
+        self.running: set[Task] = set()
+
+    def add(self, task: Task) -> None:
+        self.scheduler.put(task)
+        self.tasks[task] = None  # last, so that a `KeyboardInterrupt` cannot leave a task that never runs
+
+    def take(self) -> Task | None:
+        self.alarm.ring_if_due()
+        if (task := self.scheduler.take()) is not None:
+            self.taken.add(task)
+        return task
+
+    def commit(self, task: Task) -> bool:
+        """Let a taken task run. False if it has been withdrawn."""
+        if task not in self.tasks:
+            return False
+        self.running.add(task)
+        self.scheduler.passed(task)
+        return True
+
+    def may_retry(self, task: Task) -> bool:
+        """An attempt has failed. If this is true, the task can be withdrawn again."""
+        if not task.is_last:
+            self.running.remove(task)
+        return not task.is_last
+
+    def set_aside(self, task: Task, step: Step | Wait | Refusal) -> None:
+        """Take a task back from its thread, to wait for its backoff or for a gate."""
+        call = task.call
+        if task not in self.tasks:
+            return self.finish(task)
+        if isinstance(step, Step):
+            self.scheduler.put_at(task, call.state.now + call.state.delay)
+        elif self.scheduler.hold(task, call, step) and isinstance(step, Wait) and call.admission is not None:
+            waiting.note(call.admission, step)
+        return self.taken.remove(task)
+
+    def finish(self, task: Task) -> None:
+        self.taken.discard(task)
+        self.running.discard(task)
+        self.tasks.pop(task, None)
+        self.scheduler.passed(task)
+        task.close()
+        if not self.tasks:
+            self.scheduler.clear()
+
+    def withdraw(self, tasks: Iterable[Task]) -> list[Task]:
+        """Returns those that have left by this call. One that is running makes its last attempt."""
+        withdrawn = []
+        for task in tasks:
+            if task in self.running:
+                task.is_last = True
+            elif task in self.tasks:
+                del self.tasks[task]
+                withdrawn.append(task)
+                if task not in self.taken:  # or else its thread finishes it
+                    self.scheduler.remove(task)
+                    self.finish(task)
+        return withdrawn

@@ -1,0 +1,132 @@
+"""`RetryExecutor`: a pool of threads in which work that waits holds no thread."""
+
+import functools
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Executor, Future
+from typing import Any, ParamSpec, TypeVar
+
+from holdoff.core import values
+from holdoff.core.failure import Failure
+from holdoff.core.policy import PolicySource
+from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
+from holdoff.drivers.calls.run import Hook, Options
+from holdoff.drivers.executor.board import Task
+from holdoff.drivers.executor.call import NEEDS_A_LOOP, Call
+from holdoff.drivers.executor.pool import Pool
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_numbers = itertools.count()
+_DEFERS_ITS_WORK = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+
+
+class RetryExecutor(Executor):
+    """A `concurrent.futures.Executor` that retries each submitted call under a policy, on up to `max_workers` threads.
+
+    A call that waits for its retry or for a gate holds no thread, and its future can be cancelled. On giving up, the
+    future gets the function's own last exception or value. Each call runs with the context variables of its `submit`.
+
+    `thread_name_prefix`, `initializer` and `initargs` are as in `ThreadPoolExecutor`. The other arguments are as in
+    `retry`, except that an error in `on_retry` or `on_give_up` is logged, and changes nothing. Safe across threads.
+    """
+
+    def __init__(
+        self,
+        policy: PolicySource,
+        max_workers: int = 8,
+        thread_name_prefix: str = "",
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        *,
+        read_result: Callable[[Any], Failure | bool | None] | None = None,
+        recover: Callable[[Any], Any] | None = None,
+        on_retry: Hook | None = None,
+        on_give_up: Hook | None = None,
+        group: Callable[..., Hashable] | None = None,
+        cost: Callable[..., float] | None = None,
+        settle: Callable[[Any], float | None] | None = None,
+        rewind: bool = True,
+    ) -> None:
+        self._source = source_of(policy)
+        refuse_async_limiter(self._source.current)
+        refuse_hedge(self._source, "RetryExecutor")
+        max_workers = values.named("max_workers", values.positive_count)(max_workers)
+        if not isinstance(thread_name_prefix, str):
+            raise TypeError(f"thread_name_prefix: expected a string, not {type(thread_name_prefix).__name__}")
+        if not isinstance(initargs, Iterable):
+            raise TypeError(f"initargs: expected a tuple of arguments, not {type(initargs).__name__}")
+        self._options = Options(on_retry, on_give_up, recover, read_result, settle)
+        self._group_of, self._cost_of, self._rewind = group, cost, rewind
+        for name, function in dict(self._options._asdict(), initializer=initializer, group=group, cost=cost).items():
+            if function is not None:
+                _check_plain(name, function)
+        name = thread_name_prefix or f"RetryExecutor-{next(_numbers)}"
+        self._pool = Pool(self._source, max_workers, name, initializer and functools.partial(initializer, *initargs))
+        weakref.finalize(self, self._pool.close)
+
+    def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Schedule `fn(*args, **kwargs)`. The future stands for all of its attempts.
+
+        `cancel()` on it succeeds at any time but during an attempt. Then it returns False, and makes that attempt the
+        last.
+        """
+        _check_plain("submit", fn)
+        group = None
+        if self._group_of:
+            hash(group := self._group_of(*args, **kwargs))  # here, where the caller sees the error
+        call = Call(self._source, self._options, group, fn, (args, kwargs), self._rewind)
+        if self._cost_of:
+            call.costing(self._cost_of(*args, **kwargs))
+        future: _Future[R] = _Future(self._pool)
+        task = Task(call, future)
+        future.task = weakref.ref(task)
+        self._pool.add(task)
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more work. What was submitted still gets its retries, unless `cancel_futures` cancels every future.
+
+        With `wait`, this returns once all work has ended and the threads have gone.
+        """
+        self._pool.close()
+        if cancel_futures:
+            self._pool.cancel()
+        if wait:
+            self._pool.join()
+
+
+class _Future(Future[R]):
+    """To its base class it is pending until it ends, since a future that has once been running cannot be cancelled."""
+
+    task: "weakref.ref[Task]"  # weak, so that the two form no cycle
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__()
+        self._pool = pool
+
+    def cancel(self) -> bool:
+        if (task := self.task()) is None or self.done():
+            return self.cancelled()
+        self._pool.cancel([task])
+        return task.is_cancelled and super().cancel()  # another thread's cancel may be half done
+
+    def running(self) -> bool:
+        return (task := self.task()) is not None and self._pool.is_running(task) and not self.done()
+
+
+def _check_plain(name: str, function: Any) -> None:
+    """It reads the code's flags, since `inspect` would take longer than the rest of a `submit`."""
+    if not callable(function):
+        raise TypeError(f"{name}: expected a function, not {type(function).__name__}")
+    while isinstance(function, functools.partial):
+        function = function.func
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    flags = getattr(code, "co_flags", 0)
+    if isinstance(flags, int) and flags & _DEFERS_ITS_WORK:  # a mock may have anything there
+        if flags & inspect.CO_COROUTINE:
+            raise TypeError(f"{name}: the function is async. {NEEDS_A_LOOP}")
+        raise TypeError(f"{name}: a generator function does no work when it is called; use holdoff.stream to retry one")

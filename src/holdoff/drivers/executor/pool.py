@@ -1,0 +1,211 @@
+"""An executor's threads. Each takes a ready task, moves it on by one attempt, and gives it back.
+
+Idle threads wait for one bell, and one of them also for the scheduler's alarm. A thread that leaves them rings the bell
+if there is more to do, so a burst wakes them one after another. They stay until the pool is closed and has no task.
+"""
+
+import contextvars
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from concurrent.futures.thread import BrokenThreadPool
+from math import inf
+
+from holdoff import clock, locks, telemetry
+from holdoff.core.policy import PolicySource
+from holdoff.drivers.executor.board import Board, Task
+from holdoff.drivers.executor.turn import take_turn
+from holdoff.engine.admission import in_order
+from holdoff.gates.protocol import lock_of
+from holdoff.gates.waiting import Signal
+
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+_exiting = threading.Event()
+
+
+class _Bell(Signal):
+    def set(self) -> None:
+        if self._sets.empty():  # or rings would pile up while every thread is busy
+            super().set()
+
+
+class Pool:
+    """Safe across threads. Its lock is taken before a gate's, never after, and no function or hook runs under it."""
+
+    def __init__(
+        self, source: PolicySource, max_workers: int, name: str, initializer: Callable[[], object] | None
+    ) -> None:
+        self._source, self._max_workers, self._name, self._initializer = source, max_workers, name, initializer
+        self._lock = locks.Lock()
+        self._is_closed = False
+        self._broken_by: BaseException | None = None
+        self.start_afresh()
+        _pools.add(self)
+        telemetry.watch(self)
+
+    def start_afresh(self) -> None:
+        """Also in a forked child, which has none of its parent's threads, and must not repeat its parent's work."""
+        self._board = Board(self._max_workers, self._call_soon)
+        self._threads: list[threading.Thread] = []
+        self._idle: dict[int, float] = {}  # by thread, when it will wake by itself
+        self._bell = _Bell()
+        self._callbacks: deque[Callable[[], object]] = deque()  # from gates, for the next thread that has the lock
+
+    def add(self, task: Task) -> None:
+        self._lock.run_soon(self._add, task)
+
+    def is_running(self, task: Task) -> bool:
+        return task in self._board.running
+
+    def cancel(self, tasks: Iterable[Task] | None = None) -> None:
+        """By default, all of them. A finalizer that has interrupted the pool or its gates is served afterwards."""
+        for lock in (*map(lock_of, in_order(self._source.current)), self._lock):
+            if lock.is_mine():
+                lock.defer(self.cancel, tasks)
+                return
+        for task in self._lock.run(self._cancel, tasks):
+            try:
+                Future.cancel(task.future)
+            finally:
+                task.future.set_running_or_notify_cancel()  # only this tells `wait` and `as_completed`
+
+    def close(self) -> None:
+        """Take no more tasks. It needs no lock, so it is safe in a finalizer."""
+        self._is_closed = True
+        self._bell.set()
+
+    def join(self) -> None:
+        if threading.current_thread() in self._lock.run(list, self._threads):
+            raise RuntimeError("an executor's own thread cannot wait for it to shut down; pass wait=False")
+        for thread in self._threads:  # the list may yet grow, but only while a thread in it lives
+            thread.join()
+        telemetry.unwatch(self)
+
+    def stats(self) -> tuple[str, dict[str, int]]:
+        running, waiting = len(self._board.running), self._board.scheduler.waiting
+        ready = max(0, len(self._board.tasks) - waiting - running)
+        return self._source.current.name, {"ready": ready, "waiting": waiting, "running": running}
+
+    def _call_soon(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+        self._bell.set()
+
+    def _broken(self) -> BrokenThreadPool:
+        error = BrokenThreadPool("a thread's initializer failed, so the executor cannot be used")
+        error.__cause__ = self._broken_by
+        return error
+
+    # On the pool's threads
+
+    def _work(self) -> None:
+        try:
+            if self._initializer is not None:
+                self._initializer()
+        except BaseException as error:
+            return self._break(error)
+        while (task := self._wait_for_task()) is not None:
+            take_turn(task, self._board, self._lock, self._commit)
+            del task  # or an idle thread would keep its result alive
+        return self._bell.set()  # for the next to leave
+
+    def _break(self, cause: BaseException) -> None:
+        telemetry.logger.error("an initializer of %s raised %s", self._name, cause)
+        self._broken_by = cause
+        self.close()
+        for task in self._lock.run(self._withdraw, None):
+            task.future.set_exception(self._broken())
+
+    def _wait_for_task(self) -> Task | None:
+        """None when there will be no more."""
+        has_worked = True
+        while isinstance(found := self._lock.run(self._take, has_worked), float):
+            # A virtual clock skips ahead only when no attempt is under way, which might end sooner.
+            wait = clock.current.wait if found < inf and not self._board.taken else clock.current.wait_for
+            wait(self._bell, max(0.0, found - clock.current.now()))
+            has_worked = False
+        return found
+
+    # Under the lock
+
+    def _add(self, task: Task) -> None:
+        if self._broken_by is not None:
+            raise self._broken()
+        if self._is_closed or _exiting.is_set():
+            raise RuntimeError(f"cannot schedule new futures after {'interpreter ' * _exiting.is_set()}shutdown")
+        self._call_a_thread()
+        self._board.add(task)
+
+    def _withdraw(self, tasks: Iterable[Task] | None) -> list[Task]:
+        withdrawn = self._board.withdraw(list(self._board.tasks) if tasks is None else tasks)
+        self._bell.set()  # it may have been the last, or have stood in another's way
+        return withdrawn
+
+    def _cancel(self, tasks: Iterable[Task] | None) -> list[Task]:
+        for task in (withdrawn := self._withdraw(tasks)):
+            task.is_cancelled = True
+        return withdrawn
+
+    def _take(self, has_worked: bool) -> Task | float | None:
+        """A task, or else the time until which this thread is idle, or None if it may leave."""
+        board, me = self._board, threading.get_ident()
+        self._idle.pop(me, None)
+        while self._callbacks:
+            self._callbacks.popleft()()
+        if (task := board.take()) is not None:
+            self._hand_over()
+            return task
+        if self._is_closed and not board.tasks:
+            return None
+        until = self._idle[me] = board.alarm.due if has_worked or self._is_alarm_unwatched() else inf
+        return until
+
+    def _commit(self, task: Task) -> bool:
+        was_in_lane = task.lane is not None
+        is_running = self._board.commit(task)
+        if was_in_lane:  # so the next there may be ready
+            self._hand_over()
+        return is_running
+
+    def _hand_over(self) -> None:
+        """This thread will be busy, so another must take what is ready, and listen for what waits."""
+        scheduler = self._board.scheduler
+        if scheduler.has_ready() or (scheduler.waiting and (not self._idle or self._is_alarm_unwatched())):
+            self._call_a_thread()
+
+    def _is_alarm_unwatched(self) -> bool:
+        return self._board.alarm.due < min(self._idle.values(), default=inf)
+
+    def _call_a_thread(self) -> None:
+        if self._idle:
+            self._bell.set()
+        elif len(self._threads) < self._max_workers:
+            # An empty context, since a free-threaded build would give it that of whoever happened to start it.
+            name = f"{self._name}_{len(self._threads)}"
+            thread = threading.Thread(target=contextvars.Context().run, args=[self._work], name=name)
+            try:
+                thread.start()
+            except RuntimeError:  # the system has no more, or the interpreter is exiting
+                if not self._threads:
+                    raise
+            else:
+                self._threads.append(thread)
+
+
+def _finish_all() -> None:
+    _exiting.set()
+    for pool in (pools := _pools.copy()):
+        pool.close()
+    for pool in pools:
+        pool.join()
+
+
+def _start_all_afresh() -> None:
+    for pool in _pools:
+        pool.start_afresh()
+
+
+# `atexit` would be too late: it runs after the interpreter has waited for every thread.
+threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
+locks.after_fork(_start_all_afresh)
