@@ -15,7 +15,10 @@ _LONGEST = 1e18
 
 def may_hint(headers: Any) -> bool:
     """A quick look, since most errors have none of these headers."""
-    return any(str(name).lower().startswith(_PREFIXES) for name in headers)
+    for name in headers:  # noqa: SIM110 - a generator would be a twentieth of a retry
+        if str(name).lower().startswith(_PREFIXES):
+            return True
+    return False
 
 
 def read_hint(status: int, headers: Any) -> tuple[float | None, bool]:
