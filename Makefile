@@ -43,5 +43,5 @@ $(BIN)/python:
 # pip 25.1 is the first that reads dependency groups.
 $(VENV)/%.installed: pyproject.toml .ci/pins.txt | $(BIN)/python
 	$(BIN)/python -m pip install -qq "pip>=25.1"
-	$(BIN)/python -m pip install -qq -e . --group $* $(if $(LATEST),,-c .ci/pins.txt)
+	$(BIN)/python -m pip install -qq --no-compile -e . --group $* $(if $(LATEST),,-c .ci/pins.txt)
 	@touch $@

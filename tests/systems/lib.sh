@@ -1,5 +1,36 @@
 # For the `run` scripts, which start in the top folder.
 PYTHON=${PYTHON:-python3}
+# pip compiles nothing here, so Python must keep what it compiles. Most of a large package is never imported.
+unset PYTHONDONTWRITEBYTECODE
+mkdir -p .systems
+
+# took NAME START: says how long it has been since $SECONDS was START.
+took() { printf '== %s took %d min %d s\n' "$1" $(((SECONDS - $2) / 60)) $(((SECONDS - $2) % 60)); }
+trap 'took "$0" 0' EXIT
+
+# step NAME COMMAND...: runs the command under a heading, and says how long it took.
+step() {
+  local start=$SECONDS
+  echo "== $1"
+  "${@:2}"
+  took "$1" $start
+}
+
+# side_by_side "COMMAND WORD..."...: runs them all at once, prints their output in order, and fails if any does.
+side_by_side() {
+  local command jobs=() logs=() n status=0
+  for command; do
+    logs+=("$(mktemp)")
+    # A background job would ignore Ctrl-C, and so would the processes that tests interrupt.
+    (trap - INT QUIT && $command) >"${logs[-1]}" 2>&1 &
+    jobs+=($!)
+  done
+  for n in "${!jobs[@]}"; do
+    wait "${jobs[n]}" || status=$?
+    cat "${logs[n]}" && rm "${logs[n]}"
+  done
+  return $status
+}
 
 # python_env NAME REQUIREMENT...: a virtual environment in .systems/NAME, with pytest and the requirements.
 # They have the versions in .ci/pins.txt, unless LATEST is set or they name their own.
@@ -9,7 +40,7 @@ python_env() {
   local wanted && wanted="$* $(cat pyproject.toml .ci/pins.txt | cksum)"
   [ "$(cat "$dir/installed" 2>/dev/null)" != "$wanted" ] || return 0
   "$PYTHON" -m venv --clear "$dir"
-  "$dir/bin/python" -m pip install -qq pytest pytest-timeout hypothesis "$@"
+  "$dir/bin/python" -m pip install -qq --no-compile pytest pytest-timeout hypothesis "$@"
   echo "$wanted" >"$dir/installed"
 }
 
@@ -23,7 +54,7 @@ conda_env() {
     return 1
   }
   rm -rf "$dir"
-  "$conda" create -q -y -p "$dir" --override-channels -c conda-forge "$@" >/dev/null
+  flock .systems/conda.lock "$conda" create -q -y -p "$dir" --override-channels -c conda-forge "$@" >/dev/null
   echo "$*" >"$dir/installed"
 }
 
