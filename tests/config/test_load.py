@@ -340,3 +340,16 @@ def test_files_that_cannot_be_read(tmp_path):
 def test_a_limit_written_as_in_other_libraries_is_pointed_to_total(key):
     with pytest.raises(ConfigError, match="write total = 3"):
         holdoff.load({"policy": {"p": {"extends": "grpc", key: 3}}})
+
+
+@pytest.mark.parametrize(
+    ("breaker", "ending"),
+    [
+        (True, "; give its failure_rate, or a table of settings"),
+        (False, '; write "unlimited" to turn it off'),
+        ({"failure_rate": True}, "True is not a number"),
+    ],
+)
+def test_a_gate_written_as_a_switch_is_told_what_to_write(breaker, ending):
+    with pytest.raises(ConfigError, match=f"{ending}$"):
+        holdoff.load({"policy": {"p": {"extends": "grpc", "breaker": breaker}}})

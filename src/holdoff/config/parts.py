@@ -215,7 +215,7 @@ def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Ent
         if key == first and entry.is_unlimited:
             continue
         if key in fields:
-            with _hiding_secrets(cls, {key: entry}):
+            with _hiding_secrets(cls, {key: entry}), _advising_on_switch(cls, key, entry):
                 arguments[key] = _argument(cls, fields[key], entry)
         elif key == _SWITCH and str(entry.value).strip().lower() != "true":
             entry.refuse('this gate has no settings; write true, or "unlimited" to turn it off')
@@ -230,6 +230,18 @@ def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Ent
             entries.get(error.setting, table).refuse(error.problem if error.setting in entries else str(error))
         except ModuleNotFoundError as error:  # an extra; a reload must survive that too
             table.refuse(str(error))
+
+
+@contextlib.contextmanager
+def _advising_on_switch(cls: type[Any], key: str, entry: Entry) -> Iterator[None]:
+    """Say what to write in place of `breaker = true` or `breaker = false`."""
+    try:
+        yield
+    except ConfigError as error:
+        if not (issubclass(cls, Gate) and isinstance(entry.value, bool)) or values.fold(entry.key) == key:
+            raise
+        cure = f"give its {key}, or a table of settings" if entry.value else 'write "unlimited" to turn it off'
+        raise ConfigError(f"{error}; {cure}") from None
 
 
 def _argument(cls: type[Any], field: "attrs.Attribute[Any]", entry: Entry) -> Any:
