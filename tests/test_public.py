@@ -23,6 +23,7 @@ NAMES = {
         Gate Request Permit Wait Refusal Outcome Gatekeeper
         SharedTokenBucket SharedRetryBudget SharedGrpcBudget
         read read_exit register_reader History read_pod read_response why GiveUp
+        call acall current_attempt within
         retry attempts Attempt stream Resume Tracker RetryQueue
         RetryExecutor Reconciler Reconciled Store Stored Launcher Observation Unwanted
         load Config ConfigError check explain simulate Outage Fleet Traffic

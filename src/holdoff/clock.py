@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from holdoff import loops
+
 _LONGEST_SLEEP = 4e6  # the platform's timers overflow on huge waits
 
 
@@ -19,7 +21,7 @@ class Event(Protocol):
 
 
 class Clock:
-    """Real time. asyncio is imported on first use, since a program that is all sync should not pay for it."""
+    """Real time."""
 
     def __init__(self) -> None:
         # On every hot path, so it is the function itself and not a method that calls it.
@@ -47,15 +49,12 @@ class Clock:
         return Clock.wait(self, event, at_most)
 
     async def sleep_async(self, seconds: float) -> None:
-        import asyncio
-
-        await asyncio.sleep(seconds)
+        await loops.library().sleep(seconds)
 
     def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer:
         """On the running event loop."""
-        import asyncio
-
-        return asyncio.get_running_loop().call_later(seconds, callback)
+        timer: Timer = loops.current().call_later(seconds, callback)
+        return timer
 
     def time_out(self, seconds: float, callback: Callable[[], object]) -> Timer:
         """As `call_later`, for the end of a wait for other work. It keeps the event loop's time under any clock."""

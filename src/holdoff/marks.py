@@ -12,6 +12,7 @@ from threading import get_ident
 from types import FrameType
 from typing import Any
 
+from holdoff import loops
 from holdoff.core.decision import Decision
 from holdoff.core.outcome import ATTRIBUTE, GiveUp, why
 
@@ -50,7 +51,7 @@ class _Stamp:
         self.serial, self.by = serial, by
         self.is_nested = is_nested
         self.source = None if by else _source(error)  # a queue hands the error on without raising it again
-        loop, task = _running()
+        loop, task = loops.running()
         self.strand, self.turn = id(task) if task else get_ident(), loop and _Turn.current(loop)
         if loop and loop.get_task_factory():  # an eager task runs in its maker, which is no sibling
             self.turn.frames[serial] = _frames_above()
@@ -60,10 +61,11 @@ class _Stamp:
 
     def is_a_siblings(self, error: BaseException) -> bool:
         """Whether another thread or task had the error in the same turn as the asker, or from the same source."""
-        loop, task = _running()
+        loop, task = loops.running()
         if self.is_nested or self.strand == (id(task) if task else get_ident()):
             return False
-        if task and self.turn and getattr(task.get_coro(), "cr_frame", None) in self.turn.frames.get(self.serial, ()):
+        frames = self.turn and self.turn.frames.get(self.serial)
+        if frames and hasattr(task, "get_coro") and getattr(task.get_coro(), "cr_frame", None) in frames:
             return False
         return bool(loop and self.turn and self.turn.loop is loop) or (
             self.source is not None and self.source == _source(error)
@@ -96,15 +98,8 @@ def inner_give_up(error: BaseException, since: int, asker: object) -> GiveUp | N
 
 def strand() -> int:
     """Stands for the running task, or else the thread."""
-    task = _running()[1]
+    task = loops.running()[1]
     return id(task) if task else get_ident()
-
-
-def _running() -> tuple[Any, Any]:
-    """The running event loop and its task, if there are any."""
-    asyncio = sys.modules.get("asyncio")
-    loop = asyncio and asyncio._get_running_loop()
-    return loop, asyncio.current_task(loop) if asyncio and loop else None
 
 
 def _source(error: BaseException) -> object:

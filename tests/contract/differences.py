@@ -21,7 +21,18 @@ FINISH_A_CANCELLED_ATTEMPT = {"flyte"}
 CANNOT_FIRST_WAIT_FOR_A_PLUG_IN = {"retry_lambda"}
 
 # They can run two sends at once. tests/drivers/test_hedging.py has the others' refusal.
-HEDGE = {"retry_async", "queue", "queue_block", "httpx_async", "grpc_aio", "grpc_blocking", "grpc_future"}
+HEDGE = {"acall", "retry_async", "retry_exposed", "queue", "queue_block"}
+HEDGE |= {"httpx_async", "grpc_aio", "grpc_blocking", "grpc_future"}
+    "acall",
+    "retry_async",
+    "retry_exposed",
+    "queue",
+    "queue_block",
+    "httpx_async",
+    "grpc_aio",
+    "grpc_blocking",
+    "grpc_future",
+}
 
 # What the caller catches after a failure, after a fatal one, and when a breaker or the deadline let nothing be sent.
 # A client raises what its own callers already catch.
@@ -34,3 +45,4 @@ ERRORS = {
 }
 # A plug-in's refusal looks like a breaker's.
 ERRORS["plain"]["fuse"], ERRORS["grpc"]["fuse"], ERRORS["httpx"]["fuse"] = "fuse:blown", "UNAVAILABLE", "ConnectError"
+ERRORS["plain"]["stop"], ERRORS["httpx"]["stop"] = "stop:set", "ConnectError"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -32,10 +33,12 @@ class Driver:
     cancel                 the work can be cancelled wherever it is, and not only from inside an attempt or a hook
     loop                   it waits on the test's own event loop
     close, add             it is a stream, or a queue
+    within                 `holdoff.within` limits its retries
+    stop                   its caller can `stop` it, so that it gives up
     """
 
     name = None
-    can = frozenset({"on_retry", "on_give_up", "cancel", "loop"})
+    can = frozenset({"on_retry", "on_give_up", "cancel", "loop", "within", "stop"})
     errors = ERRORS["plain"]
     group = "the group"
     blocks = False  # it runs in a thread
@@ -48,6 +51,7 @@ class Driver:
         self.rig, self.policy, self.service = rig, rig.policy, rig.service
         hooks = {name: self._hook(name) for name in ("on_retry", "on_give_up") if name in self.can}
         self.hooks = hooks if rig.case.hooks else {}
+        self.options = self.hooks | ({"stop": threading.Event()} if "stop" in rig.case.situation.needs else {})
 
     async def open(self, stack):
         """Make what outlives the work, such as a channel. `stack` closes it after the last check."""
@@ -58,6 +62,9 @@ class Driver:
 
     def cancel(self, work):
         work.cancel()
+
+    async def stop(self):
+        self.options["stop"].set()
 
     def ended(self, work):
         if work.cancelled() or self.is_cancel(work.exception()):
@@ -90,7 +97,7 @@ class Driver:
 class Blocking(Driver):
     """The work is the function `call`, in a thread."""
 
-    can, blocks = frozenset({"on_retry", "on_give_up"}), True
+    can, blocks = frozenset({"on_retry", "on_give_up", "within", "stop"}), True
 
     def start(self):
         def run():
@@ -100,7 +107,8 @@ class Blocking(Driver):
                 result.set_exception(error)
 
         (result := Future()).set_running_or_notify_cancel()
-        threading.Thread(target=run, name="caller", daemon=True).start()  # a case that fails may leave it stuck
+        # A daemon, since a case that fails may leave it stuck.
+        threading.Thread(target=contextvars.copy_context().run, args=[run], name="caller", daemon=True).start()
         return as_work(result)
 
     def cancel(self, work):
@@ -128,7 +136,7 @@ class Retry(Driver):
     name = "retry_async"
 
     def call(self):
-        return holdoff.retry(self.policy, group=lambda: self.group, **self.hooks)(self.attempt)()
+        return holdoff.retry(self.policy, group=lambda: self.group, **self.options)(self.attempt)()
 
 
 class RetrySync(Blocking):
@@ -141,7 +149,7 @@ class RetryLambda(Driver):
     name, can = "retry_lambda", Driver.can - {"loop"}
 
     def start(self):
-        wrapped = holdoff.retry(self.policy, group=lambda: self.group, **self.hooks)(lambda: self.attempt())
+        wrapped = holdoff.retry(self.policy, group=lambda: self.group, **self.options)(lambda: self.attempt())
         try:
             return asyncio.ensure_future(wrapped())  # called here, so that a cancel can come before the task runs
         except holdoff.FailureError as refusal:
@@ -153,11 +161,35 @@ class RetryLambda(Driver):
         return super()._hook(name) if name == "on_retry" else lambda *arguments: self.rig.hear(name).result()
 
 
+class RetryExposed(Driver):
+    name, can = "retry_exposed", Driver.can | {"progress"}
+
+    def call(self):
+        async def work():
+            return await self.attempt(holdoff.current_attempt().progress)
+
+        return holdoff.retry(self.policy, group=lambda: self.group, expose_attempt=True, **self.options)(work)()
+
+
+class Acall(Driver):
+    name, can, group = "acall", frozenset({"cancel", "loop", "within"}), None
+
+    def call(self):
+        return holdoff.acall(self.policy, lambda: self.attempt())
+
+
+class Call(Blocking):
+    name, can, group = "call", frozenset({"within"}), None
+
+    def call(self):
+        return holdoff.call(self.policy, self.attempt)
+
+
 class Attempts(Driver):
     name, can = "attempts_async", Driver.can | {"progress"}
 
     async def call(self):
-        async for attempt in holdoff.attempts(self.policy, group=self.group, **self.hooks):
+        async for attempt in holdoff.attempts(self.policy, group=self.group, **self.options):
             with attempt:
                 result = await self.attempt(attempt.progress)
         return result
@@ -167,7 +199,7 @@ class AttemptsSync(Blocking):
     name, can = "attempts_sync", Blocking.can | {"progress"}
 
     def call(self):
-        for attempt in holdoff.attempts(self.policy, group=self.group, **self.hooks):
+        for attempt in holdoff.attempts(self.policy, group=self.group, **self.options):
             with attempt:
                 result = self.attempt(attempt.progress)
         return result
@@ -178,7 +210,7 @@ class Stream(Driver):
     closes_early = False
 
     async def call(self):
-        stream = holdoff.stream(self._connect, self.policy, group=self.group, **self.hooks)
+        stream = holdoff.stream(self._connect, self.policy, group=self.group, **self.options)
         async with contextlib.aclosing(aiter(stream)) as items:
             async for _ in items:
                 if self.closes_early:
@@ -196,7 +228,7 @@ class StreamSync(Blocking):
     closes_early = False
 
     def call(self):
-        stream = holdoff.stream(self._connect, self.policy, group=self.group, **self.hooks)
+        stream = holdoff.stream(self._connect, self.policy, group=self.group, **self.options)
         with contextlib.closing(iter(stream)) as items:
             for _ in items:
                 if self.closes_early:
@@ -212,7 +244,7 @@ class StreamSync(Blocking):
 class Queue(Driver):
     """Cancels the `submit`. The queue stays open, so that closing it cannot hide what an item left behind."""
 
-    name, can = "queue", Driver.can | {"progress", "add"}
+    name, can = "queue", Driver.can - {"within", "stop"} | {"progress", "add"}
 
     async def open(self, stack):
         self.queue = await stack.enter_async_context(self._new_queue())
@@ -230,7 +262,7 @@ class Queue(Driver):
 class QueueBlock(Queue):
     """Cancels the task whose `async with` block the queue is."""
 
-    name, can, only_cancels = "queue_block", Driver.can, True
+    name, can, only_cancels = "queue_block", Driver.can - {"within", "stop"}, True
 
     async def open(self, stack):
         pass
@@ -244,7 +276,7 @@ class QueueBlock(Queue):
 class Executor(Blocking):
     """Cancels the future. An attempt cannot be cancelled, so that is interrupted. The executor stays open."""
 
-    name, can, threads = "executor", Blocking.can | {"cancel"}, ("RetryExecutor",)
+    name, can, threads = "executor", Blocking.can - {"stop", "within"} | {"cancel"}, ("RetryExecutor",)
 
     async def open(self, stack):
         self.executor = holdoff.RetryExecutor(self.policy, group=lambda: self.group, **self.hooks)
@@ -310,5 +342,5 @@ class ScriptedLauncher(MemoryLauncher):
         return await super().observe(key, attempt)
 
 
-IN_PROCESS = [RetrySync, Retry, RetryLambda, AttemptsSync, Attempts, StreamSync, Stream, Queue, QueueBlock, Reconciler]
-IN_PROCESS += [Executor]
+IN_PROCESS = [Call, Acall, RetrySync, Retry, RetryLambda, RetryExposed, AttemptsSync, Attempts, StreamSync, Stream]
+IN_PROCESS += [Queue, QueueBlock, Executor, Reconciler]

@@ -55,7 +55,7 @@ class Grpc(Driver):
 
 
 class GrpcAio(Grpc):
-    name = "grpc_aio"
+    name, can = "grpc_aio", Driver.can - {"stop"}
 
     async def open(self, stack):
         self.connect(stack, grpc.aio.insecure_channel)
@@ -72,7 +72,7 @@ class GrpcAio(Grpc):
 class GrpcBlocking(Grpc, Blocking):
     """Cancels by closing the channel."""
 
-    name, can = "grpc_blocking", Blocking.can | {"cancel"}
+    name, can = "grpc_blocking", Blocking.can - {"stop"} | {"cancel"}
     closed = False
 
     async def open(self, stack):

@@ -24,6 +24,9 @@ class Httpx(Driver):
         transport = AsyncRetryTransport(self.policy, httpx.MockTransport(self._handle), **self.hooks)
         self.client = await stack.enter_async_context(httpx.AsyncClient(transport=transport))
 
+    async def stop(self):
+        await self.client.aclose()
+
     async def call(self):
         return (await self.client.get(f"http://{self.group}/")).text
 
@@ -38,6 +41,9 @@ class HttpxSync(Blocking):
     async def open(self, stack):
         transport = RetryTransport(self.policy, httpx.MockTransport(self._handle), **self.hooks)
         self.client = stack.enter_context(httpx.Client(transport=transport))
+
+    async def stop(self):
+        self.client.close()
 
     def call(self):
         return self.client.get(f"http://{self.group}/").text

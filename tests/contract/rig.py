@@ -87,13 +87,14 @@ class Rig:
 
     # Acting
 
-    def start(self):
-        self.started_at, self.work = self.now(), self.driver.start()
+    def start(self, within=None):
+        with holdoff.within(within):
+            self.started_at, self.work = self.now(), self.driver.start()
         self.work.add_done_callback(lambda _: setattr(self, "ended_at", self.now()))
         self.stack.callback(lambda: self.work.done() or self.driver.cancel(self.work))
 
-    async def start_and_hang(self):
-        self.start()
+    async def start_and_hang(self, within=None):
+        self.start(within)
         await self.until(lambda: self.service.hanging or self.work.done(), "the first attempt is sent")
         self.in_time(self.service.hanging, "the work ended before its first attempt")
 

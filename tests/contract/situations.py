@@ -251,6 +251,68 @@ async def deadline_spares_a_first_wait(rig):
     rig.assert_at(rig.service.starts[0], opens_at)
 
 
+# A caller's own limits
+
+
+@situation("within", fails=True)
+async def within_in_backoff(rig):
+    await rig.set_up(FAIL, OK, backoff=NEVER)
+    rig.start(within=60)
+    await rig.expect(rig.gave_up("within", 1, "fail"), sent=1)
+    rig.assert_at(rig.ended_at, rig.started_at)
+    rig.assert_retries_heard(0)
+
+
+@situation("within", shuts="first", when=lambda case: case.waits and case.virtual)
+async def within_ends_a_first_wait(rig):
+    await rig.set_up(OK)
+    await rig.shut()
+    rig.start(within=rig.soon)
+    await rig.expect(rig.gave_up("within", 0, "deadline"), sent=0)
+    rig.assert_at(rig.ended_at, rig.started_at + rig.soon)
+
+
+@situation("stop", fails=True, watches=True, when=lambda case: case.alone)
+async def stop_in_backoff(rig):
+    await rig.set_up(HANG, OK, backoff=NEVER)
+    await rig.start_and_hang()
+    rig.answer(FAIL)
+    await rig.settle()
+    await rig.driver.stop()
+    await rig.expect(rig.gave_up("stopped", 1, "fail"), sent=1)
+
+
+@situation("stop", fails=True)
+async def stop_in_an_attempt(rig):
+    await rig.set_up(HANG, OK, backoff=0)
+    await rig.start_and_hang()
+    await rig.driver.stop()
+    rig.answer(FAIL)
+    await rig.expect(rig.gave_up("stopped", 1, "fail"), sent=1)
+    rig.assert_retries_heard(0)
+
+
+@situation("stop", fails=True, shuts="retry", when=lambda case: case.waits and case.alone, watches=True)
+async def stop_a_retrys_wait(rig):
+    await rig.set_up(HANG, OK, backoff=0)
+    await rig.start_and_hang()
+    await rig.shut()
+    rig.answer(FAIL)
+    await rig.settle()
+    await rig.driver.stop()
+    await rig.expect(rig.gave_up("stopped", 1, "fail"), sent=1)
+
+
+@situation("stop", shuts="first", when=lambda case: case.waits and case.loop_is_virtual, watches=True)
+async def stop_a_first_wait(rig):
+    await rig.set_up(OK)
+    await rig.shut()
+    rig.start()
+    await rig.settle()
+    await rig.driver.stop()
+    await rig.expect(rig.gave_up("stopped", 0, "stop"), sent=0)
+
+
 # Reloads
 
 

@@ -3,11 +3,14 @@
 import functools
 import inspect
 from collections.abc import Awaitable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from holdoff import telemetry
+from holdoff import loops, telemetry
 from holdoff.core.gate import GateBase
 from holdoff.core.policy import Policy, PolicySource
+
+if TYPE_CHECKING:
+    from holdoff.gates.stop import Stop
 
 
 def source_of(policy: object) -> PolicySource:
@@ -23,6 +26,22 @@ def check_functions(**arguments: object) -> None:
             raise TypeError(f"{name}: expected a function that gives the cost, not {type(function).__name__}")
         if inspect.iscoroutinefunction(function):
             raise TypeError(f"{name} cannot be async")
+
+
+def check_hooks(**arguments: object) -> None:
+    for name, hook in arguments.items():
+        if hook is not None and not callable(hook):
+            raise TypeError(f"{name}: expected a function, not {type(hook).__name__}")
+
+
+def stop_of(event: Any) -> "Stop | None":
+    if event is None:
+        return None
+    if isinstance(event, type) or not callable(getattr(event, "is_set", None)):
+        raise TypeError(f"stop: expected an event, such as threading.Event(), not {type(event).__name__}")
+    from holdoff.gates.stop import EventStop  # most programs never need it
+
+    return EventStop(event)
 
 
 def refuse_async_limiter(policy: Policy) -> None:
@@ -41,6 +60,16 @@ def refuse_hedge(source: PolicySource, driver: str, cure: str = "") -> None:
         warn_of_hedge(policy.name, driver)
     if source is not policy:
         getattr(source, "unhedged_by", set[str]()).add(driver)
+
+
+def hedges_here(source: PolicySource) -> bool:
+    """Whether the running event loop can race the sends of a policy that has a hedge."""
+    if not loops.on_trio():
+        return True
+    if source is source.current:
+        refuse_hedge(source, "Trio", "use asyncio, ")
+    warn_of_hedge(source.current.name, "Trio")
+    return False
 
 
 @functools.lru_cache(maxsize=1024)

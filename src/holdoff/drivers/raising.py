@@ -1,8 +1,11 @@
 """Handing exceptions on, so that callers see what really happened."""
 
 import contextlib
+import math
 import sys
 from typing import NoReturn
+
+from holdoff import loops
 
 
 def raise_as_it_was(error: BaseException) -> NoReturn:
@@ -23,15 +26,17 @@ def keep_in_sight(error: object, fault: BaseException) -> None:
 
 def hides_cancellation(error: BaseException, ambient: BaseException | None) -> bool:
     """Whether clean-up code raised this while the task was being cancelled. A retry would undo the cancel."""
-    asyncio = sys.modules.get("asyncio")
+    asyncio, trio = sys.modules.get("asyncio"), sys.modules.get("trio")
     context: BaseException | None = error
     seen = {id(ambient)}
-    while asyncio is not None and context is not None and id(context) not in seen:
+    while (asyncio or trio) and context is not None and id(context) not in seen:
         if isinstance(context, TimeoutError | BaseExceptionGroup):
             return False  # these absorb their own cancels
-        if isinstance(context, asyncio.CancelledError):
+        if asyncio and isinstance(context, asyncio.CancelledError):
             task = asyncio._get_running_loop() and asyncio.current_task()
             return bool(task and task.cancelling())
+        if trio and not isinstance(context, Exception) and loops.on_trio() and isinstance(context, trio.Cancelled):
+            return bool(trio.current_effective_deadline() == -math.inf)
         seen.add(id(context))
         context = context.__context__
     return False

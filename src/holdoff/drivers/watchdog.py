@@ -4,6 +4,7 @@ import asyncio
 from math import inf
 from typing import Any
 
+from holdoff import loops
 from holdoff.core.policy import Policy
 from holdoff.engine.timeouts import AttemptTimeout as AttemptTimeout  # stored pickles look for it here
 from holdoff.engine.timeouts import Timeout, next_timeout
@@ -16,7 +17,7 @@ class Watchdog:
     """
 
     def __init__(self, policy: Policy) -> None:
-        self._loop = asyncio.get_running_loop()
+        self._loop = loops.current()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = self._started_at = inf
         self._policy = policy
@@ -42,8 +43,7 @@ class Watchdog:
         """Watch the current task."""
         self.task = task = asyncio.current_task()
         self._cancelling = task.cancelling() if task else 0
-        if self._started_at + self._timeout.seconds < self._timer_at:
-            self._set_timer()
+        self._look_in_time()
 
     def release(self, error: BaseException | None = None) -> BaseException | None:
         """Stop watching. Returns `error`, or the time-out if that is what caused it."""
@@ -60,6 +60,10 @@ class Watchdog:
         if self._timer is not None:
             self._timer.cancel()
         self._timer, self._timer_at = None, inf
+
+    def _look_in_time(self) -> None:
+        if self._started_at + self._timeout.seconds < self._timer_at:
+            self._set_timer()
 
     def _set_timer(self) -> None:
         self.close()

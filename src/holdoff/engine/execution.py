@@ -13,6 +13,7 @@ Then it calls `next` again. If it stops for any other reason, it calls `cancel`.
 import enum
 from collections.abc import Hashable
 from math import inf
+from typing import NamedTuple
 
 from holdoff.core.decision import DONE, GIVE_UP, Decision
 from holdoff.core.failure import Failure
@@ -34,15 +35,22 @@ class Step(enum.Enum):
 START, BACK_OFF, FINISHED = Step
 SUCCEEDED = Decision(DONE)
 _OUT_OF_TIME = Failure("timeout:attempt", "the time ran out at a gate, so nothing was sent")
+_TOO_LATE = Failure("timeout:attempt", "the time had already run out, so nothing was sent")
+
+
+class _Limit(NamedTuple):
+    end: float
+    seconds: float
+    rule: str
 
 
 class Execution:
     """One key's work under a policy, from its first attempt to its end. It belongs to one thread or task at a time."""
 
     __slots__ = (
-        "_answer", "_has_failed", "_is_ungated", "_limit", "_was_held", "admission", "cost", "decision", "group",
-        "host", "is_awaited", "key", "latest_start", "needs_time", "number", "plan", "policy", "source", "state",
-        "subject",
+        "_answer", "_has_failed", "_is_ungated", "_limit", "admission", "cost", "decision", "first_can_be_late",
+        "group", "host", "is_awaited", "key", "latest_start", "needs_time", "number", "plan", "policy", "source",
+        "state", "subject",
     )  # fmt: skip
 
     def __init__(
@@ -67,15 +75,21 @@ class Execution:
         self.decision: Decision | None = None  # once the work has ended
         self.admission: Admission | None = None
         self._has_failed = False  # and the retry has not been announced
-        self._was_held = False
+        self.first_can_be_late = False  # or else the first attempt is made whatever the time
         self._answer: Wait | Refusal | None = None  # that the gates gave before there was an execution
-        self._limit: tuple[float, float] | None = None  # when a caller's own time limit began, and its length
+        self._limit: _Limit | None = None
         self._is_ungated = source is policy and not policy.gates  # and has no time limit but the policy's own
         self.needs_time = not self._is_ungated or self.plan.has_deadline  # or else `next` may be given any
 
-    def limit_to(self, seconds: float, now: float) -> None:
-        """Add a caller's own time limit for all attempts together."""
-        self._limit, self._is_ungated, self.needs_time = (now, seconds), False, True
+    def limit_to(self, seconds: float, began: float, rule: str = "deadline") -> None:
+        """Add a caller's own time limit for all attempts together. Of several, the earliest holds."""
+        if self._limit is None or began + seconds < self._limit.end:
+            self._limit = _Limit(began + seconds, float(seconds), rule)
+            self._is_ungated, self.needs_time = False, True
+
+    def is_stopped(self) -> bool:
+        """Whether its caller wants nothing more sent."""
+        return False
 
     def take_over(self, admission: Admission | None, answer: Wait | Refusal | None, began: float | None) -> None:
         """Go on from a driver's short cut, which asked the gates and, if they had no `answer`, started an attempt."""
@@ -108,8 +122,8 @@ class Execution:
             state.since = now
         self.latest_start = self.plan.cutoff(state.kind, state.since)
         if self._limit is not None:
-            self.latest_start = min(self.latest_start, sum(self._limit))
-        if now >= self.latest_start and (self.number or self._was_held):
+            self.latest_start = min(self.latest_start, self._limit.end)
+        if now >= self.latest_start and (self.number or self.first_can_be_late):
             return self._run_out_of_time(now)
         if (policy.gates or self.admission) and (answer := self._ask_gates()) is not None:
             return self._held_back(answer)
@@ -186,7 +200,7 @@ class Execution:
     def _foresee(self, now: float) -> Step | Wait | Refusal | None:
         """Tell a caller at once, and not after the backoff, if the retry will not be made."""
         start = now + self.state.delay
-        self.latest_start = inf if self._limit is None else sum(self._limit)
+        self.latest_start = inf if self._limit is None else self._limit.end
         if start >= self.latest_start:
             return self._run_out_of_time(start)
         if not (self.policy.gates and self.host.has_caller):
@@ -210,15 +224,15 @@ class Execution:
         return answer or self.admission.ask()
 
     def _held_back(self, answer: Wait | Refusal) -> Step | Wait | Refusal:
-        self._was_held = True
+        self.first_can_be_late = True
         return self.refuse(answer.reason) if isinstance(answer, Refusal) and self.host.has_caller else answer
 
     def _run_out_of_time(self, now: float) -> Step:
-        state, (began, limit) = self.state, self._limit or (0.0, inf)
+        state, (end, seconds, rule) = self.state, self._limit or (inf, inf, "deadline")
         if not self.number:
-            state.whole_failure = _OUT_OF_TIME
+            state.whole_failure = _TOO_LATE if self.admission is None else _OUT_OF_TIME
         missed = self.plan.missed(state.kind, state.since, now)
-        return self.give_up(*missed or ("deadline", now - began, float(limit)))
+        return self.give_up(*missed or (rule, now - end + seconds, seconds))
 
     def _finish(self, decision: Decision) -> None:
         self.decision = decision

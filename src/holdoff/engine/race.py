@@ -70,7 +70,7 @@ class Race:
     def launch(self, now: float) -> Send | None:
         """The copy that is due, unless a gate holds it back. There are then no more."""
         first, report = self.sends[0].admission, self._execution.host.report
-        if now >= self._latest:
+        if now >= self._latest or self._execution.is_stopped():
             self._send_no_more()
             return None
         admission = self._asking = self._asking or self._new_admission(first)

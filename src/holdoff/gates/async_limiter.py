@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import attrs
 
+from holdoff import loops
 from holdoff.core.gate import AsyncLimiter
 from holdoff.gates.line import Line, is_retry
 from holdoff.gates.protocol import Answer, Gate, Permit, Request, Wait
@@ -34,6 +35,7 @@ class AsyncLimiterGate(Gate):
     _pollers: Line = attrs.field(init=False, factory=Line)
 
     def admit(self, request: Request, now: float) -> Answer:
+        loops.need_asyncio("an AsyncLimiter", 'use a TokenBucket (backend = "holdoff")')
         if not (request.queues or self.limiter.has_capacity()):
             self._pollers.drop_absent(now)
             place, interval = self._pollers.join(request), self.limiter.time_period / self.limiter.max_rate

@@ -1,94 +1,67 @@
 """A gate's `Wait`, as a blocked thread or a suspended task."""
 
 import math
-import queue
 from collections.abc import Callable
 
-from holdoff import clock
+from holdoff import clock, loops
 from holdoff.gates.protocol import SHORTEST_WAIT, Request, Wait
+from holdoff.gates.stop import Signal, Stop
+
+SetTimer = Callable[[float, Callable[[], object]], clock.Timer]
 
 
-class Signal:
-    """Wakes one thread. Unlike a `threading.Event`, it is safe to set from a finalizer or a signal handler."""
+class Pause:
+    """One wait of a task, which any thread can end."""
 
     def __init__(self) -> None:
-        self._sets: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._loop = loops.current()
+        self._over = self._loop.create_future()
 
-    def set(self) -> None:
-        self._sets.put(None)
+    def wake(self) -> None:
+        self._loop.call_soon_threadsafe(self._end)
 
-    def wait(self, timeout: float | None = None) -> bool:
+    async def last(self, seconds: float, set_timer: SetTimer, stop: Stop | None) -> None:
+        timer = set_timer(seconds, self._end) if seconds < math.inf else None
         try:
-            self._sets.get(timeout=timeout)
-        except queue.Empty:
-            return False
-        return True
-
-
-class Stop:
-    """Ends the waits of any number of threads, each of which then raises what `make_error` returns."""
-
-    def __init__(self, make_error: Callable[[], BaseException]) -> None:
-        self.is_set, self._make_error = False, make_error
-        self._sleepers: set[Signal] = set()
-
-    def set(self) -> None:
-        self.is_set = True
-        for signal in self._sleepers.copy():
-            signal.set()
-
-    def check(self) -> None:
-        if self.is_set:
-            raise self._make_error()
-
-    def sleep(self, seconds: float) -> None:
-        clock.current.note_wait(seconds)
-        self.wait(clock.current.wait, Signal(), seconds)
-
-    def wait(self, how: Callable[[Signal, float], object], signal: Signal, seconds: float) -> None:
-        self._sleepers.add(signal)
-        try:
-            self.check()
-            how(signal, seconds)
-            self.check()
+            if stop is None:
+                return await self._over  # type: ignore[no-any-return]
+            with stop.waking(self.wake):
+                if not stop.is_set:
+                    await self._over
         finally:
-            self._sleepers.discard(signal)
+            if timer is not None:
+                timer.cancel()
+
+    def _end(self) -> None:
+        if not self._over.done():
+            self._over.set_result(None)
 
 
 def block(request: Request, wait: Wait, at_most: float = math.inf, stop: Stop | None = None) -> None:
     """Block the thread until it is time to ask again, or for `at_most` seconds."""
-    signal, seconds = Signal(), max(0.0, min(wait.seconds or SHORTEST_WAIT, at_most))
+    signal = Signal()
     request.waker = signal.set
     if request.woken:
         return
     how = clock.current.wait if note(request, wait) else clock.current.wait_for
     if stop is None:
-        how(signal, seconds)
+        how(signal, _seconds(wait, at_most))
     else:
-        stop.wait(how, signal, seconds)
+        stop.wait(how, signal, _seconds(wait, at_most))
 
 
-async def suspend(request: Request, wait: Wait, at_most: float = math.inf) -> None:
+async def suspend(request: Request, wait: Wait, at_most: float = math.inf, stop: Stop | None = None) -> None:
     """Suspend the task until it is time to ask again, or for `at_most` seconds."""
-    import asyncio
+    pause = Pause()
+    request.waker = pause.wake
+    if not request.woken:
+        set_timer = clock.current.call_later if note(request, wait) else clock.current.time_out
+        await pause.last(_seconds(wait, at_most), set_timer, stop)
 
-    loop, seconds = asyncio.get_running_loop(), max(0.0, min(wait.seconds or SHORTEST_WAIT, at_most))
-    over = loop.create_future()
 
-    def end() -> None:
-        if not over.done():
-            over.set_result(None)
-
-    request.waker = lambda: loop.call_soon_threadsafe(end)
-    if request.woken:
-        return
-    set_timer = clock.current.call_later if note(request, wait) else clock.current.time_out
-    timer = set_timer(seconds, end) if seconds < math.inf else None
-    try:
-        await over
-    finally:
-        if timer is not None:
-            timer.cancel()
+async def sleep_unless(stop: Stop, seconds: float) -> None:
+    clock.current.note_wait(seconds)
+    await Pause().last(seconds, clock.current.call_later, stop)
 
 
 def note(request: Request, wait: Wait) -> bool:
@@ -99,3 +72,7 @@ def note(request: Request, wait: Wait) -> bool:
         clock.current.note_wait(wait.seconds)
     request.noted_until = now + wait.seconds
     return True
+
+
+def _seconds(wait: Wait, at_most: float) -> float:
+    return max(0.0, min(wait.seconds or SHORTEST_WAIT, at_most))

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, Self, TypeVar
 
-from holdoff import clock
+from holdoff import clock, loops
 from holdoff.core import values
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class VirtualClock(clock.Clock):
 
     async def sleep_async(self, seconds: float) -> None:
         self.note_wait(seconds)
-        woken = asyncio.Event()
+        woken = loops.library().Event()
         timer = self.call_later(seconds, woken.set)
         try:
             await woken.wait()
@@ -80,7 +80,7 @@ class VirtualClock(clock.Clock):
             timer.cancel()
 
     def call_later(self, seconds: float, callback: Callable[[], object]) -> clock.Timer:
-        loop = asyncio.get_running_loop()
+        loop = loops.current()
         if isinstance(loop, _VirtualLoop):
             return loop.call_later(seconds, callback)
         if loop not in self._timers:

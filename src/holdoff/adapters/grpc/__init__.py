@@ -7,7 +7,7 @@ The channel is wrapped, not intercepted: an interceptor cannot turn gRPC's own r
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
-from holdoff import extras
+from holdoff import extras, loops
 
 with extras.required("grpc"):
     import grpc
@@ -57,6 +57,7 @@ def retrying_channel(
     channel = open_channel(*args, options=[*options, (_OWN_RETRIES, 0)], **kwargs)
     retries = Retries(policy_for, Options(on_retry, on_give_up, recover))
     if isinstance(channel, grpc.aio.Channel):
+        loops.need_asyncio("grpc.aio", "use a sync channel in trio.to_thread")
         return cast(C, aio_channel.Channel(channel, retries))
     if not isinstance(channel, grpc.Channel):
         raise TypeError(f"expected a function that returns a gRPC channel, but it returned {type(channel).__name__}")

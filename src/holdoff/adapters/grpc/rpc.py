@@ -11,6 +11,7 @@ import grpc
 from holdoff import clock, marks
 from holdoff.core.failure import FailureError
 from holdoff.core.policy import PolicySource
+from holdoff.drivers import within
 from holdoff.drivers.calls.run import Options, Run
 from holdoff.engine.race import is_hedged
 from holdoff.engine.timeouts import Timeout, next_timeout
@@ -48,6 +49,9 @@ class Rpc:
         if (timeout := arguments.pop("timeout", None)) is not None:
             run.limit_to(timeout, now := clock.current.now())
             self._deadline = now + timeout
+        if (limit := within.in_force()) is not None:
+            run.send_nothing_late()
+            self._deadline = min(limit.began + limit.seconds, math.inf if self._deadline is None else self._deadline)
 
     def starts_race(self) -> bool:
         """Whether the attempt that has just begun is hedged."""

@@ -13,7 +13,7 @@ from holdoff.adapters.grpc.rpc import Rpc
 from holdoff.adapters.grpc.sync_calls import Call, StreamCall
 from holdoff.adapters.grpc.sync_race import race
 from holdoff.adapters.grpc.sync_worker import LocalError, StreamWorker, Worker
-from holdoff.gates.waiting import Stop
+from holdoff.gates.stop import Stop
 
 _CLOSED_DETAILS = "Channel closed!"  # grpcio's own words
 _ARGUMENTS = ("timeout", "metadata", "credentials", "wait_for_ready", "compression")

@@ -17,7 +17,7 @@ from holdoff import clock
 from holdoff.adapters.grpc.rpc import EMPTY_HEADERS_SECONDS, Rpc
 from holdoff.adapters.grpc.sends import Sends
 from holdoff.engine.race import Race, Send
-from holdoff.gates.waiting import Signal
+from holdoff.gates.stop import Signal
 
 _Report = Callable[[BaseException | None], None]  # of a send's error, or None for its answer
 

@@ -15,7 +15,7 @@ from holdoff import telemetry
 from holdoff.adapters.grpc.rpc import CANCELLED_DETAILS, EMPTY_HEADERS_SECONDS, Rpc, status_of
 from holdoff.adapters.grpc.sync_race import race
 from holdoff.core.masking import described
-from holdoff.gates.waiting import Stop
+from holdoff.gates.stop import Stop
 
 
 class LocalError(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-arg]

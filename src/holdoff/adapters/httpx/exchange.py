@@ -11,10 +11,13 @@ from holdoff.adapters.httpx import bodies, signing
 from holdoff.adapters.httpx.libraries import library_of
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
+from holdoff.drivers import within
+from holdoff.drivers.arguments import hedges_here
 from holdoff.drivers.calls.run import Hook, Options, Run, as_failure
 from holdoff.drivers.raising import raise_as_it_was
 from holdoff.engine.race import is_hedged
 from holdoff.engine.timeouts import AttemptTimeout, next_timeout
+from holdoff.gates.stop import Stop
 from holdoff.readers.exceptions import read_for
 from holdoff.readers.http import read_response
 
@@ -38,16 +41,18 @@ class Settings(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, settings: Settings, request: Any, sent: list[Sent]) -> None:
+    def __init__(self, settings: Settings, request: Any, sent: list[Sent], closed: Stop) -> None:
         self.library, self.request, self.sent = library_of(request), request, sent
         self.auth = settings.auth and signing.auth_for(self.library, settings.auth, request)
         self._settings = settings
         self._verdict: Failure | bool | None = None  # of the user's `read_result`, on this attempt's response
         self._was_answered = False  # in this attempt, which may go on to another request
         host = request.url.netloc.decode()  # the rest of a URL may hold a secret
-        options = Options(settings.on_retry, settings.on_give_up, _unchanged, self._read)
+        options = Options(settings.on_retry, settings.on_give_up, _unchanged, self._read, stop=closed)
         self.run = Run(settings.source, options, f"{request.method} {host}", host)
         self.run.veto = self._veto
+        if not sent:
+            self.run.send_nothing_late()
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -61,7 +66,7 @@ class Exchange:
 
     def is_hedged(self) -> bool:
         """Whether the attempt that has just begun is a race."""
-        if self.sent or not (is_hedged(self.run) and self._is_idempotent()):
+        if self.sent or not (is_hedged(self.run) and hedges_here(self._settings.source) and self._is_idempotent()):
             return False
         return bodies.can_be_sent_twice_at_once(self.library, self.request.stream)
 
@@ -169,8 +174,8 @@ class Exchange:
         if (timeout := run.timeout) is None:
             yield
             return
-        limit = min(max(timeout, 0.001), 1e9)  # a socket takes neither 0 nor a huge number
-        own = request.extensions.get("timeout", {})
+        limit = _for_a_socket(timeout)
+        own = dict(request.extensions.get("timeout", {}))
         capped = [phase for phase in _PHASES if own.get(phase) is None or limit < own[phase]]
         request.extensions["timeout"] = own | dict.fromkeys(capped, limit)
         try:
@@ -180,7 +185,19 @@ class Exchange:
                 raise
             raise next_timeout(run.policy, progressed=True).error() from error
         finally:
-            request.extensions["timeout"] = own
+            request.extensions["timeout"] = own if within.in_force() is None else _BodyTimeouts(own)
+
+
+class _BodyTimeouts(dict[str, Any]):
+    """The caller's own time-outs. httpcore gets one as the body is read, and `within` caps it if that is in force."""
+
+    def get(self, phase: str, default: Any = None) -> Any:
+        own, limit = super().get(phase, default), within.in_force()
+        return own if limit is None else min(_for_a_socket(limit.left), math.inf if own is None else own)
+
+
+def _for_a_socket(timeout: float) -> float:
+    return min(max(timeout, 0.001), 1e9)  # it takes neither 0 nor a huge number
 
 
 def _unchanged(last: Any) -> Any:

@@ -11,10 +11,12 @@ from holdoff.adapters.httpx.exchange import Exchange, ReadResult, Sent, Settings
 from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, plan_of
-from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
+from holdoff.drivers import within
+from holdoff.drivers.arguments import hedges_here, refuse_async_limiter, refuse_hedge, source_of
 from holdoff.drivers.calls.functions import call, call_async
 from holdoff.drivers.calls.run import Hook
 from holdoff.engine.race import Send
+from holdoff.gates.stop import Stop
 
 if TYPE_CHECKING:
     import httpx
@@ -54,6 +56,8 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
         if self._BASE == "BaseTransport":
             refuse_async_limiter(policy.current)
             refuse_hedge(policy, "a sync transport", "use AsyncRetryTransport, ")
+        elif "hedge" in policy.current.gates:
+            hedges_here(policy)
         if transport is not None and not any(isinstance(transport, getattr(each, self._BASE)) for each in in_use):
             raise TypeError(f"{type(transport).__name__} is not {self._SORT} transport, such as httpx.{self._DEFAULT}")
         if inspect.iscoroutinefunction(read_result) or not (read_result is None or callable(read_result)):
@@ -64,7 +68,7 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
         statuses = frozenset(map(values.named("also_statuses", _status), values.listed(also_statuses)))
         self._settings = Settings(self._source, methods, statuses, auth, read_result, on_retry, on_give_up)
         self._bare: Policy | None = None  # the policy, once it is known to need nothing for a first attempt
-        self._transport = transport
+        self._transport, self._closed = transport, Stop()
         self._senders: dict[type, Any] = {}  # by the class of the request
         for library in in_use:
             proxies.watch(getattr(library, self._CLIENT))
@@ -85,6 +89,12 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
     def _open(self) -> list[Any]:
         return list(self._senders.values()) if self._transport is None else [self._transport]
 
+    def _stop(self) -> list[Any]:
+        """End the requests that are under way, and return what to close. Like httpx's own, it can be used again."""
+        closed, self._closed = self._closed, Stop()
+        closed.set()
+        return self._open()
+
     def _may_start_bare(self, policy: Policy) -> bool:
         """Whether to take the short cut, on which a run is made only once the first attempt has failed."""
         if policy.gates or policy.attempt_timeout or policy.progress_timeout or plan_of(policy).has_deadline:
@@ -104,6 +114,8 @@ class RetryTransport(_Retrying, _Sync):
 
     `auth` is what a client's `auth=` would be, and signs each attempt afresh. `read_result(response)` can make more
     responses failures than their status does. It and the hooks are those of `holdoff.retry`.
+
+    Closing it ends the waits of requests that are under way, which give up by rule `stopped`.
     """
 
     _BASE, _DEFAULT, _CLIENT, _SORT = "BaseTransport", "HTTPTransport", "Client", "a sync"
@@ -112,7 +124,8 @@ class RetryTransport(_Retrying, _Sync):
         """Send a request, and retry it under the policy. The client calls this."""
         sender = self._senders.get(type(request)) or self._sender_for(request)
         sent: list[Sent] = []
-        if (policy := self._source.current) is self._bare or self._may_start_bare(policy):
+        policy, closed = self._source.current, self._closed
+        if (policy is self._bare or self._may_start_bare(policy)) and within.latest.get() is None:
             last_mark = marks.latest
             try:
                 response = sender.handle_request(request)
@@ -122,7 +135,7 @@ class RetryTransport(_Retrying, _Sync):
                 sent.append((response, last_mark))
             except Exception as error:
                 sent.append((error, last_mark))
-        return self._retry(Exchange(self._settings, request, sent), sender)
+        return self._retry(Exchange(self._settings, request, sent, closed), sender)
 
     def _retry(self, exchange: Exchange, sender: Any) -> Any:
         def send(outgoing: Any) -> Any:
@@ -149,8 +162,8 @@ class RetryTransport(_Retrying, _Sync):
             return response
 
     def close(self) -> None:
-        """Close the transport that sends. Closing the client calls this."""
-        for sender in self._open():
+        """Close the transport that sends, and end all waits. Closing the client calls this."""
+        for sender in self._stop():
             sender.close()
 
     def __enter__(self) -> Self:
@@ -159,12 +172,12 @@ class RetryTransport(_Retrying, _Sync):
         return self
 
     def __exit__(self, *error: Any) -> None:
-        for sender in self._open():
+        for sender in self._stop():
             sender.__exit__(*error)
 
 
 class AsyncRetryTransport(_Retrying, _Async):
-    """`RetryTransport` for an `AsyncClient`, on asyncio."""
+    """`RetryTransport` for an `AsyncClient`, on asyncio or Trio."""
 
     _BASE, _DEFAULT, _CLIENT, _SORT = "AsyncBaseTransport", "AsyncHTTPTransport", "AsyncClient", "an async"
 
@@ -172,7 +185,8 @@ class AsyncRetryTransport(_Retrying, _Async):
         """Send a request, and retry it under the policy. The client calls this."""
         sender = self._senders.get(type(request)) or self._sender_for(request)
         sent: list[Sent] = []
-        if (policy := self._source.current) is self._bare or self._may_start_bare(policy):
+        policy, closed = self._source.current, self._closed
+        if (policy is self._bare or self._may_start_bare(policy)) and within.latest.get() is None:
             last_mark = marks.latest
             try:
                 response = await sender.handle_async_request(request)
@@ -182,7 +196,7 @@ class AsyncRetryTransport(_Retrying, _Async):
                 sent.append((response, last_mark))
             except Exception as error:
                 sent.append((error, last_mark))
-        return await self._retry(Exchange(self._settings, request, sent), sender)
+        return await self._retry(Exchange(self._settings, request, sent, closed), sender)
 
     async def _retry(self, exchange: Exchange, sender: Any) -> Any:
         async def attempt() -> Any:
@@ -200,8 +214,8 @@ class AsyncRetryTransport(_Retrying, _Async):
             return response
 
     async def aclose(self) -> None:
-        """Close the transport that sends. Closing the client calls this."""
-        for sender in self._open():
+        """Close the transport that sends, and end all waits. Closing the client calls this."""
+        for sender in self._stop():
             await sender.aclose()
 
     async def __aenter__(self) -> Self:
@@ -210,7 +224,7 @@ class AsyncRetryTransport(_Retrying, _Async):
         return self
 
     async def __aexit__(self, *error: Any) -> None:
-        for sender in self._open():
+        for sender in self._stop():
             await sender.__aexit__(*error)
 
 

@@ -1,11 +1,15 @@
 """`attempts`: a policy around a block of code."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Self
 
 from holdoff.core.decision import GIVE_UP
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, refuse_hedge, settle, source_of
+from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, refuse_hedge, settle, source_of, stop_of
 from holdoff.drivers.calls.run import Hook, Options, Run, runs
+
+if TYPE_CHECKING:
+    from holdoff.gates.stop import Flag
 
 
 class Attempt:
@@ -89,16 +93,46 @@ class Attempts:
             run.close()
         run.result()
 
-    async def __aiter__(self) -> AsyncIterator[Block]:
-        run = self._new_run()
+    def __aiter__(self) -> AsyncIterator[Block]:
+        return _AsyncBlocks(self._new_run())
+
+
+class _AsyncBlocks:
+    """Not a generator, since the loop is often left by `return`, and Trio warns of a generator that is dropped."""
+
+    def __init__(self, run: Run) -> None:
+        self._run: Run | None = run
+        self._block: Block | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Block:
+        if (run := self._run) is None:
+            raise StopAsyncIteration
         try:
-            while await run.begin_async():
-                yield (block := Block(run))
-                block._check_used()
-                await settle(block._hook)
-        finally:
-            run.close()
+            if self._block is not None:
+                self._block._check_used()
+                await settle(self._block._hook)
+            if await run.begin_async():
+                self._block = Block(run)
+                return self._block
+        except BaseException:
+            self._close()
+            raise
+        self._close()
         run.result()
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        run, self._run, self._block = self._run, None, None
+        if run is not None:
+            run.close()
+
+    __del__ = _close
 
 
 def attempts(
@@ -106,10 +140,14 @@ def attempts(
     *,
     on_retry: Hook | None = None,
     on_give_up: Hook | None = None,
+    stop: "Flag | None" = None,
     group: Hashable = None,
     cost: float = 1,
 ) -> Attempts:
-    """Retry a block: `for attempt in attempts(policy): with attempt: ...`, or the same with `async for`."""
-    source, options = source_of(policy), Options(on_retry, on_give_up)
+    """Retry a block: `for attempt in attempts(policy): with attempt: ...`, or the same with `async for`.
+
+    The hooks and `stop` are those of `retry`. `group` and `cost` are values, where it takes functions.
+    """
+    source, options = source_of(policy), Options(on_retry, on_give_up, stop=stop_of(stop))
     refuse_hedge(source, "a block in `attempts`")
     return Attempts(runs(source, options, group, cost))

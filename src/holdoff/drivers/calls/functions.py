@@ -2,13 +2,15 @@
 
 import contextlib
 import inspect
-import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from holdoff import clock, marks
+from holdoff import clock, loops, marks
+from holdoff.drivers import within
 from holdoff.drivers.arguments import refuse_awaitable
 from holdoff.drivers.calls.run import Run
+from holdoff.engine.execution import SUCCEEDED
 from holdoff.gates.protocol import Refusal, Wait
 
 if TYPE_CHECKING:
@@ -19,8 +21,20 @@ _BRIEF_SECONDS = 1.0
 Function = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+exposed: ContextVar[Run | None] = ContextVar("holdoff_run", default=None)  # for `current_attempt`
 
-def call(run: Run, function: Function, arguments: Arguments) -> Any:
+
+@contextlib.contextmanager
+def exposing(run: Run) -> Iterator[None]:
+    token = exposed.set(run)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # a coroutine can be closed in another context
+            exposed.reset(token)
+
+
+def call(run: Run, function: Function, arguments: Arguments, is_sync: bool = False) -> Any:
     """Drive a run to its end. If the function returns an awaitable, this returns a coroutine that does the rest."""
     args, kwargs = arguments
     try:
@@ -30,19 +44,22 @@ def call(run: Run, function: Function, arguments: Arguments) -> Any:
             except BaseException as error:
                 run.raised(error)
             else:
-                if hasattr(value, "__await__") and inspect.isawaitable(value):
+                if hasattr(value, "__await__") and inspect.isawaitable(value) and not is_sync:
                     return go_on_async(run, value, function, arguments)
                 run.returned(value)
     except BaseException:
         run.close()
         raise
     result = run.result()
-    if run.options.recover is not None and run.recovers:
+    if run.decision is not SUCCEEDED and run.has_stand_in:
         refuse_awaitable(result)
     return result
 
 
 async def call_async(run: Run, function: Function, arguments: Arguments) -> Any:
+    if run.options.exposes and exposed.get() is not run:
+        with exposing(run):
+            return await call_async(run, function, arguments)
     args, kwargs = arguments
     try:
         while await run.begin_async():
@@ -58,7 +75,9 @@ async def call_async(run: Run, function: Function, arguments: Arguments) -> Any:
         run.close()
         raise
     result = run.result()
-    return await result if run.recovers and inspect.isawaitable(result) else result
+    if run.decision is not SUCCEEDED and run.has_stand_in and inspect.isawaitable(result):
+        return await result
+    return result
 
 
 def go_on_async(run: Run, made: Awaitable[Any], function: Function, arguments: Arguments) -> Coroutine[Any, Any, Any]:
@@ -95,8 +114,7 @@ def call_without_blocking_a_loop(run: Run, function: Function, arguments: Argume
     Such a function must not block an event loop at a gate, and only calling it can tell. So it is called first, with
     any tasks that it makes held back. If it was sync after all, it has gone ahead, and takes its turn afterwards.
     """
-    asyncio = sys.modules.get("asyncio")
-    if not (run.policy.gates and asyncio and (loop := asyncio._get_running_loop())):
+    if not (run.policy.gates and (loop := loops.running()[0])):
         return call(run, function, arguments)
     try:
         if not _must_look_first(run):
@@ -124,6 +142,7 @@ def _must_look_first(run: Run) -> bool:
 
     No such amends can be made for going through a gate that is shut. So that ends the run, unless the wait is brief.
     """
+    within.apply_to(run)
     step = run.next(clock.current.now())
     if not isinstance(step, Wait):
         if run.decision is None:
@@ -175,6 +194,9 @@ def _holding_new_tasks(
     import asyncio
 
     go, tasks, usual = asyncio.Event(), list[asyncio.Future[Any]](), loop.get_task_factory()
+    if loops.on_trio():  # whose tasks cannot be awaited, and so are never the attempt
+        yield go, tasks
+        return
 
     async def when_allowed(work: Coroutine[Any, Any, Any]) -> Any:
         await go.wait()

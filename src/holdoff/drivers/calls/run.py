@@ -18,12 +18,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import attrs
 
-from holdoff import clock, marks
+from holdoff import clock, loops, marks
 from holdoff.core.decision import DONE, GIVE_UP, Decision
 from holdoff.core.failure import Failure, FailureError
-from holdoff.core.policy import PolicySource
-from holdoff.drivers import hosts
-from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, settle
+from holdoff.core.policy import Policy, PolicySource
+from holdoff.drivers import hosts, within
+from holdoff.drivers.arguments import check_hooks, refuse_async_limiter, refuse_awaitable, settle
 from holdoff.drivers.raising import hides_cancellation, keep_in_sight, raise_as_it_was
 from holdoff.engine.costs import cost_under
 from holdoff.engine.execution import BACK_OFF, FINISHED, START, SUCCEEDED, Execution
@@ -32,11 +32,12 @@ from holdoff.readers.exceptions import outline_for, read_for
 
 if TYPE_CHECKING:
     from holdoff.drivers.watchdog import Watchdog
-    from holdoff.gates.waiting import Stop
+    from holdoff.gates.stop import Stop
 
 Hook = Callable[[Any, Decision], object]
 
 _REJECTED = Failure("result:rejected", "the call returned a value that counts as a failure")
+_STOPPED = Failure("stop:set", "the work was stopped while it waited for a gate, so nothing was sent")
 _YIELD_EVERY = 32  # retries with no wait; a turn of the event loop costs more than the rest of a retry
 
 
@@ -51,6 +52,9 @@ class Options(NamedTuple):
     recover: Callable[[Any], Any] | None = None
     read_result: Callable[[Any], Failure | bool | None] | None = None
     settle: Callable[[Any], float | None] | None = None
+    fallback: Callable[[Any], Any] | None = None
+    stop: "Stop | None" = None
+    exposes: bool = False  # the attempt, to `current_attempt`
 
 
 class Run(Execution):
@@ -65,7 +69,9 @@ class Run(Execution):
         self.last_raised = False
         self.last_mark = 0  # `marks.latest` when the attempt began
         self.watchdog: Watchdog | None = None
-        self.stop: Stop | None = None  # ends a sync run's waits
+        self.stop = options.stop  # ends its waits
+        if options.fallback is not None:
+            self.is_awaited = False  # the caller will not see the error
         # Given the error or value, the name of the reason why this work cannot be sent again.
         # It is asked after a failure, and again after the backoff, in which a client may yet close a file.
         self.veto: Callable[[Any], str | None] | None = None
@@ -76,10 +82,16 @@ class Run(Execution):
         self.cost = cost_under(self.policy, cost)
         return self
 
+    def send_nothing_late(self) -> None:
+        """For a client, whose request would only time out: once `within` has run out, not even a first one is sent."""
+        self.first_can_be_late = within.apply_to(self)
+
     def begin(self) -> bool:
         """Wait until the next attempt may start. False once the work has ended."""
         if self.source is not self.policy:
             refuse_async_limiter(self.source.current)  # a reload can bring one
+        if self.stop is not None or within.latest.get() is not None:
+            self._heed_caller()
         while (step := self.next(clock.current.now() if self.needs_time else 0.0)) is not START:
             if step is BACK_OFF:
                 delay = self.state.delay
@@ -96,18 +108,26 @@ class Run(Execution):
                 return False
             else:
                 self._wait_at_gate(step, blocking=True)
+            if self.stop is not None:
+                self._heed_stop()
         self.last = self.state.unread = None  # lets the failed attempt's frames go
         self.last_mark = marks.latest
         return True
 
     async def begin_async(self) -> bool:
+        if self.stop is not None or within.latest.get() is not None:
+            self._heed_caller()
         while (step := self.next(clock.current.now() if self.needs_time else 0.0)) is not START:
             if step is BACK_OFF:
                 delay = self.state.delay
                 if self.options.on_retry is not None:
                     await settle(self._call_hook(self.options.on_retry, self.state.retry()))
                     delay = self._backoff_left()
-                if delay or not self.number % _YIELD_EVERY:
+                if delay and self.stop is not None:
+                    from holdoff.gates.waiting import sleep_unless
+
+                    await sleep_unless(self.stop, delay)
+                elif delay or not self.number % _YIELD_EVERY:
                     await clock.current.sleep_async(delay)
                 if self.veto is not None:
                     self._apply_veto(self.veto)
@@ -117,6 +137,8 @@ class Run(Execution):
                 return False
             else:
                 await self._wait_at_gate(step, blocking=False)
+            if self.stop is not None:
+                self._heed_stop()
         self.last = self.state.unread = None
         self.last_mark = marks.latest
         if self.policy.attempt_timeout or self.policy.progress_timeout or self.watchdog:
@@ -140,14 +162,14 @@ class Run(Execution):
         """Take an attempt that has gone ahead of its gates through them, late."""
         assert self.admission is not None
         while (wait := self.admission.ask_late()) is not None and clock.current.now() < self.latest_start:
+            if self.is_stopped():
+                break
             self._wait_at_gate(wait, blocking=True)
         self.start(clock.current.now())
 
     def start_watchdog(self) -> "Watchdog":
         if self.watchdog is None:
-            from holdoff.drivers.watchdog import Watchdog  # it imports asyncio
-
-            self.watchdog = Watchdog(self.policy)
+            self.watchdog = _new_watchdog(self.policy)
         self.watchdog.start(self.policy)
         return self.watchdog
 
@@ -214,6 +236,14 @@ class Run(Execution):
             return last
         if decision.action is DONE:
             return self.options.recover(last) if self.options.recover else None if self.last_raised else last
+        if self.options.fallback is not None:
+            try:
+                return self.options.fallback(last)
+            except Exception as fault:
+                keep_in_sight(last, fault)
+                raise
+            finally:
+                del last
         if self.last_raised:
             try:
                 raise_as_it_was(last)
@@ -222,15 +252,32 @@ class Run(Execution):
         return last
 
     @property
-    def recovers(self) -> bool:
-        """Whether `result` is what `recover` returns, which may need awaiting."""
-        return self.options.recover is not None and self.decision is not None and self.decision.kind == "success"
+    def has_stand_in(self) -> bool:
+        """Whether `result` is what `recover` or `fallback` returns, which may need awaiting."""
+        if (decision := self.decision) is None or decision is SUCCEEDED:
+            return False
+        return (self.options.recover if decision.action is DONE else self.options.fallback) is not None
+
+    def is_stopped(self) -> bool:
+        return self.stop is not None and self.stop.is_set
 
     def close(self) -> None:
         """Give back whatever is still held."""
         self.cancel()
         if self.watchdog is not None:
             self.watchdog.close()
+
+    def _heed_caller(self) -> None:
+        within.apply_to(self)
+        if self.number:  # a first attempt is made even so, unless it has to wait
+            self._heed_stop()
+
+    def _heed_stop(self) -> None:
+        if self.decision is None and self.stop is not None and self.stop.is_set:
+            self.stop.check()
+            if not self.number:
+                self.state.whole_failure = _STOPPED
+            self.give_up("stopped")
 
     def _wait_at_gate(self, wait: object, blocking: bool) -> Any:
         """Block for a gate's `Wait`, or return what to await. A call gets no `Refusal`, since that ends it."""
@@ -239,7 +286,7 @@ class Run(Execution):
         assert self.admission is not None
         assert isinstance(wait, Wait)
         at_most = self.latest_start - clock.current.now()
-        return block(self.admission, wait, at_most, self.stop) if blocking else suspend(self.admission, wait, at_most)
+        return (block if blocking else suspend)(self.admission, wait, at_most, self.stop)
 
     def _apply_veto(self, veto: Callable[[Any], str | None]) -> None:
         if self.decision is None and (reason := veto(self.last)):
@@ -258,8 +305,20 @@ class Run(Execution):
         return max(0.0, self.state.delay - spent) if spent > 1e-6 else self.state.delay
 
 
+def _new_watchdog(policy: Policy) -> "Watchdog":
+    if loops.on_trio():
+        from holdoff.drivers.trio_watchdog import TrioWatchdog
+
+        return TrioWatchdog(policy)
+    from holdoff.drivers.watchdog import Watchdog  # it imports asyncio
+
+    return Watchdog(policy)
+
+
 def runs(source: PolicySource, options: Options, group: Hashable, cost: float) -> Callable[[], Run]:
     """What makes each run of a block or a stream. A bad cost is refused now, and not when the first one begins."""
+    if options.on_retry is not None or options.on_give_up is not None:
+        check_hooks(on_retry=options.on_retry, on_give_up=options.on_give_up)
     if type(cost) is int and cost == 1:
         return lambda: Run(source, options, group=group)
     cost_under(source.current, cost)

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Hashable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import attrs
 
@@ -12,9 +12,12 @@ from holdoff.core import values
 from holdoff.core.classify import matcher_of
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.arguments import check_functions, refuse_async_limiter, refuse_hedge, settle, source_of
+from holdoff.drivers.arguments import check_functions, refuse_async_limiter, refuse_hedge, settle, source_of, stop_of
 from holdoff.drivers.calls.run import Hook, Options, Run, runs
 from holdoff.drivers.calls.seen import Followers, Positions
+
+if TYPE_CHECKING:
+    from holdoff.gates.stop import Flag
 
 T = TypeVar("T")
 Naming = Callable[[Any], Hashable] | None
@@ -195,6 +198,7 @@ def stream(
     healthy_after: values.Duration | None = None,
     on_retry: Hook | None = None,
     on_give_up: Hook | None = None,
+    stop: "Flag | None" = None,
     group: Hashable = None,
     cost: float = 1,
     settle: Callable[[T], float | None] | None = None,
@@ -206,10 +210,11 @@ def stream(
     made progress. A clean end ends the stream, unless the policy names `stream:ended`.
 
     Each connection takes `cost` from a weighted limiter. `settle(item)` gives its true cost, if the item tells that.
+    The hooks and `stop` are those of `retry`.
     """
     if not callable(factory):
         raise TypeError("stream needs a function that opens the stream, such as lambda resume: stub.Watch(...)")
-    source, options = source_of(policy), Options(on_retry, on_give_up)
+    source, options = source_of(policy), Options(on_retry, on_give_up, stop=stop_of(stop))
     refuse_hedge(source, "a stream")
     healthy = values.named("healthy_after", values.optional_duration)(healthy_after)
     check_functions(settle=settle)

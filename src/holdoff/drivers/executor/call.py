@@ -74,7 +74,7 @@ class Call(Run):
         """Return or raise what the future gets."""
         self.announce()
         result = self.result()
-        if self.recovers:
+        if self.has_stand_in:
             refuse_awaitable(result)
         return result
 

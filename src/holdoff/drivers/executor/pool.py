@@ -19,7 +19,7 @@ from holdoff.drivers.executor.board import Board, Task
 from holdoff.drivers.executor.turn import take_turn
 from holdoff.engine.admission import in_order
 from holdoff.gates.protocol import lock_of
-from holdoff.gates.waiting import Signal
+from holdoff.gates.stop import Signal
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 _exiting = threading.Event()

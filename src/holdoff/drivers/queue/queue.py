@@ -7,16 +7,19 @@ from typing import Any, Generic, Self, TypeVar
 
 from opentelemetry import context as tracing
 
-from holdoff import clock, telemetry
+from holdoff import clock, loops, marks, telemetry
 from holdoff.core import values
-from holdoff.core.decision import Decision
+from holdoff.core.decision import GIVE_UP, Decision
+from holdoff.core.failure import Failure
 from holdoff.core.policy import PolicySource
+from holdoff.drivers import within
 from holdoff.drivers.arguments import check_functions, source_of
 from holdoff.drivers.calls.attempts import Attempt
 from holdoff.drivers.queue.entries import Entry
 from holdoff.drivers.queue.pool import Pool
 from holdoff.drivers.queue.worker import Job, Worker
 from holdoff.engine.costs import cost_under
+from holdoff.engine.timeouts import AttemptTimeout
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -47,6 +50,7 @@ class RetryQueue(Generic[T, R]):
         on_give_up: Callable[[T, BaseException], object] | None = None,
         max_size: int = 2_000_000,
     ) -> None:
+        _need_asyncio()
         if not callable(handler):
             raise TypeError(f"the handler must be an async function, not {type(handler).__name__}")
         self._job = Job(source_of(policy), handler, recover, on_retry, on_give_up)
@@ -58,6 +62,7 @@ class RetryQueue(Generic[T, R]):
         self._thread = 0  # its owner, while it is open
 
     async def __aenter__(self) -> Self:
+        _need_asyncio()
         if self._thread or (self._pool and self._pool.workers):
             raise RuntimeError("this queue is already running")
         self._pool, self._thread = Pool(self._job, self._max_workers, self._max_size), get_ident()
@@ -92,10 +97,33 @@ class RetryQueue(Generic[T, R]):
     async def submit(self, item: T, *, key: Hashable = None, after: values.Duration = 0) -> R:
         """Queue an item, and return its result or raise its last error.
 
-        Cancelling this cancels the item, unless someone else submitted or added the same key.
+        Cancelling this cancels the item, unless someone else submitted or added the same key. So does the end of a
+        `within` block's time, at which it raises a `TimeoutError`.
         """
-        entry, entries = self._new_entry(item, key, after), self._pool.entries
-        key = entry.key
+        entry, limit = self._new_entry(item, key, after), within.in_force()
+        return await (self._submit(entry) if limit is None else self._submit_within(entry, limit))
+
+    async def _submit_within(self, entry: Entry, limit: within.Limit) -> R:
+        if limit.left:
+            timeout = asyncio.timeout(None)
+            timer = clock.current.time_out(limit.left, lambda: timeout.reschedule(0))
+            try:
+                async with timeout:
+                    return await self._submit(entry)
+            except TimeoutError:
+                if not timeout.expired():
+                    raise
+            finally:
+                timer.cancel()
+        failure = Failure("timeout:attempt", f"the queue gave no result within {values.spell(limit.seconds)}")
+        error, attempts = AttemptTimeout(failure), entry.unpack().attempts
+        decision = Decision(GIVE_UP, failure, attempts=attempts, rule=within.RULE)
+        telemetry.gave_up(policy := self._job.source.current.name, decision, entry.key, is_awaited=True)
+        marks.mark(error, policy, decision)
+        raise error
+
+    async def _submit(self, entry: Entry) -> R:
+        key, entries = entry.key, self._pool.entries
         if entries.want_room or not entries.has_room(key):
             await entries.wait_for_room(key)
         outcome: asyncio.Future[R] = self._pool.loop.create_future()
@@ -150,6 +178,10 @@ class RetryQueue(Generic[T, R]):
         return Entry(
             key, item, group, cost, tracing.get_current(), clock.current.now() + _after(after) if after else 0.0
         )
+
+
+def _need_asyncio() -> None:
+    loops.need_asyncio("a RetryQueue", "start each `acall` in a nursery, under a ConcurrencyLimit")
 
 
 def leave_out_of_gauges(queue: RetryQueue[Any, Any]) -> None:

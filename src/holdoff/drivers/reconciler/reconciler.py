@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 
 from holdoff import clock as clocks
-from holdoff import telemetry
+from holdoff import loops, telemetry
 from holdoff.core import values
 from holdoff.core.classify import Classify, judges_clean_exit
 from holdoff.core.decision import DONE, GIVE_UP, NOTHING, Decision
@@ -75,6 +75,7 @@ class Reconciler:
         cost: Callable[[str], float] | None = None,
         history: int = records.KEPT,
     ) -> None:
+        _need_asyncio()
         _require_methods("store", store, "load", "save")
         _require_methods("launcher", launcher, "launch", "observe", "discard")
         self._policy_for: Any = policy if callable(policy) and not hasattr(policy, "current") else None
@@ -137,6 +138,7 @@ class Reconciler:
         store has and gains, until it is cancelled. A key whose `reconcile` raises is tried again with backoff. One
         whose record is damaged is left alone, and its error raised at the end.
         """
+        _need_asyncio()
         if isinstance(keys, str):
             raise TypeError("keys must be a collection of keys, not one string")
         store: Any = self._store
@@ -345,9 +347,13 @@ class Reconciler:
         return True
 
 
-def _wake(loops: list[Loop], key: Any) -> None:
-    for loop in list(loops):
+def _wake(runs: list[Loop], key: Any) -> None:
+    for loop in list(runs):
         loop.wake(key)
+
+
+def _need_asyncio() -> None:
+    loops.need_asyncio("a Reconciler", "run it in a thread with asyncio.run, or use a Tracker and a Gatekeeper")
 
 
 def _require_methods(role: str, port: object, *names: str) -> None:

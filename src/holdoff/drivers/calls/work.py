@@ -1,0 +1,134 @@
+"""A function that is to be retried: what sort it is, and how a run of it begins."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from holdoff.core.policy import Policy, PolicySource, plan_of
+from holdoff.drivers.arguments import hedges_here
+from holdoff.drivers.calls import inputs
+from holdoff.drivers.calls.functions import Arguments, Function, call_async
+from holdoff.drivers.calls.run import Options, Run
+from holdoff.engine.admission import Admission
+from holdoff.gates.protocol import Refusal, Wait
+
+
+class Work:
+    """What all calls of one function under one policy share."""
+
+    def __init__(
+        self,
+        source: PolicySource,
+        options: Options,
+        function: Function,
+        group: Function | None = None,
+        cost: Function | None = None,
+        rewind: bool = True,
+    ) -> None:
+        self.source, self.options, self.group, self.rewind = source, options, group, rewind
+        self.cost = cost
+        # Even for a first attempt:
+        self.needs_run = bool(options.read_result or options.settle or options.exposes or cost)
+        self.name: str | None = getattr(function, "__qualname__", None)
+        self.function, self.bound = function, _bound_arguments(function)
+        self.is_method, self.underlying = _takes_self(function), _underlying(function)
+        self.can_hedge = False
+
+    def inputs_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inputs.Inputs | None:
+        if not self.rewind:
+            return None
+        # A method's own object is not its input, even if that is a file.
+        given = [*(args[1:] if self.is_method else args), *kwargs.values(), *self.bound]
+        return inputs.find(self.underlying, given, functools.partial(inputs.by_name, self.function, args, kwargs))
+
+    def may_have_deadline(self) -> bool:
+        return self.source is not self.source.current or plan_of(self.source.current).has_deadline
+
+    def watches_attempts(self, policy: Policy) -> bool:
+        """Whether even the first attempt of an async call needs a run."""
+        timed = policy.attempt_timeout or policy.progress_timeout
+        return bool(self.needs_run or timed or "hedge" in policy.gates)
+
+    def in_full(self, function: Function, arguments: Arguments, given: inputs.Inputs | None = None) -> Awaitable[Any]:
+        """An async call that takes no short cut."""
+        run, (args, kwargs) = self.new_run(arguments, given), arguments
+        may_hedge = "hedge" in run.policy.gates and self.can_hedge and hedges_here(self.source)
+        if may_hedge and not inputs.holds_any([args, kwargs, self.bound]):
+            from holdoff.drivers.calls.hedged import hedged  # it imports asyncio
+
+            function = hedged(run, function)
+        return call_async(run, function, arguments)
+
+    def new_run(self, arguments: Arguments, given: inputs.Inputs | None = None) -> Run:
+        run = Run(self.source, self.options, self.name, self.group and self.group(*arguments[0], **arguments[1]))
+        if self.cost is not None:
+            run.costing(self.cost(*arguments[0], **arguments[1]))
+        if given is not None:
+            run.veto = given.rewind
+        return run
+
+    def after_short_cut(
+        self,
+        arguments: Arguments,
+        admission: Admission | None,
+        answer: Wait | Refusal | None,
+        began: float | None,
+        last_mark: int,
+    ) -> Run:
+        run = Run(self.source, self.options, self.name, admission.group) if admission else self.new_run(arguments)
+        run.take_over(admission, answer, began)
+        run.last_mark = last_mark
+        return run
+
+    def after_failure(self, arguments: Arguments, error: Exception, last_mark: int) -> Run:
+        """For a short cut that asked no gate and read no clock."""
+        run = self.after_short_cut(arguments, None, None, None, last_mark)
+        run.raised(error)
+        return run
+
+
+def check_function(function: object, user: str) -> None:
+    if not callable(function):
+        raise TypeError(f"{type(function).__name__} is not callable; give {user} the function, not its result")
+    if _is(function, inspect.isgeneratorfunction) or _is(function, inspect.isasyncgenfunction):
+        cure = "use holdoff.stream, or put retry above @contextmanager"
+        raise TypeError(f"{user} cannot see the errors of a generator function; {cure}")
+
+
+def _bound_arguments(function: Any) -> tuple[Any, ...]:
+    """Those that a partial passes on, if they may hold a file."""
+    if not isinstance(function, functools.partial):
+        return ()
+    given = *function.args, *function.keywords.values(), *_bound_arguments(function.func)
+    return tuple(value for value in given if type(value) not in inputs.PLAIN)
+
+
+def _underlying(function: Any) -> object:
+    """What stays the same when a function is bound or decorated afresh for each call."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function.__func__ if inspect.ismethod(function) else function
+
+
+def _takes_self(function: Any) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
+    return code is not None and code.co_varnames[:1] == ("self",)
+
+
+def _is(function: Any, test: Callable[[Any], bool]) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return test(function) or test(type(function).__call__)
+
+
+def is_async(function: Any) -> bool:
+    # A grpc.aio stub method is known in advance, so that even its first attempt never blocks the loop.
+    return _is(function, inspect.iscoroutinefunction) or _is(function, _is_aio_stub_method)
+
+
+def _is_aio_stub_method(function: Any) -> bool:
+    return any(
+        cls.__module__.startswith("grpc.aio") and cls.__name__ == "UnaryUnaryMultiCallable"
+        for cls in type(function).__mro__
+    )

@@ -1,0 +1,142 @@
+"""Ending waits early, for a shutdown."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from holdoff import clock, loops
+
+_LOOK_EVERY = 0.05  # seconds; an event tells nobody when it is set, except a thread that waits for it alone
+
+Waker = Callable[[], object]
+
+
+class Flag(Protocol):
+    """An event of threading, multiprocessing, asyncio or Trio."""
+
+    def is_set(self) -> bool: ...
+
+
+class Signal:
+    """Wakes one thread. Unlike a `threading.Event`, it is safe to set from a finalizer or a signal handler."""
+
+    def __init__(self) -> None:
+        self._sets: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def set(self) -> None:
+        self._sets.put(None)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            self._sets.get(timeout=timeout)
+        except queue.Empty:
+            return False
+        return True
+
+
+class Stop:
+    """Ends the waits of any number of threads and tasks. Given `make_error`, each thread raises what that returns."""
+
+    def __init__(self, make_error: Callable[[], BaseException] | None = None) -> None:
+        self._is_set, self._make_error = False, make_error
+        self._wakers: set[Waker] = set()
+
+    @property
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        for wake in self._wakers.copy():
+            with contextlib.suppress(RuntimeError):  # its event loop has closed
+                wake()
+
+    def check(self) -> None:
+        if self._is_set and self._make_error is not None:
+            raise self._make_error()
+
+    def sleep(self, seconds: float) -> None:
+        clock.current.note_wait(seconds)
+        self.wait(clock.current.wait, Signal(), seconds)
+
+    def wait(self, how: Callable[[clock.Event, float], object], signal: Signal, seconds: float) -> None:
+        with self.waking(signal.set):
+            if not self.is_set:
+                how(signal, seconds)
+        self.check()
+
+    @contextlib.contextmanager
+    def waking(self, wake: Waker) -> Iterator[None]:
+        """Have `wake` called, from any thread, if this is set meanwhile."""
+        self._wakers.add(wake)
+        try:
+            yield
+        finally:
+            self._wakers.discard(wake)
+
+
+class EventStop(Stop):
+    """Follows the event that a caller gave as `stop=`."""
+
+    def __init__(self, event: Flag) -> None:
+        super().__init__()
+        self._event = event
+
+    @property
+    def is_set(self) -> bool:
+        return self._event.is_set()
+
+    def sleep(self, seconds: float) -> None:
+        if not isinstance(self._event, threading.Event):
+            return super().sleep(seconds)
+        clock.current.note_wait(seconds)
+        clock.current.wait(self._event, seconds)
+        return None
+
+    def wait(self, how: Callable[[clock.Event, float], object], signal: Signal, seconds: float) -> None:
+        if not self.is_set:
+            how(_Either(signal, self._event), seconds)
+
+    @contextlib.contextmanager
+    def waking(self, wake: Waker) -> Iterator[None]:
+        key = loops.current(), id(self._event)
+        watch = _watches.get(key) or _watches.setdefault(key, _Watch(key[0], self._event))
+        watch.wakers.add(wake)
+        try:
+            yield
+        finally:
+            watch.wakers.discard(wake)
+            if not watch.wakers:
+                _watches.pop(key).timer.cancel()
+
+
+class _Either:
+    def __init__(self, signal: Signal, event: Flag) -> None:
+        self._signal, self._event = signal, event
+
+    def wait(self, timeout: float | None = None) -> bool:
+        end = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not self._signal.wait(max(0.0, min(_LOOK_EVERY, end - time.monotonic()))) and not self._event.is_set():
+            if time.monotonic() >= end:
+                return False
+        return True
+
+
+class _Watch:
+    """One timer looks at an event for all the tasks of a loop that wait under it."""
+
+    def __init__(self, loop: Any, event: Flag) -> None:
+        self._loop, self._event = loop, event
+        self.wakers: set[Waker] = set()
+        self.timer: clock.Timer = loop.call_later(_LOOK_EVERY, self._look)
+
+    def _look(self) -> None:
+        self.timer = self._loop.call_later(_LOOK_EVERY, self._look)
+        for wake in self.wakers if self._event.is_set() else ():
+            wake()
+
+
+_watches: dict[tuple[Any, int], _Watch] = {}
