@@ -23,16 +23,6 @@ CANNOT_FIRST_WAIT_FOR_A_PLUG_IN = {"retry_lambda"}
 # They can run two sends at once. tests/drivers/test_hedging.py has the others' refusal.
 HEDGE = {"acall", "retry_async", "retry_exposed", "queue", "queue_block"}
 HEDGE |= {"httpx_async", "grpc_aio", "grpc_blocking", "grpc_future"}
-    "acall",
-    "retry_async",
-    "retry_exposed",
-    "queue",
-    "queue_block",
-    "httpx_async",
-    "grpc_aio",
-    "grpc_blocking",
-    "grpc_future",
-}
 
 # What the caller catches after a failure, after a fatal one, and when a breaker or the deadline let nothing be sent.
 # A client raises what its own callers already catch.
