@@ -76,6 +76,7 @@ async def test_the_clock_hears_of_each_wait_for_a_token_once(clock):
     assert clock.waits[2:] == [1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gate", [lambda: ConcurrencyLimit(1), lambda: Scripted(shut_until(9999))])
 @virtual
 async def test_items_that_are_cancelled_at_a_gate_are_let_go(clock, gate):

@@ -45,6 +45,7 @@ def clock():
         yield clock
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_group", [False, True])
 @pytest.mark.parametrize(
     ("cls", "settings", "change"),
@@ -71,6 +72,7 @@ def test_a_floor_above_the_ceiling_is_refused(cls):
         gate.ceiling = 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 1])
 def test_the_rate_follows_a_quota_down_and_up(window):
     result = run(AdaptiveRate(), quota="40,20,40", window=window, workers=8, until=120)

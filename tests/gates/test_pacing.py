@@ -137,6 +137,7 @@ def test_a_sync_caller_on_a_loops_thread_is_served_behind_waiters_of_that_loop()
     asyncio.run(main())
 
 
+@pytest.mark.slow
 @isolated
 def test_callers_are_served_behind_waiters_of_a_loop_that_has_stopped():
     for take in [TokenBucket.acquire_sync, lambda bucket: asyncio.run(bucket.acquire())]:

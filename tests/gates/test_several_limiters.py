@@ -71,6 +71,7 @@ async def test_an_attempt_is_not_starved_between_limiters_that_others_keep_empty
         traffic.assert_within(gate, "all", gate.name)
 
 
+@pytest.mark.slow
 @ORDERS
 @pytest.mark.parametrize("queued", [False, True])
 @pytest.mark.parametrize(("burst", "token_rate"), [(1, 200), (1, 500), (20, 500), (5, 1500)])

@@ -121,6 +121,7 @@ def test_credentials_follow_an_upgrade_to_tls_but_no_downgrade(httpx, first, the
     assert seen == [True, is_signed]
 
 
+@pytest.mark.slow
 def test_the_attempts_time_out_does_not_outlast_the_headers(send, web):
     def slow_body(handler):
         reply(200, b"", {"Content-Length": 4})(handler)

@@ -158,7 +158,9 @@ def assert_same(predicted, real):
     assert [at for _, at in predicted] == pytest.approx([at for _, at in real], abs=1e-5)
 
 
-@pytest.mark.parametrize(("driver", "workers"), [("queue", None), ("queue", 2), ("call", None)])
+@pytest.mark.parametrize(
+    ("driver", "workers"), [("queue", None), pytest.param("queue", 2, marks=pytest.mark.slow), ("call", None)]
+)
 @pytest.mark.parametrize("case", CASES)
 def test_predicts_every_attempt_of_the_real_driver(case, driver, workers, predicted, clock):
     make_policy, changes, at_work = CASES[case]
@@ -177,6 +179,7 @@ def test_predicts_every_attempt_of_the_real_driver(case, driver, workers, predic
         assert result.give_ups.get(at_work) or result.gates[at_work].held
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["grpc", "flyte-sdk"])
 def test_predicts_a_real_queue_under_a_shipped_policy(name, predicted, clock):
     def make_policy():

@@ -191,6 +191,7 @@ def test_a_job_that_nothing_happens_to_takes_its_startup_and_its_work():
     assert (result.attempts, result.p99, result.recovery, result.errors) == (5, 107, None, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("checkpoint", "expected"), [(0, math.e**2), (50, 1 + 2 * (math.e - 1)), (0.001, 3)])
 @pytest.mark.parametrize("rate", ["crash_rate", "preemption_rate"])
 def test_launches_agree_with_the_mathematics_of_random_failures(rate, checkpoint, expected):

@@ -103,6 +103,7 @@ def test_groups_wrapped_errors_and_cycles_are_classified(run):
     assert run(Flaky(ExceptionGroup("", [ConnectionError()]), wrapped, looped, "ok")) == "ok"
 
 
+@pytest.mark.slow
 def test_5000_attempts_neither_overflow_nor_keep_their_frames(run):
     class Local:
         pass
