@@ -111,9 +111,9 @@ def _entry(module: ModuleType, name: str) -> Entry:
     members = [member for member in _members(value) if not any(hasattr(base, member.name) for base in bases)]
     if value is holdoff.testing.VirtualClock:
         members = [member for member in members if member.name not in CLOCK_INTERNALS]
-    return Entry(
-        "exception" if issubclass(value, BaseException) else "class", name, doc, _constructor(value), [], members
-    )
+    sort = "exception" if issubclass(value, BaseException) else "class"
+    home = f":canonical: {value.__module__}.{value.__name__}"  # so that annotations link here
+    return Entry(sort, name, doc, _constructor(value), [home], members)
 
 
 def _members(cls: type) -> list[Entry]:
@@ -176,9 +176,9 @@ def _constructor(cls: Any) -> str:
 
 def _signature(function: Any, *, typed: bool = True) -> str:
     signature = inspect.signature(function)
-    parameters = [_shown(p) for p in signature.parameters.values() if p.name not in ("self", "cls")]
-    signature = signature.replace(parameters=parameters)
-    return stringify_signature(signature, typed, typed, unqualified_typehints=True)
+    parameters = [_shown(p) for p in signature.parameters.values() if not re.fullmatch(r"self|cls|_.*", p.name)]
+    text = stringify_signature(signature.replace(parameters=parameters), typed, typed, unqualified_typehints=True)
+    return re.sub(r"Callable\[\[(\.\.\.|[~\w.]*\bP)\]", r"Callable[\1", text)  # Sphinx makes a list of `...` and `P`
 
 
 def _shown(parameter: inspect.Parameter) -> inspect.Parameter:

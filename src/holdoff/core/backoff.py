@@ -85,7 +85,7 @@ def _default_max(rule: "Backoff") -> float:
 
 @attrs.frozen(field_transformer=values.settings)
 class Backoff(Delay):
-    """The nth failure since the reset waits `min(initial * factor ** (n - 1), max)`, and then jitter applies."""
+    """Exponential backoff. The nth failure waits `min(initial * factor ** (n - 1), max)`, and then jitter applies."""
 
     type_name: ClassVar[str] = "backoff"
 

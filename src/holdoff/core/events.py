@@ -44,7 +44,7 @@ class Succeeded(_Numbered):
 
 
 class Aborted(_Numbered):
-    """The work is no longer wanted. It is never a repeat."""
+    """The work is no longer wanted. This takes effect even if its attempt has already been counted."""
 
     __slots__ = ()
 

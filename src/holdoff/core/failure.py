@@ -131,7 +131,7 @@ class FailureError(Exception):
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
-        self.failure = failure
+        self.failure = failure  #: What went wrong.
 
 
 def first_hint(failure: Failure) -> Failure:

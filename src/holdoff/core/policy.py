@@ -45,7 +45,10 @@ _OPTIONS = tuple(Options.__annotations__)
 
 @attrs.frozen(init=False, field_transformer=values.settings)
 class Policy:
-    """A `Classify`, any rules, and gates, in any order. Frozen, and safe to share."""
+    """Decides whether and when failed work runs again. It is immutable, and safe to share.
+
+    Give it a `Classify`, any rules and any gates, in any order, and its other settings as keywords.
+    """
 
     name: str  #: What logs, metrics and give-ups call the policy.
     classify: Classify  #: Sorts failures into kinds.

@@ -18,7 +18,9 @@ _FRESH = State()
 
 
 class Tracker:
-    """Keeps each key's state and decides. It never waits, and leaves gates to a `Gatekeeper`. Safe across threads.
+    """Makes a policy's decisions for a controller that has its own queue, and keeps each key's state in memory.
+
+    It never waits, and leaves gates to a `Gatekeeper`. Safe across threads.
 
     Success and `forget` drop a key; a give-up stands until `forget`. With `forget_idle`, so does going that long
     without an event, counted from the key's retry time. That resets its limits, so it is off by default.

@@ -28,7 +28,7 @@ class VirtualClock(clock.Clock):
 
     def __init__(self, start: float = 0.0, *, utc: float = 1_800_000_000.0) -> None:
         self.now = lambda: self._now  # monotonic seconds, from `start`
-        self.waits: list[float] = []
+        self.waits: list[float] = []  #: The length of each wait so far, in order.
         self._now, self._utc_offset = float(start), utc - start
         self._lock = threading.Lock()
         self._replaced: list[clock.Clock] = []

@@ -18,8 +18,9 @@ class Attempt:
     def __init__(
         self, number: int, timeout: float | None, on_progress: Callable[[], None], on_settle: Callable[[float], bool]
     ) -> None:
-        self.number = number  # from 1
-        self.timeout = timeout  # the smaller of `attempt_timeout` and the time to the deadline: pass it on
+        self.number = number  #: Its number, from 1.
+        #: The seconds that it may take under `attempt_timeout`, the deadline and `within`. Pass it on to the call.
+        self.timeout = timeout
         self._on_progress, self._on_settle = on_progress, on_settle
 
     def progress(self) -> None:

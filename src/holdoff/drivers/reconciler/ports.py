@@ -113,7 +113,7 @@ class Unwanted:
 
 
 class Store(Protocol):
-    """Keeps one record for each key.
+    """Where a reconciler keeps its records, one for each key.
 
     It may also have an async generator `changes()`, as a launcher may. That yields None once it is listening, and
     from then on each key that changes. It yields None again if it may have missed one.
@@ -129,7 +129,9 @@ class Store(Protocol):
 
 
 class Launcher(Protocol):
-    """Every call is safe to repeat. It may have `changes()`, as a store may.
+    """Starts, watches and removes a reconciler's attempts. Every call is safe to repeat.
+
+    It may have `changes()`, as a store may.
 
     If `observe` answers from a cache, add `observe_fresh`, which is asked before an abort or a time-out is recorded.
     One that sees only its own machine's attempts names that place in the text `local_to`.

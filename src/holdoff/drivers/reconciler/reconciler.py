@@ -53,7 +53,9 @@ PolicyForKey = Callable[[str], PolicySource | Awaitable[PolicySource]]
 
 
 class Reconciler:
-    """Keeps at most one attempt of each key alive, and counts each failure once.
+    """Relaunches work that runs elsewhere, such as pods or processes, and keeps its counts in a store.
+
+    It keeps at most one attempt of each key alive, and counts each failure once.
 
     `policy` may be a function, sync or async, from a key to its own. `wanted(key)` says whether the work is still
     needed. `poll` is how often to look at a live attempt, and `group(key)` names a key's group for the gates.
