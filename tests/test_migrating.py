@@ -6,10 +6,12 @@ with the same random numbers. A row's settings are added to a base that retries 
 
 import copy
 import datetime
+import functools
 import inspect
 import random
 import re
 import socket
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -302,6 +304,50 @@ def test_hooks_get_the_same_facts(play):
         BROKEN,
     )
     assert ours == theirs == [("OSError('broken')", 1, 1), ("OSError('broken')", 2, 2)]
+
+
+def test_call_is_like_a_caller(play):
+    def through(caller):
+        return lambda work: functools.partial(caller, work)
+
+    call = through(functools.partial(holdoff.call, BASE.replace(Classify(transient=OSError), TotalLimit(2))))
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(OSError), stop=tenacity.stop_after_attempt(3), reraise=True
+    )
+    bound = stamina.RetryingCaller(attempts=3, wait_initial=0, wait_jitter=0).on(OSError)
+    for script in SCRIPTS:
+        assert play(call, script) == play(through(retrying), script) == play(through(bound), script)
+
+
+def test_a_fallback_gets_the_fatal_errors_that_others_let_through(page, play):
+    policy = BASE.replace(Classify(transient=OSError), TotalLimit(2))
+    callback = tenacity.retry(
+        retry=tenacity.retry_if_exception_type(OSError),
+        stop=tenacity.stop_after_attempt(3),
+        retry_error_callback=lambda state: [],
+    )
+    for script in SCRIPTS:
+        assert play(holdoff.retry(policy, fallback=page["nothing_found"]), script) == play(callback, script)
+
+    ours = holdoff.retry(policy, fallback=lambda error: None)
+    theirs = with_backoff(exception=OSError, max_tries=3, raise_on_giveup=False)
+    assert play(ours, BROKEN) == play(theirs, BROKEN)
+    assert [play(each, [KeyError()]).ending for each in (ours, theirs)] == ["None", "KeyError()"]
+
+
+def test_an_event_stops_the_retries_an_attempt_sooner_than_in_tenacity(play):
+    event = threading.Event()
+    ours = holdoff.retry(BASE.replace(Schedule([60])), stop=event, on_retry=lambda *failure: event.set())
+    assert play(ours, BROKEN).starts == [0]
+
+    event.clear()
+    theirs = with_tenacity(
+        wait=tenacity.wait_fixed(60),
+        stop=tenacity.stop_when_event_set(event),
+        sleep=tenacity.sleep_using_event(event),
+        before_sleep=lambda state: event.set(),
+    )
+    assert play(theirs, BROKEN).starts == [0, 1]
 
 
 def options(*functions):
