@@ -6,6 +6,7 @@ import os
 from benchmarks import (
     adaptive,
     calls,
+    executor,
     failures,
     grpc_channel,
     hedging,
@@ -41,6 +42,7 @@ def groups(short):
         "bucket": (pools.measure_bucket, rounds),
         "queue": (pools.measure_queue, rounds),
         "waiting": (pools.measure_waiting, few, many),
+        "executor": (executor.measure, rounds),
         "adaptive-rate": (adaptive.measure_rate_cost, rounds),
         "adaptive-concurrency": (adaptive.measure_concurrency_cost, rounds),
         "quota": (adaptive.measure_quota, short),

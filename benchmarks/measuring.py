@@ -34,8 +34,8 @@ def policy(*parts, initial=0.1, also=(), **options):
     return Policy(table, ConsecutiveLimit(20), TotalLimit(50), Backoff(initial), *parts, **options)
 
 
-def race(contenders, rounds):
-    """Each contender's best microseconds of CPU for one operation. They take turns, so all meet the same noise.
+def race(contenders, rounds, timer=time.process_time):
+    """Each contender's best microseconds for one operation, by default of CPU. They take turns, so all meet one noise.
 
     A contender is a function that does a batch of operations and returns how many.
     """
@@ -43,9 +43,9 @@ def race(contenders, rounds):
     for _ in range(rounds):
         gc.collect()
         for name, batch in contenders.items():
-            began = time.process_time()
+            began = timer()
             operations = batch()
-            best[name] = min(best[name], (time.process_time() - began) / operations * 1e6)
+            best[name] = min(best[name], (timer() - began) / operations * 1e6)
     return best
 
 

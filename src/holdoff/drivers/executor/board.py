@@ -15,7 +15,7 @@ from typing import Any
 
 from holdoff import clock
 from holdoff.drivers import hosts
-from holdoff.drivers.executor.call import Call
+from holdoff.drivers.executor.call import Call, Submitted
 from holdoff.engine.execution import Step
 from holdoff.engine.scheduler import Item, Scheduler
 from holdoff.gates import waiting
@@ -23,22 +23,26 @@ from holdoff.gates.protocol import Refusal, Wait
 
 
 class Task(Item):
-    __slots__ = ("__weakref__", "call", "context", "future", "is_cancelled", "is_last")
+    """It gets its `Call` only when a thread first takes it, so that a backlog is light."""
 
-    def __init__(self, call: Call, future: Future[Any]) -> None:
-        self.call, self.future, self.context = call, future, contextvars.copy_context()
+    __slots__ = ("call", "context", "future", "is_cancelled", "is_last", "submitted")
+
+    def __init__(self, submitted: Submitted, future: Future[Any]) -> None:
+        self.submitted, self.future, self.context = submitted, future, contextvars.copy_context()
+        self.call: Call | None = None
         self.wait_id = self.lane = None
         self.is_cancelled = False
         self.is_last = False  # someone tried to withdraw it while it ran, so it gets no retry
 
     @property
     def is_retry(self) -> bool:
-        return self.call.number > 0
+        return self.call is not None and self.call.number > 0
 
     def close(self) -> None:
-        """The scheduler may refer to a task long after it has left, so let go of its arguments."""
-        self.call.close()
-        del self.call, self.context
+        """The scheduler and the future refer to a task long after it has left, so let go of its arguments."""
+        if self.call is not None:
+            self.call.close()
+        del self.call, self.context, self.submitted
 
 
 class Alarm:
@@ -92,16 +96,18 @@ class Board:
             self.running.remove(task)
         return not task.is_last
 
-    def set_aside(self, task: Task, step: Step | Wait | Refusal) -> None:
-        """Take a task back from its thread, to wait for its backoff or for a gate."""
-        call = task.call
+    def set_aside(self, step: Step | Wait | Refusal, task: Task) -> bool:
+        """Take a task back from its thread, to wait for its backoff or for a gate. False if it has been withdrawn."""
         if task not in self.tasks:
-            return self.finish(task)
+            return False
+        call = task.call
+        assert call is not None
         if isinstance(step, Step):
             self.scheduler.put_at(task, call.state.now + call.state.delay)
         elif self.scheduler.hold(task, call, step) and isinstance(step, Wait) and call.admission is not None:
             waiting.note(call.admission, step)
-        return self.taken.remove(task)
+        self.taken.remove(task)
+        return True
 
     def finish(self, task: Task) -> None:
         self.taken.discard(task)

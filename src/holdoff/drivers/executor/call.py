@@ -1,9 +1,9 @@
 """One submitted call. It is a run that never sleeps: it says what it waits for, and any thread may take it further."""
 
 import functools
-import inspect
 from collections.abc import Hashable
-from typing import Any
+from types import CoroutineType
+from typing import Any, NamedTuple
 
 from holdoff import clock, marks, telemetry
 from holdoff.core.decision import Decision
@@ -11,32 +11,39 @@ from holdoff.core.policy import PolicySource
 from holdoff.drivers import hosts
 from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable
 from holdoff.drivers.calls import inputs
-from holdoff.drivers.calls.functions import Arguments, Function
+from holdoff.drivers.calls.functions import Function
 from holdoff.drivers.calls.run import Hook, Options, Run
 from holdoff.drivers.raising import drop_frames
-from holdoff.engine.execution import BACK_OFF, Step
+from holdoff.engine.execution import BACK_OFF, SUCCEEDED, Step
 from holdoff.gates.protocol import Refusal, Wait
 
 NEEDS_A_LOOP = "RetryExecutor runs plain functions on threads; for async work, use holdoff.RetryQueue"
 
 
+class Job(NamedTuple):
+    """What an executor's user gave it."""
+
+    source: PolicySource
+    options: Options
+    rewind: bool
+
+
+Submitted = tuple[Job, Function, tuple[Any, ...], dict[str, Any], Hashable, float]  # the arguments of `Call`
+
+
 class Call(Run):
     """It belongs to one thread at a time."""
 
-    __slots__ = ("_arguments", "_function", "_inputs", "_rewinds")
+    __slots__ = ("_args", "_function", "_inputs", "_kwargs", "_rewinds")
 
     def __init__(
-        self,
-        source: PolicySource,
-        options: Options,
-        group: Hashable,
-        function: Function,
-        arguments: Arguments,
-        rewinds: bool,
+        self, job: Job, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], group: Hashable, cost: float
     ) -> None:
-        super().__init__(source, options, getattr(function, "__qualname__", None), group)
-        self.host = hosts.QUEUE
-        self._function, self._arguments, self._rewinds = function, arguments, rewinds
+        Run.__init__(self, job.source, job.options, getattr(function, "__qualname__", None), group)
+        self.host, self.cost = hosts.QUEUE, cost
+        self._function, self._args, self._kwargs = function, args, kwargs
+        is_plain = inputs.PLAIN.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args))
+        self._rewinds = job.rewind and (not is_plain or isinstance(function, functools.partial))
         self._inputs: inputs.Inputs | None = None
 
     def next_step(self) -> Step | Wait | Refusal:
@@ -56,22 +63,25 @@ class Call(Run):
         return step
 
     def attempt(self) -> None:
-        args, kwargs = self._arguments
         if self._rewinds:
             self._take_inputs()
         self.last = self.state.unread = None
         self.last_mark = marks.latest
         try:
-            value = self._function(*args, **kwargs)
+            value = self._function(*self._args, **self._kwargs)
         except BaseException as error:
             return self.raised(error)
-        if inspect.iscoroutine(value):
+        if type(value) is CoroutineType:
             value.close()
             raise TypeError(f"the function returned a coroutine. {NEEDS_A_LOOP}")
         return self.returned(value)
 
     def outcome(self) -> Any:
         """Return or raise what the future gets."""
+        if self._inputs is not None:
+            self._inputs.__exit__()  # now, since whoever sees the outcome may use the same file again
+        if self.decision is SUCCEEDED:
+            return self.result()
         self.announce()
         result = self.result()
         if self.has_stand_in:
@@ -86,7 +96,7 @@ class Call(Run):
     def _take_inputs(self) -> None:
         """Before each attempt, since files keep track of the thread that uses them."""
         if self.number == 1:
-            function, (args, kwargs) = self._function, self._arguments
+            function, args, kwargs = self._function, self._args, self._kwargs
             while isinstance(function, functools.partial):
                 args, kwargs, function = (*function.args, *args), function.keywords | kwargs, function.func
             named = functools.partial(inputs.by_name, function, args, kwargs)

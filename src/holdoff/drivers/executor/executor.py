@@ -14,8 +14,9 @@ from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
 from holdoff.drivers.calls.run import Hook, Options
 from holdoff.drivers.executor.board import Task
-from holdoff.drivers.executor.call import NEEDS_A_LOOP, Call
+from holdoff.drivers.executor.call import NEEDS_A_LOOP, Job
 from holdoff.drivers.executor.pool import Pool
+from holdoff.engine.costs import cost_under
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,21 +52,23 @@ class RetryExecutor(Executor):
         settle: Callable[[Any], float | None] | None = None,
         rewind: bool = True,
     ) -> None:
-        self._source = source_of(policy)
-        refuse_async_limiter(self._source.current)
-        refuse_hedge(self._source, "RetryExecutor")
+        source = source_of(policy)
+        refuse_async_limiter(source.current)
+        refuse_hedge(source, "RetryExecutor")
         max_workers = values.named("max_workers", values.positive_count)(max_workers)
         if not isinstance(thread_name_prefix, str):
             raise TypeError(f"thread_name_prefix: expected a string, not {type(thread_name_prefix).__name__}")
         if not isinstance(initargs, Iterable):
             raise TypeError(f"initargs: expected a tuple of arguments, not {type(initargs).__name__}")
-        self._options = Options(on_retry, on_give_up, recover, read_result, settle)
-        self._group_of, self._cost_of, self._rewind = group, cost, rewind
-        for name, function in dict(self._options._asdict(), initializer=initializer, group=group, cost=cost).items():
+        functions = {"read_result": read_result, "recover": recover, "on_retry": on_retry, "on_give_up": on_give_up}
+        functions |= {"group": group, "cost": cost, "settle": settle, "initializer": initializer}
+        for name, function in functions.items():
             if function is not None:
                 _check_plain(name, function)
+        self._job = Job(source, Options(on_retry, on_give_up, recover, read_result, settle), rewind)
+        self._group_of, self._cost_of = group, cost
         name = thread_name_prefix or f"RetryExecutor-{next(_numbers)}"
-        self._pool = Pool(self._source, max_workers, name, initializer and functools.partial(initializer, *initargs))
+        self._pool = Pool(source, max_workers, name, initializer and functools.partial(initializer, *initargs))
         weakref.finalize(self, self._pool.close)
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
@@ -75,16 +78,13 @@ class RetryExecutor(Executor):
         last.
         """
         _check_plain("submit", fn)
-        group = None
+        job, group = self._job, None
         if self._group_of:
             hash(group := self._group_of(*args, **kwargs))  # here, where the caller sees the error
-        call = Call(self._source, self._options, group, fn, (args, kwargs), self._rewind)
-        if self._cost_of:
-            call.costing(self._cost_of(*args, **kwargs))
-        future: _Future[R] = _Future(self._pool)
-        task = Task(call, future)
-        future.task = weakref.ref(task)
-        self._pool.add(task)
+        cost = cost_under(job.source.current, self._cost_of(*args, **kwargs)) if self._cost_of else 1.0
+        future: _Future[R] = _Future()
+        future.pool, future.task = self._pool, Task((job, fn, args, kwargs, group, cost), future)
+        self._pool.add(future.task)
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -102,20 +102,17 @@ class RetryExecutor(Executor):
 class _Future(Future[R]):
     """To its base class it is pending until it ends, since a future that has once been running cannot be cancelled."""
 
-    task: "weakref.ref[Task]"  # weak, so that the two form no cycle
-
-    def __init__(self, pool: Pool) -> None:
-        super().__init__()
-        self._pool = pool
+    pool: Pool
+    task: Task
 
     def cancel(self) -> bool:
-        if (task := self.task()) is None or self.done():
+        if self.done():
             return self.cancelled()
-        self._pool.cancel([task])
-        return task.is_cancelled and super().cancel()  # another thread's cancel may be half done
+        self.pool.cancel([self.task])
+        return self.task.is_cancelled and super().cancel()  # another thread's cancel may be half done
 
     def running(self) -> bool:
-        return (task := self.task()) is not None and self._pool.is_running(task) and not self.done()
+        return self.pool.is_running(self.task) and not self.done()
 
 
 def _check_plain(name: str, function: Any) -> None:

@@ -16,7 +16,7 @@ from math import inf
 from holdoff import clock, locks, telemetry
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.executor.board import Board, Task
-from holdoff.drivers.executor.turn import take_turn
+from holdoff.drivers.executor.turn import deliver, take_turn
 from holdoff.engine.admission import in_order
 from holdoff.gates.protocol import lock_of
 from holdoff.gates.stop import Signal
@@ -70,6 +70,7 @@ class Pool:
                 Future.cancel(task.future)
             finally:
                 task.future.set_running_or_notify_cancel()  # only this tells `wait` and `as_completed`
+                del task.future
 
     def close(self) -> None:
         """Take no more tasks. It needs no lock, so it is safe in a finalizer."""
@@ -105,9 +106,9 @@ class Pool:
                 self._initializer()
         except BaseException as error:
             return self._break(error)
-        while (task := self._wait_for_task()) is not None:
-            take_turn(task, self._board, self._lock, self._commit)
-            del task  # or an idle thread would keep its result alive
+        ended: Task | None = None
+        while (task := self._wait_for_task(ended)) is not None:
+            ended = task if take_turn(task, self._board, self._lock, self._commit) else None
         return self._bell.set()  # for the next to leave
 
     def _break(self, cause: BaseException) -> None:
@@ -115,16 +116,16 @@ class Pool:
         self._broken_by = cause
         self.close()
         for task in self._lock.run(self._withdraw, None):
-            task.future.set_exception(self._broken())
+            deliver(task, task.future.set_exception, self._broken())
 
-    def _wait_for_task(self) -> Task | None:
+    def _wait_for_task(self, ended: Task | None) -> Task | None:
         """None when there will be no more."""
-        has_worked = True
-        while isinstance(found := self._lock.run(self._take, has_worked), float):
+        found = self._lock.run(self._finish_and_take, ended)
+        while isinstance(found, float):
             # A virtual clock skips ahead only when no attempt is under way, which might end sooner.
             wait = clock.current.wait if found < inf and not self._board.taken else clock.current.wait_for
             wait(self._bell, max(0.0, found - clock.current.now()))
-            has_worked = False
+            found = self._lock.run(self._take, False)
         return found
 
     # Under the lock
@@ -146,6 +147,11 @@ class Pool:
         for task in (withdrawn := self._withdraw(tasks)):
             task.is_cancelled = True
         return withdrawn
+
+    def _finish_and_take(self, ended: Task | None) -> Task | float | None:
+        if ended is not None:
+            self._board.finish(ended)
+        return self._take(has_worked=True)
 
     def _take(self, has_worked: bool) -> Task | float | None:
         """A task, or else the time until which this thread is idle, or None if it may leave."""
