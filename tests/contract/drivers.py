@@ -276,14 +276,14 @@ class QueueBlock(Queue):
 class Executor(Blocking):
     """Cancels the future. An attempt cannot be cancelled, so that is interrupted. The executor stays open."""
 
-    name, can, threads = "executor", Blocking.can - {"stop", "within"} | {"cancel"}, ("RetryExecutor",)
+    name, can, threads = "executor", Blocking.can - {"stop"} | {"cancel", "progress"}, ("RetryExecutor",)
 
     async def open(self, stack):
-        self.executor = holdoff.RetryExecutor(self.policy, group=lambda: self.group, **self.hooks)
+        self.executor = holdoff.RetryExecutor(self.policy, group=lambda: self.group, expose_attempt=True, **self.hooks)
         stack.callback(self.executor.shutdown, cancel_futures=True)
 
     def start(self):
-        self.future = self.executor.submit(self.attempt)
+        self.future = self.executor.submit(lambda: self.attempt(holdoff.current_attempt().progress))
         return as_work(self.future)
 
     def cancel(self, work):

@@ -17,6 +17,8 @@ from tests.drivers.executor.work import Held, in_backoff, settle, slow_policy
 from tests.isolation import PATIENCE
 from tests.support import Flaky, policy
 
+OUTER = policy(holdoff.Classify(transient=ConnectionError, fatal="gave_up:*"))
+
 
 def test_a_call_is_retried_after_each_backoff(new, clock):
     work = Flaky(ConnectionError, ConnectionError, "ok")
@@ -156,14 +158,14 @@ def test_each_call_has_the_context_of_its_submit(new, clock):
 
 def test_a_give_up_inside_a_call_is_not_retried(new, clock):
     work = Flaky(ConnectionError)
-    future = new(policy(name="outer")).submit(holdoff.retry(policy(name="inner"))(work))
+    future = new(OUTER).submit(holdoff.retry(policy(name="inner"))(work))
     assert (holdoff.why(future.exception(PATIENCE)).failure.code, work.calls) == ("gave_up:inner", 4)
 
 
 def test_its_own_give_up_is_not_retried_by_the_caller(new, clock):
     work, executor = Flaky(ConnectionError), new(policy(name="inner"))
     with pytest.raises(ConnectionError) as raised:
-        holdoff.retry(policy(name="outer"))(lambda: executor.submit(work).result(PATIENCE))()
+        holdoff.retry(OUTER)(lambda: executor.submit(work).result(PATIENCE))()
     assert (holdoff.why(raised.value).failure.code, work.calls) == ("gave_up:inner", 4)
 
 
@@ -172,6 +174,47 @@ def test_calls_that_share_one_error_each_get_their_retries(new, clock):
     for future in [executor.submit(work) for _ in range(3)]:
         future.exception(PATIENCE)
     assert work.calls == 12
+
+
+def test_within_limits_a_call_even_after_the_block_has_been_left(new, clock):
+    held, executor = Held(ConnectionError), new(policy(retries=9))
+    with holdoff.within("5s"):
+        future = held.start_in(executor)
+    held.release()
+    assert (holdoff.why(future.exception(PATIENCE)).rule, held.calls, clock.waits) == ("within", 3, [1, 2])
+    assert holdoff.why(executor.submit(held).exception(PATIENCE)).rule == "total"
+
+
+def test_a_call_whose_time_runs_out_while_it_waits_for_a_thread_is_never_made(new, clock):
+    executor, held, work = new(policy(), 1), Held(), Flaky(None)
+    held.start_in(executor)
+    with holdoff.within("5s"):
+        future = executor.submit(work)
+    clock.advance(6)
+    held.release()
+    assert (holdoff.why(future.exception(PATIENCE)).rule, work.calls) == ("within", 0)
+
+
+def test_within_limits_retries_that_a_call_begins_late(new, clock):
+    held, inner = Held(), Flaky(ConnectionError)
+    with holdoff.within("5s"):
+        future = new(OUTER).submit(lambda: held() or holdoff.call(policy(), inner))
+    held.wait_until_begun()
+    clock.advance(6)
+    held.release()
+    assert (type(future.exception(PATIENCE)), inner.calls) == (ConnectionError, 1)
+
+
+def test_a_call_can_reach_its_attempt(new, clock):
+    seen = []
+
+    def work():
+        seen.append((holdoff.current_attempt().number, holdoff.current_attempt().timeout))
+        raise ConnectionError
+
+    with holdoff.within("4s"):
+        new(policy(attempt_timeout=2), expose_attempt=True).submit(work).exception(PATIENCE)
+    assert seen == [(1, 2), (2, 2), (3, 1)]
 
 
 def test_logs_name_the_function_and_never_its_arguments(new, clock, caplog):

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from holdoff import clock, marks, telemetry
 from holdoff.core.decision import Decision
 from holdoff.core.policy import PolicySource
-from holdoff.drivers import hosts
+from holdoff.drivers import hosts, within
 from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable
 from holdoff.drivers.calls import inputs
-from holdoff.drivers.calls.functions import Function
+from holdoff.drivers.calls.functions import Arguments, Function, exposed
 from holdoff.drivers.calls.run import Hook, Options, Run
+from holdoff.drivers.calls.work import Work
 from holdoff.drivers.raising import drop_frames
 from holdoff.engine.execution import BACK_OFF, SUCCEEDED, Step
 from holdoff.gates.protocol import Refusal, Wait
@@ -28,23 +29,29 @@ class Job(NamedTuple):
     rewind: bool
 
 
-Submitted = tuple[Job, Function, tuple[Any, ...], dict[str, Any], Hashable, float]  # the arguments of `Call`
+# The arguments of `Call`, in a plain tuple, which is the quickest thing to make.
+Submitted = tuple[Job, Function, Arguments, Hashable, float, within.Limit | None]
 
 
 class Call(Run):
-    """It belongs to one thread at a time."""
+    """It is made and used in a context of its own, and belongs to one thread at a time."""
 
-    __slots__ = ("_args", "_function", "_inputs", "_kwargs", "_rewinds")
+    __slots__ = ("_arguments", "_function", "_inputs", "_within")
 
     def __init__(
-        self, job: Job, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], group: Hashable, cost: float
+        self, job: Job, function: Function, arguments: Arguments, group: Hashable, cost: float, limit: within.Limit | None
     ) -> None:
         Run.__init__(self, job.source, job.options, getattr(function, "__qualname__", None), group)
         self.host, self.cost = hosts.QUEUE, cost
-        self._function, self._args, self._kwargs = function, args, kwargs
-        is_plain = inputs.PLAIN.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args))
-        self._rewinds = job.rewind and (not is_plain or isinstance(function, functools.partial))
-        self._inputs: inputs.Inputs | None = None
+        self._function, self._arguments = function, arguments
+        self._inputs = _inputs_of(job, function, *arguments) if job.rewind else None
+        # A limit of its own, since the submitter's is lifted once its block is over and its time is up.
+        self._within = limit and within.Limit(limit.began, limit.seconds)
+        if limit is not None:
+            within.latest.set(self._within)
+            self.send_nothing_late()
+        if job.options.exposes:
+            exposed.set(self)
 
     def next_step(self) -> Step | Wait | Refusal:
         """As `next`, but it calls `on_retry`, and waits here for a shared gate's server to reply."""
@@ -63,12 +70,12 @@ class Call(Run):
         return step
 
     def attempt(self) -> None:
-        if self._rewinds:
-            self._take_inputs()
+        if self._inputs is not None:  # before each attempt, since a file keeps track of the thread that uses it
+            self.veto = self._inputs.__enter__().rewind
         self.last = self.state.unread = None
         self.last_mark = marks.latest
         try:
-            value = self._function(*self._args, **self._kwargs)
+            value = self._function(*self._arguments[0], **self._arguments[1])
         except BaseException as error:
             return self.raised(error)
         if type(value) is CoroutineType:
@@ -78,8 +85,6 @@ class Call(Run):
 
     def outcome(self) -> Any:
         """Return or raise what the future gets."""
-        if self._inputs is not None:
-            self._inputs.__exit__()  # now, since whoever sees the outcome may use the same file again
         if self.decision is SUCCEEDED:
             return self.result()
         self.announce()
@@ -89,23 +94,21 @@ class Call(Run):
         return result
 
     def close(self) -> None:
-        super().close()
+        self.cancel()
         if self._inputs is not None:
             self._inputs.__exit__()
-
-    def _take_inputs(self) -> None:
-        """Before each attempt, since files keep track of the thread that uses them."""
-        if self.number == 1:
-            function, args, kwargs = self._function, self._args, self._kwargs
-            while isinstance(function, functools.partial):
-                args, kwargs, function = (*function.args, *args), function.keywords | kwargs, function.func
-            named = functools.partial(inputs.by_name, function, args, kwargs)
-            self._inputs = inputs.find(getattr(function, "__func__", function), [*args, *kwargs.values()], named)
-        if self._inputs is not None:
-            self.veto = self._inputs.__enter__().rewind
+        if self._within is not None:
+            self._within.is_open = False
 
     def _call_hook(self, hook: Hook, decision: Decision) -> None:
         try:
             refuse_awaitable(hook(self.last, decision))
         except Exception as fault:
             telemetry.hook_failed(self.policy.name, fault)
+
+
+def _inputs_of(job: Job, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inputs.Inputs | None:
+    given = (*args, *kwargs.values()) if kwargs else args
+    if inputs.PLAIN.issuperset(map(type, given)) and not isinstance(function, functools.partial):
+        return None
+    return Work(job.source, job.options, function).inputs_of(args, kwargs)

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.policy import PolicySource
+from holdoff.drivers import within
 from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
 from holdoff.drivers.calls.run import Hook, Options
 from holdoff.drivers.executor.board import Task
@@ -47,6 +48,7 @@ class RetryExecutor(Executor):
         recover: Callable[[Any], Any] | None = None,
         on_retry: Hook | None = None,
         on_give_up: Hook | None = None,
+        expose_attempt: bool = False,
         group: Callable[..., Hashable] | None = None,
         cost: Callable[..., float] | None = None,
         settle: Callable[[Any], float | None] | None = None,
@@ -65,7 +67,8 @@ class RetryExecutor(Executor):
         for name, function in functions.items():
             if function is not None:
                 _check_plain(name, function)
-        self._job = Job(source, Options(on_retry, on_give_up, recover, read_result, settle), rewind)
+        options = Options(on_retry, on_give_up, recover, read_result, settle, exposes=expose_attempt)
+        self._job = Job(source, options, rewind)
         self._group_of, self._cost_of = group, cost
         name = thread_name_prefix or f"RetryExecutor-{next(_numbers)}"
         self._pool = Pool(source, max_workers, name, initializer and functools.partial(initializer, *initargs))
@@ -83,7 +86,7 @@ class RetryExecutor(Executor):
             hash(group := self._group_of(*args, **kwargs))  # here, where the caller sees the error
         cost = cost_under(job.source.current, self._cost_of(*args, **kwargs)) if self._cost_of else 1.0
         future: _Future[R] = _Future()
-        future.pool, future.task = self._pool, Task((job, fn, args, kwargs, group, cost), future)
+        future.pool, future.task = self._pool, Task((job, fn, (args, kwargs), group, cost, within.in_force()), future)
         self._pool.add(future.task)
         return future
 
