@@ -39,7 +39,13 @@ class Call(Run):
     __slots__ = ("_arguments", "_function", "_inputs", "_within")
 
     def __init__(
-        self, job: Job, function: Function, arguments: Arguments, group: Hashable, cost: float, limit: within.Limit | None
+        self,
+        job: Job,
+        function: Function,
+        arguments: Arguments,
+        group: Hashable,
+        cost: float,
+        limit: within.Limit | None,
     ) -> None:
         Run.__init__(self, job.source, job.options, getattr(function, "__qualname__", None), group)
         self.host, self.cost = hosts.QUEUE, cost

@@ -31,17 +31,21 @@ def take_turn(task: Task, board: Board, lock: Lock, commit: Callable[[Task], boo
         if step is not FINISHED:
             return not lock.run(functools.partial(board.set_aside, step), task)
         if task in board.running or lock.run(commit, task):
-            deliver(task, task.future.set_result, in_context(call.outcome))
+            _end(task, task.future.set_result, in_context(call.outcome))
     except BaseException as error:  # the call's own, or a fault of a predicate, a rule, a gate or `recover`
         if lock.run(commit, task):
-            deliver(task, task.future.set_exception, error)
+            _end(task, task.future.set_exception, error)
     return True
 
 
-def deliver(task: Task, complete: Callable[[Any], None], outcome: object) -> None:
+def _end(task: Task, complete: Callable[[Any], None], outcome: object) -> None:
     if task.call is not None:
         task.call.close()  # first, so that whoever sees the outcome finds its gates and files free
         task.call = None
+    deliver(task, complete, outcome)
+
+
+def deliver(task: Task, complete: Callable[[Any], None], outcome: object) -> None:
     try:
         complete(outcome)
     except BaseException as fault:  # `Future` catches only an `Exception`
