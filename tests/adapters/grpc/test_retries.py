@@ -328,3 +328,16 @@ def test_mistakes_are_refused_with_their_cure(server):
     refused(TypeError, "returned str", policy(), lambda target, options: target)
     with grpc.insecure_channel(server.target) as opened:
         refused(TypeError, "give the function that opens it", policy(), opened)
+
+
+def test_within_is_the_deadline_that_the_server_sees(call, server, clock):
+    server.answer(UNAVAILABLE)
+    with holdoff.within(50):
+        assert failure_of(call, policy(wait=20), timeout=1000) == (UNAVAILABLE, "within")
+    assert [seen.time_remaining for seen in server.calls] == [pytest.approx(50, abs=5), pytest.approx(30, abs=5)]
+
+
+def test_nothing_is_sent_once_within_has_run_out(call, server):
+    with holdoff.within(0):
+        assert failure_of(call, policy()) == (StatusCode.DEADLINE_EXCEEDED, "within")
+    assert server.calls == []

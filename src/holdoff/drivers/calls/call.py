@@ -12,6 +12,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from holdoff import marks
 from holdoff.core.policy import Policy, PolicySource, plan_of
+from holdoff.drivers import within
 from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
 from holdoff.drivers.calls import functions
 from holdoff.drivers.calls.functions import Arguments, Function
@@ -31,14 +32,15 @@ def call(policy: PolicySource, function: Callable[P, R], /, *args: P.args, **kwa
 
     Every keyword goes to the function, so for hooks, `fallback` and the other options use `retry`.
     """
-    if type(policy) is not Policy or policy.gates or plan_of(policy).has_deadline or type(function) is partial:
+    is_bare = type(policy) is Policy and not (policy.gates or plan_of(policy).has_deadline)
+    if not is_bare or type(function) is partial or within.latest.get():
         return _call(policy, function, (args, kwargs))
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) not in PLAIN:
             return _call(policy, function, (args, kwargs))
     last_mark = marks.latest
     try:
-        result = function(*args, **kwargs)
+        result = function(*args, **kwargs) if kwargs else function(*args)
     except Exception as error:
         failed = [(error, last_mark)]
     else:
@@ -50,21 +52,17 @@ def call(policy: PolicySource, function: Callable[P, R], /, *args: P.args, **kwa
 
 async def acall(policy: PolicySource, function: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """As `call`, for anything that returns an awaitable: an async function, a lambda or a gRPC stub's method."""
-    if (
-        type(policy) is not Policy
-        or policy.gates
-        or plan_of(policy).has_deadline
-        or policy.attempt_timeout
-        or policy.progress_timeout
-        or type(function) is partial
-    ):
+    is_bare = type(policy) is Policy and not (
+        policy.gates or plan_of(policy).has_deadline or policy.attempt_timeout or policy.progress_timeout
+    )
+    if not is_bare or type(function) is partial or within.latest.get():
         return await _acall(policy, function, (args, kwargs))
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) not in PLAIN:
             return await _acall(policy, function, (args, kwargs))
     last_mark = marks.latest
     try:
-        made = function(*args, **kwargs)
+        made = function(*args, **kwargs) if kwargs else function(*args)
         if type(made) is CoroutineType or inspect.isawaitable(made):
             return await made
     except Exception as error:
