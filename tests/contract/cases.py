@@ -51,7 +51,7 @@ class Case:
         if not self.driver.blocks:
             return LOOP != "uvloop"
         # A thread's virtual wait is over at once, and its wait for another thread is real anyway.
-        waits_for_the_test = self.gate and not self.gate.refuses and not self.gate.opens_by_itself
+        waits_for_the_test = self.gate and self.waits and not self.gate.opens_by_itself
         return not (self.situation.watches or waits_for_the_test)
 
     @property
