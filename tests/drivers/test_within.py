@@ -1,6 +1,7 @@
 """`within`. The contract suite has its effect on each driver's waits, and the adapters' tests their time-outs."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
 
@@ -40,7 +41,7 @@ def test_it_caps_an_attempts_timeout(clock):
 
 def test_the_earliest_of_nested_limits_holds(clock):
     with within(10):
-        for inner, expected in (3, 3), (30, 10), (None, 10), (-1.5, 0):
+        for inner, expected in (3, 3), (30, 10), (None, 10), (-1.5, 0), (timedelta(days=-1), 0):
             with within(inner):
                 assert timeout() == expected
         assert timeout() == 10
@@ -73,6 +74,30 @@ async def test_a_call_that_began_under_it_stays_limited(clock, start, gates):
     with pytest.raises(ConnectionError) as caught:
         await task
     assert why(caught.value).rule == "within"
+
+
+@virtual
+async def test_a_task_from_an_inner_block_keeps_to_an_outer_one_that_is_open(clock):
+    async def later():
+        await asyncio.sleep(60)
+        return timeout()
+
+    with within(2):
+        with within(5):
+            task = asyncio.create_task(later())
+        assert await task == 0
+
+
+def test_blocks_may_end_in_any_order(clock):
+    def generator():
+        with within(1):
+            yield
+
+    next(items := generator())
+    with within(5):
+        items.close()
+        assert timeout() == 5
+    assert timeout() is None
 
 
 @virtual

@@ -30,7 +30,7 @@ def check_functions(**arguments: object) -> None:
 
 def check_hooks(**arguments: object) -> None:
     for name, hook in arguments.items():
-        if hook is not None and not callable(hook):
+        if hook and not callable(hook):
             raise TypeError(f"{name}: expected a function, not {type(hook).__name__}")
 
 

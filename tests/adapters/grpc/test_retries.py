@@ -337,6 +337,12 @@ def test_within_is_the_deadline_that_the_server_sees(call, server, clock):
     assert [seen.time_remaining for seen in server.calls] == [pytest.approx(50, abs=5), pytest.approx(30, abs=5)]
 
 
+def test_a_call_that_within_cuts_short_gives_up_in_its_name(call, server):
+    server.answer(hang)
+    with holdoff.within(0.1):
+        assert failure_of(call, policy()) == (StatusCode.DEADLINE_EXCEEDED, "within")
+
+
 def test_nothing_is_sent_once_within_has_run_out(call, server):
     with holdoff.within(0):
         assert failure_of(call, policy()) == (StatusCode.DEADLINE_EXCEEDED, "within")

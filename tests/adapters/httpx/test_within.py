@@ -1,9 +1,11 @@
 """`within` and closing, at a real server."""
 
+import asyncio
+
 import pytest
 
 import holdoff
-from holdoff.adapters.httpx import RetryTransport
+from holdoff.adapters.httpx import AsyncRetryTransport, RetryTransport
 from tests.adapters.httpx.clients import failure_of, web_policy
 from tests.servers.http_server import hang, reply
 
@@ -22,6 +24,25 @@ def test_it_caps_the_wait_for_a_body(send, httpx, web, clock):
     web.answer(stall)
     with holdoff.within(0.2), pytest.raises(httpx.ReadTimeout):
         send(web_policy(), timeout=None)
+
+
+def test_it_ends_a_body_that_trickles_in(httpx, style, web, clock):
+    def read():
+        transport = RetryTransport(web_policy(), httpx.HTTPTransport(verify=False))
+        with httpx.Client(transport=transport) as client, client.stream("GET", web.url) as response:
+            for _ in response.iter_raw():
+                clock.advance(40)
+
+    async def read_async():
+        transport = AsyncRetryTransport(web_policy(), httpx.AsyncHTTPTransport(verify=False))
+        async with httpx.AsyncClient(transport=transport) as client, client.stream("GET", web.url) as response:
+            async for _ in response.aiter_raw():
+                clock.advance(40)
+
+    web.answer(reply(200, bytes(1_000_000)))
+    with holdoff.within(60), pytest.raises(httpx.ReadTimeout, match="did not arrive within 1m"):
+        read() if style == "sync" else asyncio.run(read_async())
+    assert clock.now() == 80
 
 
 def test_nothing_is_sent_once_it_has_run_out(send, httpx, web):

@@ -73,13 +73,16 @@ def test_acall_times_out_a_first_attempt(clock):
     assert clock.now() == 2
 
 
-def test_call_returns_a_future_or_a_generator_as_any_other_value(under, clock):
-    async def main():
-        future = asyncio.Future()
-        return call(under, Flaky(ConnectionError, future)) is future
-
-    assert clock.run(main())
+def test_call_returns_a_generator_that_the_function_made(under):
     assert list(call(under, lambda: (each for each in "ab"))) == ["a", "b"]
+
+
+def test_call_refuses_a_future_whose_error_it_would_not_see(under, clock):
+    async def main():
+        call(under, asyncio.Future)
+
+    with pytest.raises(TypeError, match="is async; use"):
+        clock.run(main())
 
 
 def test_acall_waits_for_a_gate_before_it_calls_a_lambda(clock):
@@ -97,12 +100,17 @@ def generator():
     yield
 
 
+async def async_generator():
+    yield
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (coroutine, "coroutine is async; use `await holdoff.acall"),
         (lambda: coroutine(), "is async; use `await holdoff.acall"),
         (generator, "errors of a generator function"),
+        (async_generator, "errors of a generator function"),
         (None, "NoneType is not callable"),
     ],
 )

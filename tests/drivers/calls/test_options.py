@@ -97,7 +97,7 @@ def test_a_duration_is_the_first_wait_before_jitter(clock):
         ({"fallback": "cached"}, "fallback: expected a function of the last error"),
         ({"fallback": lambda: None}, "fallback: expected a function of the last error"),
         ({"backoff": "soon"}, "backoff: 'soon' is not a duration"),
-        ({"backoff": holdoff.TotalLimit(1)}, "backoff: "),
+        ({"backoff": [1, 2]}, r"backoff: expected Backoff\(...\), Schedule"),
         ({"on": None, "policy": policy(), "backoff": 1}, r"policy\.replace"),
         ({"stop": True}, "stop: expected an event"),
         ({"stop": asyncio.Event}, "stop: expected an event"),

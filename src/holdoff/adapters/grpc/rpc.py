@@ -33,7 +33,8 @@ class Rpc:
 
     committed = False  # the caller has seen some of an attempt's answer, so no other may follow
     _deadline: float | None = None
-    _expiry: Timeout | None = None  # the policy's time-out, if that is this attempt's deadline
+    _within_ends: float | None = None
+    _expiry: Timeout | None = None  # holdoff's own time-out, if that is this attempt's deadline
     _sent_at = 0.0
     raced_since: float | None = None  # when the attempt began, if it is hedged
 
@@ -51,7 +52,8 @@ class Rpc:
             self._deadline = now + timeout
         if (limit := within.in_force()) is not None:
             run.send_nothing_late()
-            self._deadline = min(limit.began + limit.seconds, math.inf if self._deadline is None else self._deadline)
+            self._within_ends = limit.end
+            self._deadline = min(limit.end, math.inf if self._deadline is None else self._deadline)
 
     def starts_race(self) -> bool:
         """Whether the attempt that has just begun is hedged."""
@@ -72,6 +74,8 @@ class Rpc:
         """Start the attempt that the run has begun. gRPC enforces its time-out, so the server knows of it too."""
         run, metadata = self.run, self._metadata
         timeout, self._expiry = run.timeout, None
+        if timeout and run.latest_start == self._within_ends:
+            self._expiry, self._sent_at = Timeout(timeout, "attempt"), time.monotonic()
         if run.policy.attempt_timeout or run.policy.progress_timeout:
             own = next_timeout(run.policy, progressed=self.streams)  # a stream's reader watches for its progress
             if own.seconds <= (own.seconds if timeout is None else timeout) < math.inf:

@@ -94,7 +94,7 @@ class _UnreadBody:
 
 
 def keep_body(library: Any, response: Any) -> KeptBody:
-    body: KeptBody = _as_stream(library, KeptBody)(library, response.stream)
+    body: KeptBody = as_stream(library, KeptBody)(library, response.stream)
     response.stream = body
     return body
 
@@ -107,8 +107,8 @@ def copy_to_read(library: Any, response: Any) -> Any:
     if isinstance(response.stream, KeptBody):
         with contextlib.suppress(library.DecodingError):
             return library.Response(response.status_code, content=bytes(response.stream.start), **parts)
-    return library.Response(response.status_code, stream=_as_stream(library, _UnreadBody)(library), **parts)
+    return library.Response(response.status_code, stream=as_stream(library, _UnreadBody)(library), **parts)
 
 
-def _as_stream(library: Any, cls: type) -> Any:
+def as_stream(library: Any, cls: type) -> Any:
     return with_bases(cls, library.SyncByteStream, library.AsyncByteStream)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from holdoff import marks
-from holdoff.adapters.httpx import bodies, signing
+from holdoff.adapters.httpx import bodies, signing, timing
 from holdoff.adapters.httpx.libraries import library_of
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
@@ -106,6 +106,8 @@ class Exchange:
     def bytes_wanted(self, response: Any) -> float:
         """How much of the body to read ahead, before `judge`. A stream is not held up for a reader that ignores it."""
         response.request = self.request
+        if within.limits.get() and not response.is_closed:
+            response.stream = bodies.as_stream(self.library, timing.TimedBody)(self.library, response.stream)
         read_result, is_unread_error = (
             self._settings.read_result,
             response.status_code >= 400 and not response.is_closed,
@@ -174,7 +176,7 @@ class Exchange:
         if (timeout := run.timeout) is None:
             yield
             return
-        limit = _for_a_socket(timeout)
+        limit = timing.for_a_socket(timeout)
         own = dict(request.extensions.get("timeout", {}))
         capped = [phase for phase in _PHASES if own.get(phase) is None or limit < own[phase]]
         request.extensions["timeout"] = own | dict.fromkeys(capped, limit)
@@ -185,19 +187,7 @@ class Exchange:
                 raise
             raise next_timeout(run.policy, progressed=True).error() from error
         finally:
-            request.extensions["timeout"] = own if within.in_force() is None else _BodyTimeouts(own)
-
-
-class _BodyTimeouts(dict[str, Any]):
-    """The caller's own time-outs. httpcore gets one as the body is read, and `within` caps it if that is in force."""
-
-    def get(self, phase: str, default: Any = None) -> Any:
-        own, limit = super().get(phase, default), within.in_force()
-        return own if limit is None else min(_for_a_socket(limit.left), math.inf if own is None else own)
-
-
-def _for_a_socket(timeout: float) -> float:
-    return min(max(timeout, 0.001), 1e9)  # it takes neither 0 nor a huge number
+            request.extensions["timeout"] = own if within.in_force() is None else timing.BodyTimeouts(own)
 
 
 def _unchanged(last: Any) -> Any:

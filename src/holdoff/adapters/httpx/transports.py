@@ -125,7 +125,7 @@ class RetryTransport(_Retrying, _Sync):
         sender = self._senders.get(type(request)) or self._sender_for(request)
         sent: list[Sent] = []
         policy, closed = self._source.current, self._closed
-        if (policy is self._bare or self._may_start_bare(policy)) and within.latest.get() is None:
+        if (policy is self._bare or self._may_start_bare(policy)) and not within.limits.get():
             last_mark = marks.latest
             try:
                 response = sender.handle_request(request)
@@ -186,7 +186,7 @@ class AsyncRetryTransport(_Retrying, _Async):
         sender = self._senders.get(type(request)) or self._sender_for(request)
         sent: list[Sent] = []
         policy, closed = self._source.current, self._closed
-        if (policy is self._bare or self._may_start_bare(policy)) and within.latest.get() is None:
+        if (policy is self._bare or self._may_start_bare(policy)) and not within.limits.get():
             last_mark = marks.latest
             try:
                 response = await sender.handle_async_request(request)

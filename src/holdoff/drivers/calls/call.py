@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from functools import partial
-from types import CoroutineType, GeneratorType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from holdoff import marks
@@ -25,26 +25,27 @@ R = TypeVar("R")
 
 _NO_OPTIONS = Options()
 _NOT_AWAITABLE = object()
+_GENERATORS: set[type] = {GeneratorType, AsyncGeneratorType}
 
 
 def call(policy: PolicySource, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-    """Call a sync function under a policy, as `retry(policy)(function)(*args, **kwargs)` would.
+    """Call a sync function under a policy, and return its result or raise its last error.
 
-    Every keyword goes to the function, so for hooks, `fallback` and the other options use `retry`.
+    Every keyword goes to the function. For hooks, `fallback` and the other options, or a context manager, use `retry`.
     """
     is_bare = type(policy) is Policy and not (policy.gates or plan_of(policy).has_deadline)
-    if not is_bare or type(function) is partial or within.latest.get():
+    if not is_bare or type(function) is partial or within.limits.get():
         return _call(policy, function, (args, kwargs))
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) not in PLAIN:
             return _call(policy, function, (args, kwargs))
     last_mark = marks.latest
     try:
-        result = function(*args, **kwargs) if kwargs else function(*args)
+        result = function(*args, **kwargs) if kwargs else function(*args)  # type: ignore[call-arg]
     except Exception as error:
         failed = [(error, last_mark)]
     else:
-        if type(result) is CoroutineType or type(result) is GeneratorType:
+        if type(result) in _GENERATORS or hasattr(result, "__await__"):
             _check_result(function, result)
         return result
     return _call(policy, function, (args, kwargs), failed)
@@ -55,14 +56,14 @@ async def acall(policy: PolicySource, function: Callable[P, Awaitable[R]], /, *a
     is_bare = type(policy) is Policy and not (
         policy.gates or plan_of(policy).has_deadline or policy.attempt_timeout or policy.progress_timeout
     )
-    if not is_bare or type(function) is partial or within.latest.get():
+    if not is_bare or type(function) is partial or within.limits.get():
         return await _acall(policy, function, (args, kwargs))
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) not in PLAIN:
             return await _acall(policy, function, (args, kwargs))
     last_mark = marks.latest
     try:
-        made = function(*args, **kwargs) if kwargs else function(*args)
+        made = function(*args, **kwargs) if kwargs else function(*args)  # type: ignore[call-arg]
         if type(made) is CoroutineType or inspect.isawaitable(made):
             return await made
     except Exception as error:
@@ -115,11 +116,12 @@ def _work(policy: PolicySource, function: Function) -> Work:
 
 
 def _check_result(function: Function, result: object) -> None:
-    if isinstance(result, CoroutineType):
-        result.close()
-        _refuse_async(function)
-    if isinstance(result, GeneratorType):
+    if type(result) in _GENERATORS:
         check_function(function, "call")
+    elif inspect.isawaitable(result):
+        if isinstance(result, CoroutineType):
+            result.close()  # or it would warn that it was never awaited
+        _refuse_async(function)
 
 
 def _refuse_async(function: Function) -> NoReturn:

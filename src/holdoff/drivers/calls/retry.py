@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from holdoff.core import values
@@ -128,6 +129,10 @@ def _short_form(on: Patterns | None, retries: int | None, backoff: Delay | value
     from holdoff.rules.limits import TotalLimit  # as little as possible is imported up front
 
     if not isinstance(backoff, Delay):
+        if not isinstance(backoff, str | int | float | timedelta | None):
+            raise TypeError(
+                f"backoff: expected Backoff(...), Schedule([...]) or a duration, not {values.shown(backoff)}"
+            )
         backoff = Backoff() if backoff is None else Backoff(values.named("backoff", values.duration)(backoff))
     return Policy(Classify(transient=() if on is None else on), TotalLimit(3 if retries is None else retries), backoff)
 

@@ -90,7 +90,7 @@ class Run(Execution):
         """Wait until the next attempt may start. False once the work has ended."""
         if self.source is not self.policy:
             refuse_async_limiter(self.source.current)  # a reload can bring one
-        if self.stop is not None or within.latest.get() is not None:
+        if self.stop is not None or within.limits.get():
             self._heed_caller()
         while (step := self.next(clock.current.now() if self.needs_time else 0.0)) is not START:
             if step is BACK_OFF:
@@ -115,7 +115,7 @@ class Run(Execution):
         return True
 
     async def begin_async(self) -> bool:
-        if self.stop is not None or within.latest.get() is not None:
+        if self.stop is not None or within.limits.get():
             self._heed_caller()
         while (step := self.next(clock.current.now() if self.needs_time else 0.0)) is not START:
             if step is BACK_OFF:

@@ -60,8 +60,8 @@ def _wrap_async(function: Function, work: Work) -> Function:
         began, last_mark, admission = clock.current.now() if timed else None, marks.latest, None
         try:
             policy: Any = source if source is quick else source.current
-            if policy is not quick or within.latest.get():
-                if work.watches_attempts(policy) or within.latest.get():
+            if policy is not quick or within.limits.get():
+                if work.watches_attempts(policy) or within.limits.get():
                     return await work.in_full(function, (args, kwargs))
                 quick = policy
             if policy.gates:
@@ -98,7 +98,7 @@ def _wrap_bare_async(function: Function, work: Work, in_full: Function) -> Funct
         for value in (*args, *kwargs.values()) if kwargs else args:
             if type(value) not in inputs.PLAIN:
                 return await in_full(*args, **kwargs)
-        if within.latest.get():
+        if within.limits.get():
             return await in_full(*args, **kwargs)
         last_mark = marks.latest
         try:
@@ -130,11 +130,11 @@ def _wrap_sync(function: Function, work: Work, is_sync: bool = False) -> Functio
                     value = drive(work.new_run((args, kwargs), given), (args, kwargs))
                 return _using(given, value) if inspect.iscoroutine(value) else value
         policy: Any = source if source is quick else source.current
-        if policy is not quick or within.latest.get():
+        if policy is not quick or within.limits.get():
             if as_async is not None:
                 return as_async(*args, **kwargs)
             refuse_async_limiter(policy)
-            if work.needs_run or within.latest.get():
+            if work.needs_run or within.limits.get():
                 return drive(work.new_run((args, kwargs)), (args, kwargs))
             quick = policy
         began, last_mark, admission = clock.current.now() if timed else None, marks.latest, None

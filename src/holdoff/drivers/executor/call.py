@@ -53,8 +53,8 @@ class Call(Run):
         self._inputs = _inputs_of(job, function, *arguments) if job.rewind else None
         # A limit of its own, since the submitter's is lifted once its block is over and its time is up.
         self._within = limit and within.Limit(limit.began, limit.seconds)
-        if limit is not None:
-            within.latest.set(self._within)
+        if self._within is not None:
+            within.limits.set((self._within,))
             self.send_nothing_late()
         if job.options.exposes:
             exposed.set(self)
