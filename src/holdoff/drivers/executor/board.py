@@ -58,7 +58,7 @@ class Alarm:
         self.due = inf
 
     def ring_if_due(self) -> None:
-        if self.due < inf and self.due <= clock.current.now():
+        if self.due <= clock.current.now():
             self._callback()
 
 
@@ -77,7 +77,8 @@ class Board:
         self.tasks[task] = None  # last, so that a `KeyboardInterrupt` cannot leave a task that never runs
 
     def take(self) -> Task | None:
-        self.alarm.ring_if_due()
+        if self.alarm.due < inf:
+            self.alarm.ring_if_due()
         if (task := self.scheduler.take()) is not None:
             self.taken.add(task)
         return task

@@ -65,7 +65,7 @@ class Call(Run):
             refuse_async_limiter(self.source.current)  # a reload can bring one
         if self.veto is not None:
             self._apply_veto(self.veto)
-        while isinstance(step := self.next(clock.current.now()), Wait) and step.pending:
+        while isinstance(step := self.next(clock.current.now() if self.needs_time else 0.0), Wait) and step.pending:
             self._wait_at_gate(step, blocking=True)
         if step is BACK_OFF:
             clock.current.note_wait(self.state.delay)

@@ -109,9 +109,8 @@ class _Future(Future[R]):
     task: Task
 
     def cancel(self) -> bool:
-        if self.done():
-            return self.cancelled()
-        self.pool.cancel([self.task])
+        if self.pool.has(self.task) and not self.done():
+            self.pool.cancel([self.task])
         return self.task.is_cancelled and super().cancel()  # another thread's cancel may be half done
 
     def running(self) -> bool:

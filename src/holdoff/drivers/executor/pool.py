@@ -54,7 +54,12 @@ class Pool:
         self._callbacks: deque[Callable[[], object]] = deque()  # from gates, for the next thread that has the lock
 
     def add(self, task: Task) -> None:
-        self._lock.run_soon(self._add, task)
+        if self._lock.is_mine():  # a finalizer has interrupted the pool
+            return self._lock.defer(self.add, task)
+        return self._lock.run(self._add, task)
+
+    def has(self, task: Task) -> bool:
+        return task in self._board.tasks
 
     def is_running(self, task: Task) -> bool:
         return task in self._board.running
