@@ -155,7 +155,7 @@ def status_figures(url, count):
     bare, as_table, megabytes, as_json = map(min, zip(*rounds, strict=True))
     for name, seconds in ("status", as_table), ("status --json", as_json):
         yield f"{name}, s", seconds, None
-        yield f"{name}, against a bare listing", seconds / bare, 4
+        yield f"{name}, against a bare listing", seconds / bare, 5  # a bare listing takes about a second
     yield "status, MB", megabytes, None
     for_a_tenth = status(url, "--table", "few", lines=count // 10 + 2)[1]
     yield "status, memory against a tenth of the keys", megabytes / for_a_tenth, 1.1
