@@ -68,3 +68,18 @@ def test_a_process_with_a_thread_in_a_long_wait_exits_on_a_signal():
             assert (process.communicate(timeout=30)[0], process.returncode) == ("stopped\n", 0)
         finally:
             process.kill()
+
+
+SLOW_HANDLER = """
+import signal, time, holdoff
+
+call = holdoff.retry(holdoff.Policy(holdoff.Classify(), holdoff.TotalLimit(0), holdoff.TokenBucket(10, burst=1)))(int)
+signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.1))
+call()
+signal.setitimer(signal.ITIMER_REAL, 0.05)
+print(call())
+"""
+
+
+def test_a_wait_ends_though_a_signal_handler_runs_past_its_end():
+    assert subprocess.check_output([sys.executable, "-c", SLOW_HANDLER], text=True, timeout=30) == "0\n"

@@ -143,7 +143,7 @@ def test_a_callers_cancel_passes_through_and_frees_the_slot(drive, where):
 def test_the_works_own_time_out_is_an_ordinary_failure():
     work = Flaky(100, 0)
 
-    @retry(on=trio.TooSlowError)
+    @retry(on="network:timeout")
     async def call():
         with trio.fail_after(1):
             await trio.sleep(work())

@@ -1,6 +1,7 @@
 """`within`. The contract suite has its effect on each driver's waits, and the adapters' tests their time-outs."""
 
 import asyncio
+import contextlib
 from datetime import timedelta
 
 import pytest
@@ -121,10 +122,16 @@ async def test_it_does_not_leak_to_a_queues_workers(clock):
     async def handler(item):
         return timeout()
 
-    async with holdoff.RetryQueue(policy(), handler) as queue:
+    async with contextlib.AsyncExitStack() as stack:
         with within(5):
+            queue = await stack.enter_async_context(holdoff.RetryQueue(policy(), handler))
             await queue.submit("starts a worker")
         assert await queue.submit("another caller's") is None
+
+
+def test_it_caps_the_first_attempt_in_an_executor(clock):
+    with within(2), holdoff.RetryExecutor(policy(), expose_attempt=True) as pool:
+        assert pool.submit(lambda: holdoff.current_attempt().timeout).result() == 2
 
 
 def test_bad_use_is_refused():

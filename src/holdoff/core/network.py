@@ -58,7 +58,7 @@ _CLASSES: dict[str | _Teller, str] = {
         builtins.TimeoutError httpx.TimeoutException httpx.ConnectTimeout httpx.ReadTimeout httpx.WriteTimeout
         httpx.PoolTimeout requests.Timeout requests.ConnectTimeout requests.ReadTimeout urllib3.TimeoutError
         aiohttp.ServerTimeoutError botocore.ConnectTimeoutError botocore.ReadTimeoutError openai.APITimeoutError
-        anthropic.APITimeoutError psycopg.ConnectionTimeout
+        anthropic.APITimeoutError psycopg.ConnectionTimeout trio.TooSlowError
     """,
     "network:certificate": """
         ssl.SSLCertVerificationError urllib3.CertificateError aiohttp.ClientConnectorCertificateError

@@ -133,7 +133,7 @@ class Execution:
         """Begin an attempt that has passed the gates."""
         if self.state.since is None:
             self.state.since = now
-            self.latest_start = self.plan.cutoff(None, now)
+            self.latest_start = min(self.latest_start, self.plan.cutoff(None, now))
         self.number += 1
         return START
 

@@ -1,7 +1,6 @@
 """Ending waits early, for a shutdown."""
 
 import contextlib
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from typing import Any, Protocol
 
 from holdoff import clock, loops
 
-_LOOK_EVERY = 0.05  # seconds; an event tells nobody when it is set, except a thread that waits for it alone
+_LOOK_EVERY = 0.05  # seconds
 
 Waker = Callable[[], object]
 
@@ -24,17 +23,15 @@ class Signal:
     """Wakes one thread. Unlike a `threading.Event`, it is safe to set from a finalizer or a signal handler."""
 
     def __init__(self) -> None:
-        self._sets: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._unset = threading.Lock()  # a `SimpleQueue`'s timed wait can last for ever if a signal comes as it ends
+        self._unset.acquire()
 
     def set(self) -> None:
-        self._sets.put(None)
+        with contextlib.suppress(RuntimeError):  # it is set already
+            self._unset.release()
 
     def wait(self, timeout: float | None = None) -> bool:
-        try:
-            self._sets.get(timeout=timeout)
-        except queue.Empty:
-            return False
-        return True
+        return self._unset.acquire(timeout=-1 if timeout is None else timeout)
 
 
 class Stop:
@@ -79,7 +76,10 @@ class Stop:
 
 
 class EventStop(Stop):
-    """Follows the event that a caller gave as `stop=`."""
+    """Follows the event that a caller gave as `stop=`.
+
+    It only looks at it. Waiting for it would take a lock that a signal handler on the same thread needs to set it.
+    """
 
     def __init__(self, event: Flag) -> None:
         super().__init__()
@@ -88,13 +88,6 @@ class EventStop(Stop):
     @property
     def is_set(self) -> bool:
         return self._event.is_set()
-
-    def sleep(self, seconds: float) -> None:
-        if not isinstance(self._event, threading.Event):
-            return super().sleep(seconds)
-        clock.current.note_wait(seconds)
-        clock.current.wait(self._event, seconds)
-        return None
 
     def wait(self, how: Callable[[clock.Event, float], object], signal: Signal, seconds: float) -> None:
         if not self.is_set:

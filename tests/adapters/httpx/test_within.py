@@ -1,6 +1,7 @@
 """`within` and closing, at a real server."""
 
 import asyncio
+import contextlib
 
 import pytest
 
@@ -57,3 +58,12 @@ def test_a_closed_transport_serves_another_client(httpx, web, clock):
         web.answer(503, 200)
         with httpx.Client(transport=transport) as client:
             assert client.get(web.url).status_code == 200
+
+
+@pytest.mark.parametrize(("others", "status"), [(0, 503), (1, 200)])
+def test_waits_end_when_the_last_client_that_shares_a_transport_is_left(httpx, web, clock, others, status):
+    stack = contextlib.ExitStack()
+    transport = RetryTransport(web_policy(), httpx.HTTPTransport(verify=False), on_retry=lambda *_: stack.close())
+    web.answer(503, 200)
+    with httpx.Client(transport=transport) if others else contextlib.nullcontext():
+        assert stack.enter_context(httpx.Client(transport=transport)).get(web.url).status_code == status

@@ -155,7 +155,8 @@ def test_there_is_no_attempt_unless_it_is_asked_for(run):
 @pytest.mark.slow
 def test_mypy_sees_their_real_types(tmp_path):
     (tmp_path / "user.py").write_text("""
-import threading
+import contextlib, threading
+from collections.abc import Iterator
 import holdoff
 
 policy = holdoff.load({"policy": {}}).policy("http").replace(holdoff.TotalLimit(5))
@@ -163,6 +164,8 @@ policy = holdoff.load({"policy": {}}).policy("http").replace(holdoff.TotalLimit(
 def size(path: str, *, follow: bool = True) -> int: ...
 async def fetch(url: str) -> bytes: ...
 async def cached(error: Exception) -> str: ...
+@contextlib.contextmanager
+def opened() -> Iterator[int]: ...
 
 async def main() -> None:
     reveal_type(holdoff.call(policy, size, "a", follow=False))
@@ -174,6 +177,8 @@ async def main() -> None:
     with holdoff.within("2s"), holdoff.RetryExecutor(policy) as pool:
         reveal_type(holdoff.current_attempt().timeout)
         reveal_type(pool.submit(size, "a").result())
+    with holdoff.retry(policy, fallback=lambda error: None)(opened)() as handle:
+        reveal_type(handle)
 """)
     command = [sys.executable, "-m", "mypy", "--strict", "--disable-error-code=empty-body", "user.py"]
     lines = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout.replace("builtins.", "")
@@ -186,4 +191,5 @@ async def main() -> None:
         '"bytes | str"',
         '"float | None"',
         '"int"',
+        '"int | None"',
     ]

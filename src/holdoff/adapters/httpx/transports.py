@@ -69,6 +69,7 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
         self._settings = Settings(self._source, methods, statuses, auth, read_result, on_retry, on_give_up)
         self._bare: Policy | None = None  # the policy, once it is known to need nothing for a first attempt
         self._transport, self._closed = transport, Stop()
+        self._clients: list[None] = []  # one for each `with` block that it is in
         self._senders: dict[type, Any] = {}  # by the class of the request
         for library in in_use:
             proxies.watch(getattr(library, self._CLIENT))
@@ -89,11 +90,16 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
     def _open(self) -> list[Any]:
         return list(self._senders.values()) if self._transport is None else [self._transport]
 
-    def _stop(self) -> list[Any]:
-        """End the requests that are under way, and return what to close. Like httpx's own, it can be used again."""
+    def _stop(self) -> None:
+        """End the requests that are under way. Like httpx's own transport, it can then be used again."""
         closed, self._closed = self._closed, Stop()
         closed.set()
-        return self._open()
+
+    def _leave(self) -> None:
+        """Clients may share a transport, and one that leaves must not end the others' retries."""
+        del self._clients[-1:]
+        if not self._clients:
+            self._stop()
 
     def _may_start_bare(self, policy: Policy) -> bool:
         """Whether to take the short cut, on which a run is made only once the first attempt has failed."""
@@ -163,16 +169,19 @@ class RetryTransport(_Retrying, _Sync):
 
     def close(self) -> None:
         """Close the transport that sends, and end all waits. Closing the client calls this."""
-        for sender in self._stop():
+        self._stop()
+        for sender in self._open():
             sender.close()
 
     def __enter__(self) -> Self:
+        self._clients.append(None)
         for sender in self._open():
             sender.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        for sender in self._stop():
+        self._leave()
+        for sender in self._open():
             sender.__exit__(*error)
 
 
@@ -215,16 +224,19 @@ class AsyncRetryTransport(_Retrying, _Async):
 
     async def aclose(self) -> None:
         """Close the transport that sends, and end all waits. Closing the client calls this."""
-        for sender in self._stop():
+        self._stop()
+        for sender in self._open():
             await sender.aclose()
 
     async def __aenter__(self) -> Self:
+        self._clients.append(None)
         for sender in self._open():
             await sender.__aenter__()
         return self
 
     async def __aexit__(self, *error: Any) -> None:
-        for sender in self._stop():
+        self._leave()
+        for sender in self._open():
             await sender.__aexit__(*error)
 
 

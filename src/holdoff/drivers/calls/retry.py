@@ -22,6 +22,8 @@ F = TypeVar("F")
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Coroutine
+    from contextlib import _AsyncGeneratorContextManager as AsyncManager
+    from contextlib import _GeneratorContextManager as Manager
     from typing import Generic, TypedDict, Unpack
 
     from holdoff.gates.stop import Flag
@@ -46,6 +48,10 @@ if TYPE_CHECKING:
 
         @overload
         def __call__(self, function: Callable[P, Awaitable[R]]) -> Callable[P, Coroutine[Any, Any, R | F]]: ...
+        @overload
+        def __call__(self, function: Callable[P, Manager[R]]) -> Callable[P, Manager[R | F]]: ...
+        @overload
+        def __call__(self, function: Callable[P, AsyncManager[R]]) -> Callable[P, AsyncManager[R | F]]: ...
         @overload
         def __call__(self, function: Callable[P, R]) -> Callable[P, R | F]: ...
         def __call__(self, function: Any) -> Any: ...

@@ -25,12 +25,6 @@ _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 _exiting = threading.Event()
 
 
-class _Bell(Signal):
-    def set(self) -> None:
-        if self._sets.empty():  # or rings would pile up while every thread is busy
-            super().set()
-
-
 class Pool:
     """Safe across threads. Its lock is taken before a gate's, never after, and no function or hook runs under it."""
 
@@ -50,7 +44,7 @@ class Pool:
         self._board = Board(self._max_workers, self._call_soon)
         self._threads: list[threading.Thread] = []
         self._idle: dict[int, float] = {}  # by thread, when it will wake by itself
-        self._bell = _Bell()
+        self._bell = Signal()
         self._callbacks: deque[Callable[[], object]] = deque()  # from gates, for the next thread that has the lock
 
     def add(self, task: Task) -> None:
@@ -70,12 +64,16 @@ class Pool:
             if lock.is_mine():
                 lock.defer(self.cancel, tasks)
                 return
+        faults = []
         for task in self._lock.run(self._cancel, tasks):
             try:
                 Future.cancel(task.future)
-            finally:
-                task.future.set_running_or_notify_cancel()  # only this tells `wait` and `as_completed`
-                del task.future
+            except BaseException as fault:  # of a callback, which must not leave the other futures pending
+                faults.append(fault)
+            task.future.set_running_or_notify_cancel()  # only this tells `wait` and `as_completed`
+            del task.future
+        if faults:
+            raise faults[0]
 
     def close(self) -> None:
         """Take no more tasks. It needs no lock, so it is safe in a finalizer."""
@@ -83,6 +81,8 @@ class Pool:
         self._bell.set()
 
     def join(self) -> None:
+        if self._lock.is_mine():
+            raise RuntimeError("a signal handler cannot wait for the executor that it interrupted; pass wait=False")
         if threading.current_thread() in self._lock.run(list, self._threads):
             raise RuntimeError("an executor's own thread cannot wait for it to shut down; pass wait=False")
         for thread in self._threads:  # the list may yet grow, but only while a thread in it lives

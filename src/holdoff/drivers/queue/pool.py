@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 
 from holdoff import clock
-from holdoff.drivers import hosts
+from holdoff.drivers import hosts, within
 from holdoff.drivers.queue.entries import Entries, Entry
 from holdoff.drivers.queue.worker import Job, Worker
 from holdoff.drivers.raising import shield_from_anyio
@@ -18,6 +18,7 @@ class Pool:
     def __init__(self, job: Job, max_workers: int, max_size: int) -> None:
         self._job, self._max_workers = job, max_workers
         self.loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
+        self._context.run(within.limits.set, ())  # its workers serve other callers than the one who opened it
         self._changed = asyncio.Event()
         self._scheduler = Scheduler[Entry](
             hosts.QUEUE, max_workers, self._spawn, self.loop.call_soon_threadsafe, clock.call_later

@@ -116,8 +116,8 @@ class RetryQueue(Generic[T, R]):
             finally:
                 timer.cancel()
         failure = Failure("timeout:attempt", f"the queue gave no result within {values.spell(limit.seconds)}")
-        error, attempts = AttemptTimeout(failure), entry.unpack().attempts
-        decision = Decision(GIVE_UP, failure, attempts=attempts, rule=within.RULE)
+        error, attempts, waited = AttemptTimeout(failure), entry.unpack().attempts, clock.current.now() - limit.began
+        decision = Decision(GIVE_UP, failure, None, attempts, rule=within.RULE, count=waited, limit=limit.seconds)
         telemetry.gave_up(policy := self._job.source.current.name, decision, entry.key, is_awaited=True)
         marks.mark(error, policy, decision)
         raise error

@@ -10,7 +10,7 @@ def running() -> tuple[Any, Any]:
     loop = asyncio and asyncio._get_running_loop()
     task = asyncio.current_task(loop) if asyncio and loop else None
     if task is None and (task := _trio_task()) is not None:
-        from holdoff.loops.trio import current_loop
+        from holdoff.trio_loop import current_loop
 
         loop = current_loop()
     return loop, task
