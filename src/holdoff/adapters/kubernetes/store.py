@@ -158,11 +158,6 @@ class ResourceStore:
         return RuntimeError(f"the CustomResourceDefinition of {plural} in {api_version} {fault}")
 
 
-def api_of(store: ResourceStore) -> Api:
-    """The store's way to the API server."""
-    return owners_of(store).resources.api
-
-
 def owners_of(store: ResourceStore) -> Owners:
     if not isinstance(store, ResourceStore):
         raise TypeError(f"store: expected a ResourceStore, not {type(store).__name__}")
