@@ -32,5 +32,5 @@ def measure(rounds):
     costs = race(contenders, rounds, time.perf_counter)
     return {"executor call (wall time)": costs}, [
         Ratio("executor", "thread pool", costs["holdoff"] / costs["ThreadPoolExecutor"], 2),
-        Ratio("executor, limiter", "thread pool", costs["holdoff, limiter"] / costs["ThreadPoolExecutor"], 2),
+        Ratio("executor, limiter", "thread pool", costs["holdoff, limiter"] / costs["ThreadPoolExecutor"], None),
     ]

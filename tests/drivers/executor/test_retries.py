@@ -33,6 +33,20 @@ def test_giving_up_fails_that_call_alone_with_its_own_error(new, clock):
     assert (holdoff.why(error).rule, holdoff.why(error).attempts, other.result(PATIENCE)) == ("total", 4, "ok")
 
 
+def test_a_deadline_counts_the_first_attempt_and_not_the_wait_for_a_thread(new, clock):
+    def slow():
+        clock.advance(4)
+        raise ConnectionError
+
+    executor, held = new(policy(holdoff.Deadline(10), retries=9), 1), Held()
+    held.start_in(executor)
+    future = executor.submit(slow)
+    clock.advance(100)
+    held.release()
+    why = holdoff.why(future.exception(PATIENCE))
+    assert (why.rule, why.attempts, clock.now()) == ("deadline", 2, 109)
+
+
 def test_work_in_backoff_holds_no_thread(new):
     executor, work = new(slow_policy(), 1), Flaky(ConnectionError)
     futures = [executor.submit(work) for _ in range(50)]

@@ -16,6 +16,7 @@ from math import inf
 from holdoff import clock, locks, telemetry
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.executor.board import Board, Task
+from holdoff.drivers.executor.lock import YieldingLock
 from holdoff.drivers.executor.turn import deliver, take_turn
 from holdoff.engine.admission import in_order
 from holdoff.gates.protocol import lock_of
@@ -32,7 +33,7 @@ class Pool:
         self, source: PolicySource, max_workers: int, name: str, initializer: Callable[[], object] | None
     ) -> None:
         self._source, self._max_workers, self._name, self._initializer = source, max_workers, name, initializer
-        self._lock = locks.Lock()
+        self._lock = YieldingLock()
         self._is_closed = False
         self._broken_by: BaseException | None = None
         self.start_afresh()
