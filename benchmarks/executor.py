@@ -29,7 +29,10 @@ def measure(rounds):
         "holdoff": mapping(lambda: RetryExecutor(policy(), WORKERS)),
         "holdoff, limiter": mapping(lambda: RetryExecutor(policy(TokenBucket(PLENTY, PLENTY)), WORKERS)),
     }
-    costs = race(contenders, rounds, time.perf_counter)
+    # Each batch is a race of its own, and so starts after a collection. Otherwise one contender would always pay for
+    # the full collection that an earlier one's futures had brought on.
+    laps = [race({name: batch}, 1, time.perf_counter) for _ in range(rounds) for name, batch in contenders.items()]
+    costs = {name: min(lap[name] for lap in laps if name in lap) for name in contenders}
     return {"executor call (wall time)": costs}, [
         Ratio("executor", "thread pool", costs["holdoff"] / costs["ThreadPoolExecutor"], 2),
         Ratio("executor, limiter", "thread pool", costs["holdoff, limiter"] / costs["ThreadPoolExecutor"], None),
