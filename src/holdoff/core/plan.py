@@ -31,14 +31,15 @@ class KindPlan:
 class Plan:
     """A policy's rules, arranged for the step."""
 
-    __slots__ = ("by_kind", "gates", "has_deadline", "matcher", "outlines", "rules")
+    __slots__ = ("by_kind", "gates", "has_deadline", "is_bare", "matcher", "outlines", "rules")
 
-    def __init__(self, classify: Classify, rules: Sequence[Rule]) -> None:
+    def __init__(self, classify: Classify, rules: Sequence[Rule], has_gates_or_timeouts: bool) -> None:
         self.matcher = matcher_of(classify)
         voting = _with_default_backoff(rules, self.matcher.retried)
         self.rules = tuple((memory_key(rule), rule) for rule in voting)
         self.by_kind = {kind: KindPlan(kind, voting) for kind in self.matcher.retried}
         self.has_deadline = any(rule.cutoff() is not None for rule in rules)
+        self.is_bare = not (has_gates_or_timeouts or self.has_deadline)  # it asks nothing of a first attempt
         self.outlines: dict[object, Failure | None] = {}  # for the readers
         self.gates: Any = None  # for the engine, which puts them in order when it first needs them
 

@@ -124,7 +124,8 @@ class Policy:
         kinds = values.named("endless", values.kinds)(endless)
         check_rules(classify, rules, kinds)
         options = attempt_timeout, progress_timeout, max_hint, long_hint
-        self.__attrs_init__(name, classify, tuple(rules), gates, kinds, *options, Plan(classify, rules))
+        plan = Plan(classify, rules, bool(gates or attempt_timeout or progress_timeout))
+        self.__attrs_init__(name, classify, tuple(rules), gates, kinds, *options, plan)
 
     def replace(
         self, *parts: Classify | Rule | gate.GateBase | gate.AsyncLimiter, **options: Unpack[Options]

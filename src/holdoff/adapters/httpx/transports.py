@@ -103,9 +103,7 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
 
     def _may_start_bare(self, policy: Policy) -> bool:
         """Whether to take the short cut, on which a run is made only once the first attempt has failed."""
-        if policy.gates or policy.attempt_timeout or policy.progress_timeout or plan_of(policy).has_deadline:
-            return False
-        if self._settings.auth or self._settings.read_result:
+        if not plan_of(policy).is_bare or self._settings.auth or self._settings.read_result:
             return False
         self._bare = policy
         return True

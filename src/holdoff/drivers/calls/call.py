@@ -26,6 +26,7 @@ R = TypeVar("R")
 _NO_OPTIONS = Options()
 _NOT_AWAITABLE = object()
 _GENERATORS: set[type] = {GeneratorType, AsyncGeneratorType}
+_latest_bare: object = object()  # most programs give the same policy again, and this is quicker than to ask it
 
 
 def call(policy: PolicySource, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -33,8 +34,7 @@ def call(policy: PolicySource, function: Callable[P, R], /, *args: P.args, **kwa
 
     Every keyword goes to the function. For hooks, `fallback` and the other options, or a context manager, use `retry`.
     """
-    is_bare = type(policy) is Policy and not (policy.gates or plan_of(policy).has_deadline)
-    if not is_bare or type(function) is partial or within.limits.get():
+    if (policy is not _latest_bare and not _is_bare(policy)) or type(function) is partial or within.limits.get():
         return _call(policy, function, (args, kwargs))
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) not in PLAIN:
@@ -53,10 +53,7 @@ def call(policy: PolicySource, function: Callable[P, R], /, *args: P.args, **kwa
 
 async def acall(policy: PolicySource, function: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """As `call`, for anything that returns an awaitable: an async function, a lambda or a gRPC stub's method."""
-    is_bare = type(policy) is Policy and not (
-        policy.gates or plan_of(policy).has_deadline or policy.attempt_timeout or policy.progress_timeout
-    )
-    if not is_bare or type(function) is partial or within.limits.get():
+    if (policy is not _latest_bare and not _is_bare(policy)) or type(function) is partial or within.limits.get():
         return await _acall(policy, function, (args, kwargs))
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) not in PLAIN:
@@ -105,6 +102,14 @@ async def _acall(
         with work.inputs_of(*arguments) or nullcontext() as given:
             result = await work.in_full(attempt, arguments, given)
     return _refuse_sync(function) if result is _NOT_AWAITABLE else result
+
+
+def _is_bare(policy: PolicySource) -> bool:
+    global _latest_bare
+    if type(policy) is not Policy or not plan_of(policy).is_bare:
+        return False
+    _latest_bare = policy
+    return True
 
 
 def _work(policy: PolicySource, function: Function) -> Work:
