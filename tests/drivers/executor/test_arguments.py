@@ -32,7 +32,7 @@ class AsyncCallable:
         ({"policy": 4}, "expected a Policy, not int"),
         ({"policy": policy(Hedge())}, "RetryExecutor cannot hedge"),
         ({"policy": policy(AsyncLimiter(1))}, "an AsyncLimiter works only in async code"),
-        *(({"max_workers": bad}, "max_workers") for bad in (0, -1, 1.5, True, None)),
+        *(({"max_workers": bad}, "max_workers") for bad in (0, -1, 1.5, True)),
         ({"thread_name_prefix": print}, "thread_name_prefix: expected a string"),
         ({"initializer": print, "initargs": 1}, "initargs: expected a tuple"),
     ],

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import sys
 import threading
 from concurrent import futures
 from concurrent.futures.thread import BrokenThreadPool
@@ -208,3 +209,18 @@ def test_it_makes_do_with_the_threads_that_the_system_gives(new, monkeypatch):
     assert queued.result(PATIENCE) == "1"
     with pytest.raises(RuntimeError, match="can't start new thread"):
         starved.submit(int)
+
+
+def test_a_callback_that_exits_leaves_no_other_future_pending(new):
+    executor = new(slow_policy(), 1)
+    first, second = in_backoff(executor), in_backoff(executor)
+    first.add_done_callback(sys.exit)
+    with pytest.raises(SystemExit):
+        executor.shutdown(cancel_futures=True)
+    assert second.cancelled()
+
+
+def test_a_signal_handler_that_interrupts_the_executor_cannot_wait_for_it(new):
+    executor = new(slow_policy())
+    with pytest.raises(RuntimeError, match="pass wait=False"):
+        executor._pool._lock.run(lambda _: executor.shutdown(), None)

@@ -32,6 +32,7 @@ class RetryExecutor(Executor):
     A call that waits for its retry or for a gate holds no thread, and its future can be cancelled. On giving up, the
     future gets the function's own last exception or value. Each call runs with the context variables of its `submit`.
 
+    `max_workers` is 8 if not given.
     `thread_name_prefix`, `initializer` and `initargs` are as in `ThreadPoolExecutor`. The other arguments are as in
     `retry`, except that an error in `on_retry` or `on_give_up` is logged, and changes nothing. Safe across threads.
     """
@@ -39,7 +40,7 @@ class RetryExecutor(Executor):
     def __init__(
         self,
         policy: PolicySource,
-        max_workers: int = 8,
+        max_workers: int | None = None,
         thread_name_prefix: str = "",
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
@@ -57,7 +58,7 @@ class RetryExecutor(Executor):
         source = source_of(policy)
         refuse_async_limiter(source.current)
         refuse_hedge(source, "RetryExecutor")
-        max_workers = values.named("max_workers", values.positive_count)(max_workers)
+        max_workers = values.named("max_workers", values.positive_count)(8 if max_workers is None else max_workers)
         if not isinstance(thread_name_prefix, str):
             raise TypeError(f"thread_name_prefix: expected a string, not {type(thread_name_prefix).__name__}")
         if not isinstance(initargs, Iterable):
