@@ -49,7 +49,7 @@ def queueing(gates, **settings):
 
 
 def measure_capacity(short):
-    """botocore's limiter sees only throttling, of which there is none here. So it does what plain backoff does."""
+    """A server that queues. botocore is left out: its limiter sees only throttling, and there is none here."""
     contenders = {"holdoff": [holdoff.AdaptiveConcurrency()]} | ({} if short else {"plain backoff": []})
     figures, ratios = {}, []
     for clients in (1, 4):
@@ -99,7 +99,7 @@ def measure_cost(adaptive, fixed, rounds):
 
 
 def measure_rate_cost(rounds):
-    """The ceiling makes it count tokens, as it does once it has been throttled."""
+    """The cost of a success. The ceiling makes the gate count tokens, as it does once it has been throttled."""
     return measure_cost(holdoff.AdaptiveRate(ceiling=PLENTY), holdoff.TokenBucket(PLENTY, PLENTY), rounds)
 
 

@@ -52,7 +52,7 @@ def stop_gracefully(operators: Operators) -> None:
 
 
 def serve_one_more(namespace: Namespace, operators: Operators) -> None:
-    """It is queued behind the finished tasks, so they have all been looked at once it has ended."""
+    """Restart the replicas with one new task. It is queued last, so by its end all others have been looked at."""
     namespace.add_task("zz-last", "succeeds")
     for _ in range(2):
         operators.start(LEASE_DURATION=LEASE)

@@ -23,7 +23,7 @@ def mapping(new_executor):
 
 
 def measure(rounds):
-    """By the wall clock, since threads that wait for each other lose throughput and use no CPU."""
+    """Time the pools by the wall clock, since threads that wait for each other lose throughput and use no CPU."""
     contenders = {
         "ThreadPoolExecutor": mapping(lambda: ThreadPoolExecutor(WORKERS)),
         "holdoff": mapping(lambda: RetryExecutor(policy(), WORKERS)),

@@ -1,4 +1,4 @@
-"""A server chooses the texts that are masked, so no text may take more than linear time."""
+"""Masking the worst texts. A server chooses what is masked, so no text may take more than linear time."""
 
 import time
 

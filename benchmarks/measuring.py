@@ -1,4 +1,4 @@
-"""Only ratios from one run are judged: the machine's speed cancels out of them."""
+"""Timing and verdicts. Only ratios from one run are judged, since the machine's speed cancels out of them."""
 
 import gc
 import time
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from benchmarks.batches import MODES
 from holdoff import Backoff, Classify, ConsecutiveLimit, Policy, TotalLimit
 
-# The short form fails only when a ratio is this many times its target. Noise seen on a busy machine is less.
+# A row fails only when its ratio is over this many times its target. Noise seen on a busy machine is less.
 MARGIN = 1.5
 PLENTY = 1e12  # tokens, so that nothing waits for one
 

@@ -74,7 +74,7 @@ class Client:
         self.nudge()
 
     def nudge(self):
-        """An answer may have changed the rate, which hardly matters to a worker that is about to ask anyway."""
+        """Ask the gate now, since an answer may have changed its rate, unless a worker is about to ask anyway."""
         if not 0 < self.asks_at - self.events.now < 0.01:
             self.ask()
 

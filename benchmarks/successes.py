@@ -33,7 +33,7 @@ def gated(bucket):
 
 
 def check_that_calls_take_tokens(mode):
-    """A batch cannot show it, since its limiter is always full."""
+    """Check that both libraries' calls take a token. A batch cannot show it, since its limiter is always full."""
     bucket = holdoff.TokenBucket(1 / 3600, 1)
     ours, theirs = (decorate(in_mode(abs, mode)) for decorate in gated(bucket).values())
     assert repeat(ours, 1, mode, 1) == (1, 0)

@@ -24,7 +24,7 @@ def measure_gates(rounds):
 
 
 def measure_calls(rounds):
-    """The calls also run inside one recording span."""
+    """Successes and retries with metrics on, inside one recording span."""
     set_provider()
     with TracerProvider().get_tracer("benchmark").start_as_current_span("work"):
         figures = calls.timings(
