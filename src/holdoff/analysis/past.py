@@ -58,7 +58,8 @@ def _ending(entry: Entry) -> Iterator[Line]:
         attempt = entry.attempt if entry.event == "succeeded" else None
         yield {"at": entry.at, "event": entry.event, "attempt": attempt, **decided}
         return
-    # Even one that this policy took for a success, since another may not. A failed launch uses up no number.
+    # A failure that this policy took for a success is written as a failure, since another policy may not.
+    # A failed launch uses up no attempt number.
     line = {"event": "failed", "attempt": None if entry.started_at is None else entry.attempt}
     facts = failure.to_dict(entry.failure)
     if not all(_is_canonical(link.code) for link in entry.failure.chain()):

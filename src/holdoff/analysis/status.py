@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from holdoff.analysis.past import entries_of
 from holdoff.core import failure
 from holdoff.core.decision import DONE, GIVE_UP
 from holdoff.core.masking import masked
@@ -25,23 +26,24 @@ def phase_of(state: State | StateError) -> str:
 
 
 def is_failing(state: State | StateError, now: float) -> bool:
-    """Whether it may need a person."""
+    """Whether the key is failing, has given up or is damaged, and so may need a person."""
     if isinstance(state, StateError):
         return True
     return phase_of(state) == "gave_up" or records.failing_since(state, now) is not None
 
 
 def ended_at(state: State) -> float | None:
-    return state.history.entries[-1].at if state.decision.final and state.history and state.history.entries else None
+    entries = entries_of(state)
+    return entries[-1].at if entries and state.decision.final else None
 
 
 def abort_reason(state: State) -> str | None:
-    entries = state.history.entries if state.history and state.decision.rule == "aborted" else ()
-    return entries[-1].reason if entries else None
+    entries = entries_of(state)
+    return entries[-1].reason if entries and state.decision.rule == "aborted" else None
 
 
 def to_dict(key: str, state: State | StateError, now: float, stuck: str | None = None) -> dict[str, Any]:
-    """What is not known, or does not apply, is left out."""
+    """What `holdoff status --json` prints for a key. What is not known, or does not apply, is left out."""
     phase = phase_of(state)
     if isinstance(state, StateError):
         return {"key": key, "phase": phase, "error": str(state)}

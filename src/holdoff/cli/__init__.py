@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _die_of_sigint() -> None:
-    """A shell stops its loop or script only if the command died of the signal. A status of 130 is not enough."""
+    """End the process by SIGINT. A shell stops its loop or script for that, but not for a status of 130."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with contextlib.suppress(OSError, AttributeError):  # it may be a broken pipe, or closed
         sys.stdout.flush()

@@ -14,7 +14,7 @@ from holdoff.drivers.reconciler import records
 
 
 class Changer:
-    """`verb` is what happens to a key, and `change` gives the state back if it does not apply."""
+    """Applies `change` to keys, and reports each with `verb`. `change` returns its argument if it does not apply."""
 
     def __init__(self, view: View, args: argparse.Namespace, verb: str, change: Callable[[State], State]) -> None:
         self._view, self._verb, self._change = view, verb, change
@@ -22,7 +22,7 @@ class Changer:
         self.status = 0
 
     async def change_all(self, typed: list[str]) -> None:
-        """Every key is looked up first, so that one which is mistyped changes nothing."""
+        """Change these keys. All are looked up first, so that nothing changes if one is mistyped."""
         keys = []
         for each in typed:
             try:

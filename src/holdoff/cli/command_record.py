@@ -9,7 +9,7 @@ from holdoff.cli.state_file import replace_file
 
 
 class CommandRecord:
-    """The file holds only a digest, since arguments may hold a secret."""
+    """A file that identifies the command. It holds only a digest, since arguments may hold a secret."""
 
     def __init__(self, directory: str, command: Sequence[str]) -> None:
         self._path = Path(directory, "command.sha256")
@@ -20,7 +20,7 @@ class CommandRecord:
             replace_file(str(self._path), self._digest)
 
     def is_of_another(self) -> bool:
-        """False if nothing was recorded, as for a state that `holdoff replay` or version 0.1.0 wrote."""
+        """Whether a different command is recorded. `holdoff replay` and version 0.1.0 record none."""
         return self._saved() not in (None, self._digest)
 
     def _saved(self) -> str | None:

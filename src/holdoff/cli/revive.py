@@ -63,7 +63,7 @@ async def _revive(is_chosen: Callable[[State], bool], view: View, args: argparse
 
 
 def _gave_up_on(texts: list[str]) -> Callable[[State], bool]:
-    """An abort was someone's decision, so it is undone only by name."""
+    """A test for work that gave up on one of these patterns. Aborted work never passes: it is revived only by key."""
     patterns = [values.named("--code", pattern.parse)(text) for text in texts]
     matcher, takes_all = matcher_of(Classify(custom={"chosen": patterns})), "*" in map(str, patterns)
 

@@ -7,7 +7,7 @@ from holdoff.cli.common import print_error
 
 
 class StandardInput:
-    """Every attempt shares our descriptor 0, and so its position."""
+    """Rewinds descriptor 0 before each retry, since every attempt shares it and so its position."""
 
     def __init__(self) -> None:
         self._start: int | None = None

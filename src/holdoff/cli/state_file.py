@@ -17,7 +17,7 @@ def read_piped_state() -> State:
 
 
 def refuse_dash(path: str | None) -> None:
-    """For a command that saves the record, and would otherwise make a file called `-`."""
+    """Refuse `--state -` in a command that saves the record, which would otherwise make a file called `-`."""
     if path == "-":
         raise ValueError("--state needs a file, since the record is saved to it; for a file called -, write ./-")
 

@@ -102,7 +102,7 @@ class Supervisor:
     async def run(self) -> None:
         """Supervise until the work has ended, or a signal has stopped it. No child is left."""
         loop = asyncio.get_running_loop()
-        handled = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]  # nohup holds
+        handled = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]  # respects nohup
         with contextlib.ExitStack() as stack:
             for number in (signal.SIGCHLD, *handled):
                 loop.add_signal_handler(number, self._on_signal, number)

@@ -8,7 +8,7 @@ _BATCH = 1000
 
 
 class Lines:
-    """Printed a batch at a time, since a terminal or an unbuffered pipe would cost a system call for each."""
+    """Prints lines in batches, since a terminal or an unbuffered pipe would cost a system call for each."""
 
     def __init__(self) -> None:
         self._held: list[str] = []
@@ -25,7 +25,7 @@ class Lines:
 
 
 class Table:
-    """The first batch of rows sets the columns' widths. A table with no rows prints nothing."""
+    """Prints rows in batches, of which the first sets the columns' widths. A table with no rows prints nothing."""
 
     def __init__(self, *heading: str) -> None:
         self._heading, self._form = heading, ""

@@ -58,7 +58,7 @@ def due(state: State) -> float:
 
 
 class Adversary:
-    """One policy, without the parts that cannot be seen into.
+    """Plays moves against one policy, leaving out the rules and predicates that cannot be analysed.
 
     A rule of an unknown type can only end a run or slow it, so a bound found without it holds with it.
     """

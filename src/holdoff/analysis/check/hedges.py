@@ -11,7 +11,7 @@ from holdoff.gates.hedge import Hedge
 
 
 def sends_per_attempt(policy: Policy) -> int:
-    """At most. The budget is not counted on, since one key may have all that it has saved."""
+    """The most sends in one attempt. The hedge's budget is ignored, since one key may spend all that it has saved."""
     return 1 + hedge.copies if isinstance(hedge := policy.gates.get("hedge"), Hedge) else 1
 
 

@@ -35,7 +35,7 @@ def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries
     yield from _dead_patterns(policy, adversary)
     yield from _unread_codes(policy)
     yield from _invisible_characters(policy)
-    yield from _deaf_limiters(policy, adversary)
+    yield from _idle_limiters(policy, adversary)
     for kind in adversary.kinds:
         if adversary.is_known(kind) and (reason := _why_no_delay(adversary, kind)):
             brake = " Only the limiter slows it." if limiters(policy.gates.values()) else ""
@@ -121,7 +121,7 @@ def _invisible_characters(policy: Policy) -> Iterator[Note]:
             yield Note("odd_character", pattern, text)
 
 
-def _deaf_limiters(policy: Policy, adversary: Adversary) -> Iterator[Note]:
+def _idle_limiters(policy: Policy, adversary: Adversary) -> Iterator[Note]:
     for gate in policy.gates.values():
         if isinstance(gate, AdaptiveRate) and "throttled" not in adversary.occurring:
             text = f"`{label(gate)}` learns nothing from this policy: no failure can have the kind throttled."

@@ -36,7 +36,7 @@ def for_pattern(classify: Classify, pattern: Pattern) -> Failure | None:
 
 def decided_by(matcher: Matcher, pattern: Pattern) -> Iterator[Failure]:
     """Failures that this pattern decides: one for each code, where its namespace has few enough."""
-    # One more name than there are patterns: so one is free of them all.
+    # Make up one more name than there are patterns, so that at least one is named by no pattern.
     spare = range(1, len(matcher.patterns) + 2)
     return (found for found in _fitting(pattern, spare) if matcher.match(found)[0].pattern == pattern)
 

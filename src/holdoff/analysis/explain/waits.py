@@ -58,7 +58,7 @@ def wait_tables(policy: Policy) -> tuple[WaitTable, ...]:
 
 def _table(policy: Policy, kind: str) -> WaitTable:
     foreign = tuple(rule.name for rule in policy.rules if rule.sees(kind) and not is_built_in(rule))
-    twin = _calling_everything(kind, policy)
+    twin = _with_every_failure_as(kind, policy)
     try:
         (low, low_end), (high, high_end) = _play(twin, 0.0), _play(twin, 1.0)
     except Exception as error:
@@ -70,7 +70,7 @@ def _table(policy: Policy, kind: str) -> WaitTable:
     return WaitTable((), tuple(_row(start, stop, low, high) for start, stop in bounds), low_end, high_end, foreign)
 
 
-def _calling_everything(kind: str, policy: Policy) -> Policy:
+def _with_every_failure_as(kind: str, policy: Policy) -> Policy:
     """The same rules under a table that gives every failure this kind, so that any failure will do."""
     table = {retried: ["*"] if retried == kind else [] for retried in matcher_of(policy.classify).retried}
     built_in = {retried: table.pop(retried) for retried in RETRIED}

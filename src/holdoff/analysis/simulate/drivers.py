@@ -14,7 +14,7 @@ from holdoff.engine.scheduler import Scheduler
 from holdoff.engine.timeouts import next_timeout
 from holdoff.gates.protocol import Refusal, Wait
 
-_waits = itertools.count()
+_wait_ids = itertools.count()
 
 
 class Calls:
@@ -61,7 +61,7 @@ class Calls:
         execution, events = client.execution, self._events
         assert isinstance(answer, Wait)
         assert execution.admission is not None
-        client.wait_id = wait_id = next(_waits)
+        client.wait_id = wait_id = next(_wait_ids)
 
         def ask_again() -> None:
             if client.wait_id == wait_id:

@@ -9,7 +9,7 @@ from holdoff.core.failure import Failure
 from holdoff.engine.race import Race, Send
 from holdoff.engine.timeouts import next_timeout
 
-_APART = 10**9  # a copy's number for the model, so that it draws as no other attempt does
+_COPY_OFFSET = 10**9  # added to the attempt's number for each copy, so that the model draws afresh for it
 
 
 class HedgedAttempt:
@@ -33,7 +33,7 @@ class HedgedAttempt:
 
     def _send(self, send: Send) -> None:
         client, now = self._client, self._events.now
-        behaviour = self._world.model.attempt(client.index, client.execution.number + send.number * _APART, now)
+        behaviour = self._world.model.attempt(client.index, client.execution.number + send.number * _COPY_OFFSET, now)
         self._sent[send] = now, behaviour
         self._world.tally.sent[int(now + ROUNDING)] += 1
         if behaviour.progress_after <= behaviour.lasts:

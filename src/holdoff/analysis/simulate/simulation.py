@@ -94,7 +94,7 @@ def _model(workload: Workload, classify: Classify, seed: int) -> Model:
 
 
 def _by_name(policies: list[Policy]) -> dict[str, Policy]:
-    """Policies built in Python often share a name."""
+    """The policies by name. A repeated name gets a number, since policies built in Python often share one."""
     named: dict[str, Policy] = {}
     for policy in policies:
         names = [policy.name, *(f"{policy.name} ({n})" for n in range(2, len(named) + 2))]

@@ -89,6 +89,7 @@ _SPREAD = _about("TIME", "Clients or jobs arrive at random over this period; 0 i
 _PROCESSES = _about("N", "How many client processes. Each has its own copy of any gate that has no url.")
 _GROUPS = _about("N", "How many groups, such as tenants, each process has for per_group gates.")
 _COST = _about("N", "The tokens that each attempt takes from a weighted limiter.")
+_RETRY_AFTER = _about("TIME", "The wait that the server asks for.")
 _UNTIL = _about("TIME", "Stop at this simulated time, even if work is unfinished.")
 
 
@@ -132,9 +133,7 @@ class Outage:
         converter=optional_failure,
         metadata=_about("CODE", "The failure above the capacity. By default, the same as --error."),
     )
-    retry_after: float | None = attrs.field(
-        default=None, converter=values.optional_duration, metadata=_about("TIME", "The wait that the server asks for.")
-    )
+    retry_after: float | None = attrs.field(default=None, converter=values.optional_duration, metadata=_RETRY_AFTER)
     driver: str = attrs.field(
         default="call",
         converter=driver_name,
@@ -268,9 +267,7 @@ class Traffic:
     error: Failure | None = attrs.field(
         default=None, converter=optional_failure, metadata=_about("CODE", "The failure of a throttled attempt.")
     )
-    retry_after: float | None = attrs.field(
-        default=None, converter=values.optional_duration, metadata=_about("TIME", "The wait that the server asks for.")
-    )
+    retry_after: float | None = attrs.field(default=None, converter=values.optional_duration, metadata=_RETRY_AFTER)
     workers: int = attrs.field(default=64, converter=population, metadata=_about("N", "Workers of each process."))
     processes: int = attrs.field(default=1, converter=values.positive_count, metadata=_PROCESSES)
     groups: int = attrs.field(default=1, converter=values.positive_count, metadata=_GROUPS)

@@ -80,7 +80,7 @@ class Resources(View):
         return name if namespace == self._namespace else f"{namespace}/{name}"
 
     async def _require_namespace(self) -> None:
-        """The server lists a namespace that does not exist as an empty one, which would look like good news."""
+        """Raise if the namespace does not exist. The server lists it as empty, which would look like good news."""
         with contextlib.suppress(PermissionError):
             if self._namespace and await _get(self._client, f"/api/v1/namespaces/{self._namespace}") is None:
                 raise ValueError(f"there is no namespace {self._namespace}")

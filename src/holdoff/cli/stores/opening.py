@@ -34,7 +34,7 @@ def add_store_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_optional_keys(parser: argparse.ArgumentParser, name: str, **options: Any) -> None:
-    """With `nargs` of `?` or `*`, an older argparse refuses a key that comes after an option."""
+    """Add an optional positional. With `nargs` of `?` or `*`, an older argparse refuses one after an option."""
     parser.add_argument(name, **options).required = False
 
 

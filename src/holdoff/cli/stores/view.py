@@ -17,7 +17,7 @@ class NoSuchKey(LookupError):
 
 
 class View:
-    """Of a store with `records()`, whose keys are typed as they are."""
+    """The view of a store that has `records()`, and whose keys people type exactly as they are stored."""
 
     def __init__(self, store: Any) -> None:
         self.store: Store = store
