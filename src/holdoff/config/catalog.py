@@ -13,7 +13,7 @@ from holdoff.core.policy import Policy
 from holdoff.rules.built_in import BUILT_IN
 
 MAX_EXTENDS = 32
-# Shipped policies with names that a program may have given to its own, in variables alone.
+# A program may already use these shipped names. If its variables alone define a whole policy, that one is used.
 _COMMON_NAMES = ("aws", "llm", "postgres")
 
 
@@ -155,7 +155,7 @@ def _name_meant(table: Entry, known: Collection[str]) -> str:
 
 
 def _stand_alone(variables: list[Entry], name: str) -> bool:
-    """Whether they make a whole policy: they name a parent, or they list what is retried and set a bound."""
+    """Whether the variables make a whole policy: they name a parent, or they list what is retried and set a bound."""
     if any(values.fold(str(entry.value)) != name for entry in _with_key(variables, "extends")):
         return True
     lists = [kind for table in _with_key(variables, "classify") for kind in table.children()]

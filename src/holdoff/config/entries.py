@@ -107,7 +107,7 @@ class Entry:
 
 
 def _advice(key: str, valid: list[str]) -> str:
-    """For someone who limits retries as other libraries do."""
+    """What to add to the error for an unknown key that limits retries as other libraries do, like `max_attempts`."""
     if "attempt" in key and "retries" in valid:
         return " (limits count retries: 3 retries make 4 attempts)"
     if key.endswith(("retries", "attempts")) and "total" in valid:

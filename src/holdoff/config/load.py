@@ -141,7 +141,7 @@ class Config:
             if (content := sources.read_bytes(self._path)) == self._seen:
                 return False
             catalog = self._read(content)
-            # Not even for a shipped one of that name: a file that is half written has lost policies too.
+            # A live policy must stay in the file, even if a shipped one has its name: the file may be half written.
             dropped = set(map(values.fold, self.names)).difference(map(values.fold, catalog.names()))
             if in_use := sorted(dropped.intersection(self._live)):
                 raise ConfigError(f"{self._shown_path}: no longer has the policy {in_use[0]!r}, which is in use")

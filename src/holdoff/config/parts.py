@@ -189,7 +189,7 @@ def _built_in_gate(role: str, name: str, given: list[tuple[str, Entry]], table: 
 
 
 def _in_process(role: str, shared: type[Any], given: list[tuple[str, Entry]]) -> type[Any]:
-    """The class for a table that is ready to share, but has no url. That often comes from a variable."""
+    """The in-process class for a table that has a shared gate's settings but no url, which a variable often gives."""
     fields = fields_of(shared)
     for key, entry in given:
         if key in fields and fields[key].kw_only:
@@ -228,7 +228,7 @@ def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Ent
             return Part(cls(**arguments, name=name), entries)
         except values.SettingError as error:
             entries.get(error.setting, table).refuse(error.problem if error.setting in entries else str(error))
-        except ModuleNotFoundError as error:  # an extra; a reload must survive that too
+        except ModuleNotFoundError as error:  # an optional dependency is missing; a reload must survive that too
             table.refuse(str(error))
 
 

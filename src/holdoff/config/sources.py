@@ -79,7 +79,7 @@ def _advice(text: str, error: str) -> str:
 
 
 def read_mapping(tables: Mapping[str, object]) -> Entry:
-    """A copy, so that a later change to the mapping changes no policy."""
+    """The root table of a mapping. It is a copy, so that a later change to the mapping changes no policy."""
     try:
         return Entry((), _plain(tables), "the mapping")
     except RecursionError:

@@ -66,10 +66,10 @@ def matcher_of(classify: Classify) -> Matcher:
 
 
 def judges_clean_exit(classify: Classify) -> bool:
-    """Whether launched work that ends well has failed all the same. Only `exit:0` says so, never `exit:*` or `*`."""
+    """Whether the table makes exit status 0 a failure. Only the pattern `exit:0` can, never `exit:*` or `*`."""
     return classify._matcher.patterns.get(CLEAN_EXIT, "success") != "success"
 
 
 def is_plain_success(classify: Classify, failure: Failure) -> bool:
-    """Whether this is a clean exit that the table is never asked about."""
+    """Whether this is exit status 0 and the table does not name `exit:0`, so that it succeeds unclassified."""
     return failure.code == str(CLEAN_EXIT) and failure.cause is None and CLEAN_EXIT not in classify._matcher.patterns

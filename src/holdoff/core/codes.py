@@ -32,7 +32,7 @@ _GRPC_SPELLINGS = {
 }
 _CLOSED = ("grpc", "http", "exit", "signal", "timeout", "stream")
 _OPEN = ("python", "pod", "actor", "launch", "gave_up")
-# A slip in the name of one of the last four is only warned of, since a program may use such a name for its own.
+# A misspelling of one of the last four gets only a warning, since a program may have its own namespace of that name.
 NAMESPACES = frozenset({*_CLOSED, *_OPEN, "result", "network", "service", "sqlstate"})
 
 

@@ -60,7 +60,7 @@ class Failure:
         return f"{text} ({masked(self.message)})" if self.message else text
 
 
-@attrs.frozen(eq=False)  # a class has one, so it is a quick key
+@attrs.frozen(eq=False)  # hashed by identity: the errors of one class share one, which makes a quick cache key
 class Origin:
     """What a failure was read from."""
 
@@ -72,7 +72,7 @@ class Origin:
 
     @property
     def is_shared(self) -> bool:
-        """Whether it says nothing of one error alone, so that it may be kept."""
+        """Whether it describes only a class and no single error, so that it may be cached or kept."""
         return self.error is None and not self.leaves and self.text is None
 
 
@@ -80,7 +80,7 @@ class Outline(Failure):
     """A failure without its message, which serves for every error that one policy judges alike. It is never stored."""
 
     kind: str  # that the policy gives it
-    fill_in: Callable[[BaseException], Failure]
+    fill_in: Callable[[BaseException], Failure]  # reads the error in full
 
 
 origin_of: Callable[[Failure], Origin | None] = operator.attrgetter("_origin")

@@ -11,7 +11,8 @@ ROLES = ("limiter", "budget", "breaker", "concurrency", "hedge")
 class GateBase:
     """All that the core sees of a `holdoff.Gate`."""
 
-    __slots__ = ("_clock", "_group", "_groups", "_lock", "_watchers")  # here, where attrs takes none for a field
+    # They are declared on this base so that attrs does not take them for fields.
+    __slots__ = ("_clock", "_group", "_groups", "_lock", "_watchers")
 
     role: ClassVar[str]
     name: str
@@ -70,7 +71,7 @@ def limiters(gates: Iterable[Any]) -> list[Any]:
 
 
 def rank(place: str) -> tuple[int, str]:
-    """For listing a policy's gates: the built-in roles first."""
+    """The sort key for listing a policy's gates: the built-in roles come first."""
     role = place.partition(".")[0]
     return ROLES.index(role) if role in ROLES else len(ROLES), place
 

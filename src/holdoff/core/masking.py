@@ -36,7 +36,7 @@ _SQL_PARAMETERS = r"(?s)(\[parameters: ).*"  # SQLAlchemy's, which end its messa
 
 
 def may_hold_secret(text: str) -> bool:
-    """A quick test, which most texts fail. `masked` changes none that does."""
+    """A quick check, which is False for most texts. If it is False, `masked` would change nothing."""
     if "=" in text or "?" in text or "@" in text or "://" in text:
         return True
     return "':" in text or '":' in text or "header value" in text or "[parameters: " in text

@@ -57,7 +57,7 @@ class _Code(NamedTuple):
 
     namespace: str
     is_interrupt: bool
-    is_last: bool  # a server's answer is the cause that matters
+    is_last: bool  # it is a server's answer, so the causes under it are not matched
     with_text: tuple[tuple[Pattern, Match], ...]  # best first
     without_text: Match | None
 

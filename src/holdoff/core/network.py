@@ -89,7 +89,7 @@ _SIGNS |= {name.lower(): _Sign("network:broken", only_alone=True) for name in _W
 
 
 def fault_in(failure: Failure) -> Fault | None:
-    """The deepest link that tells of a fault knows best. What lies under a server's answer or a group is left out."""
+    """The fault that the deepest link shows, or None. The search stops at a server's answer or an exception group."""
     found: tuple[str, Failure] | None = None
     for link in failure.chain():
         origin = origin_of(link)

@@ -39,8 +39,8 @@ class Plan:
         self.rules = tuple((memory_key(rule), rule) for rule in voting)
         self.by_kind = {kind: KindPlan(kind, voting) for kind in self.matcher.retried}
         self.has_deadline = any(rule.cutoff() is not None for rule in rules)
-        self.is_bare = not (has_gates_or_timeouts or self.has_deadline)  # it asks nothing of a first attempt
-        self.outlines: dict[object, Failure | None] = {}  # for the readers
+        self.is_bare = not (has_gates_or_timeouts or self.has_deadline)  # a first attempt can simply run
+        self.outlines: dict[object, Failure | None] = {}  # the cache of the readers' `outline_for`
         self.gates: Any = None  # for the engine, which puts them in order when it first needs them
 
     def missed(self, kind: str | None, since: float | None, start: float) -> tuple[str, float, float] | None:

@@ -156,7 +156,7 @@ class Policy:
 
     @property
     def current(self) -> "Policy":
-        """The policy itself. A live policy, which follows its file, has the one now in force here."""
+        """The policy itself. On a live policy, which follows its file, `current` is the one now in force."""
         return self
 
 
@@ -284,7 +284,7 @@ def _rebuild(parts: tuple[Any, ...], options: dict[str, Any]) -> Policy:
 
 
 def _slot(part: object, limiters: list[Any]) -> tuple[str, str]:
-    """A policy has one part in each."""
+    """The slot that a part fills, for `replace`. A policy has at most one part in each slot."""
     if isinstance(part, Rule):
         return "rule", values.fold(part.name)
     if isinstance(part, gate.GateBase | gate.AsyncLimiter):

@@ -16,7 +16,7 @@ def read_client_error(error: Any) -> Failure | None:
 
 
 def read_upload_error(error: BaseException) -> Failure | None:
-    """boto3's `upload_file` raises this in place of the client's error."""
+    """Read the client's error that boto3's `upload_file` hides behind its own."""
     return read_client_error(error.__context__) if hasattr(error.__context__, "operation_name") else None
 
 

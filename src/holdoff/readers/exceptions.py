@@ -18,7 +18,9 @@ _MOST_OUTLINES = 1024
 
 
 class _Reading(NamedTuple):
-    predicates: object
+    """The arguments of one `read_for`, which every link of the chain needs."""
+
+    predicates: object  # if true, each failure keeps its exception for them
     since: int
     asker: object
 

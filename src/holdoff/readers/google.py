@@ -25,6 +25,6 @@ def read_call_error(error: Any) -> Failure | None:
 
 
 def _reason(error: Any) -> object:
-    """From an ErrorInfo, or else from the list that older APIs such as Storage give."""
+    """The service's own code: from an ErrorInfo, or else from the list that older APIs such as Storage give."""
     listed = (each.get("reason") for each in error.errors if isinstance(each, dict))
     return getattr(error, "reason", None) or next(listed, None)

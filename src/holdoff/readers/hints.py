@@ -14,7 +14,7 @@ _LONGEST = 1e18
 
 
 def may_hint(headers: Any) -> bool:
-    """A quick look, since most errors have none of these headers."""
+    """Whether any header could hold a hint. It is a quick check, since most errors have none."""
     for name in headers:  # noqa: SIM110 - a generator would be a twentieth of a retry
         if str(name).lower().startswith(_PREFIXES):
             return True
@@ -53,7 +53,7 @@ def _resets(status: int, fields: Mapping[str, str]) -> Iterator[float]:
 
 
 def _reset(value: str, fields: Mapping[str, str]) -> float | None:
-    """GitHub's seconds since 1970, OpenAI's `6m0s` or Anthropic's RFC 3339. Others put a plain wait here."""
+    """The wait in a reset header: GitHub's seconds since 1970, OpenAI's `6m0s`, Anthropic's RFC 3339, or seconds."""
     if (number := _number(value)) is not None:
         return number if number < 1e9 else _until(number if number < 1e12 else number / 1000, fields)
     if re.fullmatch(rf"(?:{_NUMBER}(?:ms|s|m|h))+", value):
@@ -69,7 +69,7 @@ def _number(value: str) -> float | None:
 
 
 def _until(moment: float | None, fields: Mapping[str, str]) -> float | None:
-    """Measured on the server's own clock where it gives one, so that skew does not count."""
+    """The seconds until `moment`, from the server's own `Date` if it gives one, so that skew does not count."""
     if moment is None:
         return None
     now = _date(fields.get("date", ""))

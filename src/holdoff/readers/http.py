@@ -33,7 +33,7 @@ def read_response_error(error: Any) -> Failure | None:
 
 
 def read_spent_retries(error: Any) -> Failure | None:
-    """urllib3 raises for a status only when its own retries end, and keeps nothing of the response but this text."""
+    """Read the status from the text of urllib3's `MaxRetryError`, which keeps nothing else of the response."""
     found = re.fullmatch(r"too many ([45]\d\d) error responses", str(error.reason))
     return answer(int(found[1]), found[0]) if found else None
 

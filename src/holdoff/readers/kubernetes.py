@@ -24,7 +24,7 @@ def read_api_exception(error: Any) -> Failure | None:
 
 
 def _status_object(body: Any) -> dict[str, Any]:
-    """Empty if the answer came from a proxy, or from a watch."""
+    """The `Status` object in a body. Empty if the answer came from a proxy, or from a watch."""
     try:
         said = json.loads(body)
     except (TypeError, ValueError, RecursionError):

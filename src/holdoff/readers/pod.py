@@ -26,7 +26,7 @@ _REGISTRY_TROUBLE = re.compile(
 _NODE_TROUBLE = re.compile(
     r"failed to sync \w+ cache|deadline exceeded|failed to reserve container name|name is reserved|no space left"
 )
-# A node stumbles like that just after a long pull, and the status does not say how long the pull took.
+# These get this many times `patience`: they often follow a long pull, and the status does not say how long that took.
 _PATIENCE_WITH_A_NODE = 5
 
 # The kubelet's words for a container's limit, the pod's and an emptyDir's. All three have the reason Evicted.
@@ -167,7 +167,7 @@ def _why_waiting(pod: Pod, container: Container) -> tuple[Failure | None, int]:
 
 
 def _narrowed(failure: Failure, code: str) -> Failure:
-    """For a reason that covers unlike faults. It stays as the cause: see `codes.NARROWED`."""
+    """The failure under a more exact code, with the broad one kept as its cause: see `codes.NARROWED`."""
     return attrs.evolve(failure, code=code, cause=attrs.evolve(failure, where=""))
 
 

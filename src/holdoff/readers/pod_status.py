@@ -58,7 +58,7 @@ class Pod:
 
 
 def parse_pod(pod: Any) -> Pod:
-    """A pod without a spec is taken to have `restartPolicy: Never`, except for containers that have restarted."""
+    """Read a pod. With no spec it is taken to have `restartPolicy: Never`, except in containers that have restarted."""
     metadata, spec, status = _get(pod, "metadata"), _get(pod, "spec"), _get(pod, "status")
     if metadata is None and status is None:
         raise TypeError(f"{values.shown(pod)} is not a pod: it has no metadata and no status")

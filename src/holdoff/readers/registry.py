@@ -33,7 +33,7 @@ class Entry:
         return self.reader
 
     def read(self, error: BaseException) -> Failure | None:
-        """None also if the reader fails, since its fault must not take the place of the caller's error."""
+        """What the reader returns, or None if it fails: its fault must not take the place of the caller's error."""
         try:
             found = self.load()(error)
             if found is None or isinstance(found, Failure):
@@ -55,7 +55,7 @@ class ErrorClass:
     entries: tuple[Entry, ...] = ()  # to try in turn
     needs_reading: bool = False  # its class alone does not give its code
     is_answer: bool = False  # see `built_in.ANSWERS`
-    glance: Callable[[Any], Hashable] | None = None
+    glance: Callable[[Any], Hashable] | None = None  # an error's status, or None if it may carry a hint
 
 
 _registered: list[Entry] = []

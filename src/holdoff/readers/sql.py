@@ -34,5 +34,5 @@ def read_driver_error(error: Any) -> Failure | None:
 
 
 def read_sqlalchemy_error(error: Any) -> Failure | None:
-    """Its own text is left out, since that has the statement's parameters."""
+    """Read the driver's error inside it. SQLAlchemy's own text is left out, since it has the statement's parameters."""
     return read_driver_error(error.orig)

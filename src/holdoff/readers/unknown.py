@@ -9,7 +9,7 @@ from holdoff.readers.plain import first_of, text_of
 
 
 def read_carried_response(error: BaseException) -> Failure | None:
-    """A status alone is not enough, since `status` means many things. It must be an error's, and come with headers."""
+    """`http:STATUS` if the error carries a 4xx or 5xx status and headers. A `status` alone could mean many things."""
     try:
         for response in (first_of(error, "response", "resp"), error):
             status, headers = first_of(response, "status_code", "status"), _headers_of(response)
