@@ -16,7 +16,7 @@ from typing import Any, Self, TypeVar
 from holdoff import telemetry
 from holdoff.adapters import reporting
 from holdoff.core import values
-from holdoff.core.failure import printable
+from holdoff.core.masking import printable
 from holdoff.core.state import StateError
 from holdoff.drivers.reconciler.ports import Stored, key_text
 

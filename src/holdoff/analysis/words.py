@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable
 
 from holdoff.core import values
-from holdoff.core.failure import printable
+from holdoff.core.masking import printable
 
 WIDTH = 100
 

@@ -4,7 +4,7 @@ import argparse
 import io
 import sys
 
-from holdoff.core.failure import printable
+from holdoff.core.masking import printable
 
 
 def print_error(message: str) -> None:

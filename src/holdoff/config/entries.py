@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import attrs
 
 from holdoff.core import values
-from holdoff.core.failure import printable
+from holdoff.core.masking import printable
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from holdoff.config.catalog import Catalog
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.config.reload import Identity, carry_over
 from holdoff.core import values
-from holdoff.core.failure import printable
+from holdoff.core.masking import printable
 from holdoff.core.policy import Policy, with_gates
 from holdoff.engine.admission import in_order
 from holdoff.gates.protocol import Gate, lock_of

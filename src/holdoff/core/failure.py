@@ -7,8 +7,7 @@ from typing import Any
 import attrs
 
 from holdoff.core import values
-from holdoff.core.masking import masked, may_hold_secret
-from holdoff.core.masking import printable as printable
+from holdoff.core.masking import masked, may_hold_secret, printable
 
 MAX_CAUSES = 100  # in JSON that we read
 STORED_BYTES = 1300  # keeps a whole record under 2 KB

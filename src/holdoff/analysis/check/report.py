@@ -7,7 +7,7 @@ import attrs
 
 from holdoff.analysis.words import counted, wrap
 from holdoff.core.events import Event
-from holdoff.core.failure import printable
+from holdoff.core.masking import printable
 from holdoff.core.rule import Rule
 from holdoff.core.values import spell
 

@@ -11,7 +11,7 @@ from holdoff.analysis.explain.settings import Item, Kind
 from holdoff.analysis.explain.standing import Standing
 from holdoff.analysis.explain.verdict import Verdict
 from holdoff.analysis.explain.waits import MOST_FAILURES, Ending, WaitTable
-from holdoff.core.failure import printable
+from holdoff.core.masking import printable
 from holdoff.core.values import spell
 
 
