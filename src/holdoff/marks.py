@@ -97,7 +97,7 @@ def inner_give_up(error: BaseException, since: int, asker: object) -> GiveUp | N
 
 
 def strand() -> int:
-    """Stands for the running task, or else the thread."""
+    """The id of the running task, or else of the thread."""
     task = loops.running()[1]
     return id(task) if task else get_ident()
 

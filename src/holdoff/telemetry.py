@@ -54,9 +54,8 @@ class Keys(Protocol):
 
 _queues: "weakref.WeakSet[Queue]" = weakref.WeakSet()
 _keys: "weakref.WeakSet[Keys]" = weakref.WeakSet()
-_limits: dict[
-    int, tuple[str, str, float]
-] = {}  # by a live gate's id: the policy that last moved it, its label, its limit
+# By a live gate's id: the policy that last moved it, its label, and its limit.
+_limits: dict[int, tuple[str, str, float]] = {}
 
 
 class _Instruments:

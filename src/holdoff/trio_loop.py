@@ -9,7 +9,7 @@ _loop = trio.lowlevel.RunVar["Loop | None"]("holdoff_loop", None)
 
 
 class Future:
-    """One that is only ever given None."""
+    """A future whose result is always None."""
 
     def __init__(self) -> None:
         self._event = trio.Event()

@@ -51,7 +51,10 @@ def refuse_async_limiter(policy: Policy) -> None:
 
 
 def refuse_hedge(source: PolicySource, driver: str, cure: str = "") -> None:
-    """For a driver that cannot hedge, as it is built. A reload must not stop running work, so that only warns."""
+    """Raise if the policy has a hedge that is not optional. A driver that cannot hedge calls this as it is built.
+
+    A hedge that a reload brings only warns, since a reload must not stop running work.
+    """
     policy = source.current
     if (hedge := policy.gates.get("hedge")) is not None:
         if not getattr(hedge, "optional", False):
@@ -74,7 +77,7 @@ def hedges_here(source: PolicySource) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def warn_of_hedge(policy: str, driver: str) -> None:
-    """Once, since some drivers are built for each call."""
+    """Log that a driver cannot hedge. It does so once, since some drivers are built for each call."""
     telemetry.not_hedged(policy, driver)
 
 

@@ -135,7 +135,7 @@ class TaskRace:
         self._race.left(send)
 
     def _cancel_all_but(self, keep: Send | None) -> None:
-        """Each only once, so that its clean-up is not cut short."""
+        """Cancel the other sends, each only once, so that its clean-up is not cut short."""
         for send, task in self._tasks.items():
             if send is not keep and send not in self._cancelled:
                 self._cancelled.add(send)

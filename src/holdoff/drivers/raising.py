@@ -53,6 +53,6 @@ def drop_frames(error: BaseException) -> None:
 
 
 def shield_from_anyio() -> contextlib.AbstractContextManager[object]:
-    """A cancel scope of anyio's repeats its cancel on every turn of the loop, which would make a wait spin."""
+    """A scope that keeps anyio's cancels out. It repeats them on every turn of the loop, which makes a wait spin."""
     anyio = sys.modules.get("anyio")
     return anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext()

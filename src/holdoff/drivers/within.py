@@ -12,7 +12,7 @@ RULE = "within"
 
 
 class Limit:
-    """That of one `with` block."""
+    """The time limit of one `with within(...)` block."""
 
     __slots__ = ("began", "is_open", "seconds")
 
@@ -28,7 +28,7 @@ class Limit:
         return max(0.0, self.end - clock.current.now())
 
 
-# Those of the blocks around the running code. Short cuts look here themselves, and are not taken if there is any.
+# The limits of the blocks around the running code. Short cuts look here themselves, and are not taken if there is any.
 limits: ContextVar[tuple[Limit, ...]] = ContextVar("holdoff_within", default=())
 
 
@@ -38,7 +38,10 @@ def in_force() -> Limit | None:
 
 
 def _not_lapsed() -> list[Limit]:
-    """A task keeps a copy of its maker's context. One that outlives both a block and its time is limited no more."""
+    """The limits whose block is still open, or whose time has not run out.
+
+    A task keeps a copy of its maker's context. One that outlives both a block and its time is limited no more.
+    """
     return [limit for limit in limits.get() if limit.is_open or limit.left]
 
 

@@ -37,7 +37,10 @@ def _arrange(policy: Policy) -> tuple[tuple[Gate, ...], Lock]:
 
 
 def _lateness(gate: Gate) -> tuple[bool, bool]:
-    """Among limiters, the last never has to give a token back. That suits one on a server, or with no `expect`."""
+    """A sort key that puts last the limiters that are on a server, or have no `expect`.
+
+    The last limiter never has to give a token back.
+    """
     if gate.role != "limiter":
         return False, False
     return type(gate).simulated is not Gate.simulated, type(gate).expect is Gate.expect
@@ -231,7 +234,10 @@ class Admission(Request):
         return answer
 
     def _must_yield_slot(self, gate: Gate) -> bool:
-        """One group's backlog must not sit on slots that all share. Only once, or it could go to and fro for ever."""
+        """Whether to give back a slot that all groups share, while it waits for its own group's limiter.
+
+        One group's backlog must not sit on those slots. It yields only once, or it could go to and fro for ever.
+        """
         is_groups_own = gate.per_group and gate.role == "limiter" and self.group is not None
         return is_groups_own and not (self._has_yielded or self.running)
 

@@ -24,7 +24,7 @@ _LOOK_FOR_REPLY_SECONDS = 0.002  # from a shared gate's server
 
 
 class _Copy(Admission):
-    """It never waits. So no turn is kept for it, and it gets nothing that is meant for those who wait."""
+    """A copy's admission. It never waits, so no turn is kept for it, and it gets nothing meant for those who wait."""
 
     is_copy = True
     patient = queues = False

@@ -51,7 +51,7 @@ def on_failure_name(value: str) -> str:
 
 
 class _Latencies:
-    """The latest ones. A hedged attempt's is cut short, but is still above the delay, and only that counts."""
+    """The latest latencies. A hedged attempt's is cut short, but is still above the delay, and only that counts."""
 
     def __init__(self) -> None:
         self._by_age: deque[float] = deque()
@@ -155,7 +155,7 @@ class Hedge(Gate):
         return (self.after is not None and not self._spent) or now - self._earning.latest >= LONGEST_MEMORY
 
     def _earn(self, copies: float) -> None:
-        object.__setattr__(self, "_spent", max(0.0, self._spent - copies))  # a gate's own is slow
+        object.__setattr__(self, "_spent", max(0.0, self._spent - copies))  # `Gate.__setattr__` is slow
 
 
 def learn(hedge: Hedge, latency: float) -> None:

@@ -1,1 +1,1 @@
-"""Drivers with a caller who waits for the result: `retry`, `attempts` and `stream`."""
+"""Drivers with a caller who waits for the result: `retry`, `call`, `acall`, `attempts` and `stream`."""

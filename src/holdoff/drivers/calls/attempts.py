@@ -99,7 +99,10 @@ class Attempts:
 
 
 class _AsyncBlocks:
-    """Not a generator, since the loop is often left by `return`, and Trio warns of a generator that is dropped."""
+    """The iterator of `async for attempt in attempts(...)`.
+
+    It is not a generator, since the loop is often left by `return`, and Trio warns of a generator that is dropped.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run: Run | None = run

@@ -57,7 +57,7 @@ class _Sort(NamedTuple):
 
 
 class Inputs:
-    """Those of one call. It is entered for as long as the call lasts."""
+    """The files and iterators among one call's arguments. It is entered for as long as the call lasts."""
 
     def __init__(self, function: object, noted: "list[Input]", unsearched: list[Any], named: Named) -> None:
         self._function, self._noted, self._unsearched, self._named = function, noted, unsearched, named
@@ -80,7 +80,7 @@ class Inputs:
 
 
 def find(function: object, arguments: list[Any], named: Named) -> Inputs | None:
-    """None if a retry needs no care."""
+    """The inputs among a call's arguments, or None if a retry needs no care."""
     for value in arguments:
         if type(value) not in PLAIN and not _is_flat(value):
             break
@@ -153,7 +153,10 @@ def _search(arguments: list[Any], most: int) -> tuple[list[tuple[Any, _Sort]], b
 
 @functools.lru_cache(maxsize=1024)
 def _sort_of(cls: Any) -> _Sort | None:
-    """Only the class is asked, since a proxy or a mock has every attribute."""
+    """What sort of input or container a class is, if any.
+
+    Only the class is asked, since a proxy or a mock has every attribute.
+    """
     for container, entries in (dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__):
         if issubclass(cls, container):
             return _Sort(entries=entries)

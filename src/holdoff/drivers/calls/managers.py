@@ -18,7 +18,7 @@ class _Unawaited(NamedTuple):
 
 
 def around_entering(function: Any, retrying: Retrying) -> Function | None:
-    """None unless the function was made by `contextmanager` or `asynccontextmanager`."""
+    """A wrapper that retries entering. None unless `contextmanager` or `asynccontextmanager` made the function."""
     made = function
     while isinstance(made, functools.partial):
         made = made.func

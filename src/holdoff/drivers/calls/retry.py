@@ -144,7 +144,7 @@ def _short_form(on: Patterns | None, retries: int | None, backoff: Delay | value
 
 
 def _check_fallback(fallback: Any) -> None:
-    """Now, since it may first be called in an outage."""
+    """Refuse a fallback that cannot take the error. That is done now, since it may first be called in an outage."""
     try:
         inspect.signature(fallback).bind("error")
     except TypeError:

@@ -154,7 +154,7 @@ def _position(file: Any) -> int | None:
 
 
 def _is_at_end(file: Any, position: int) -> bool:
-    """Found without moving the file, which another thread may be using."""
+    """Whether the position is the file's end. The file is not moved, since another thread may be using it."""
     file = getattr(file, "_file", file)  # a spooled file would go to disk if it were asked for its number
     with contextlib.suppress(Exception):
         in_memory = isinstance(file, io.BytesIO | io.StringIO)

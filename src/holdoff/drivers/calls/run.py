@@ -83,7 +83,7 @@ class Run(Execution):
         return self
 
     def send_nothing_late(self) -> None:
-        """For a client, whose request would only time out: once `within` has run out, not even a first one is sent."""
+        """Make no first attempt once `within` has run out. For a client, whose request would only time out."""
         self.first_can_be_late = within.apply_to(self)
 
     def begin(self) -> bool:

@@ -5,7 +5,10 @@ from collections.abc import Hashable
 
 
 class Positions:
-    """Positions may be opaque, so a replay is known by having been seen. Numbers also by being old."""
+    """The latest `most` positions. They may be opaque, so a replay is known by having been seen.
+
+    A number is also a replay if it is no higher than one that has been forgotten.
+    """
 
     def __init__(self, most: int) -> None:
         self._most = most

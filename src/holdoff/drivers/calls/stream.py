@@ -184,7 +184,10 @@ async def _hang_up_async(items: object, source: object) -> None:
 
 
 def _hang_ups(items: object, source: object, close: str) -> list[Callable[[], object]]:
-    """Generators close, and gRPC calls cancel. A failure to hang up must not hide why the stream ended."""
+    """The methods that end a connection: generators close, and gRPC calls cancel.
+
+    Callers suppress their errors, which must not hide why the stream ended.
+    """
     things = [items] if items is source else [items, source]
     return [method for thing in things if (method := getattr(thing, close, None) or getattr(thing, "cancel", None))]
 

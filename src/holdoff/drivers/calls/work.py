@@ -28,7 +28,7 @@ class Work:
     ) -> None:
         self.source, self.options, self.group, self.rewind = source, options, group, rewind
         self.cost = cost
-        # Even for a first attempt:
+        # Whether even a first attempt needs a `Run`, and so cannot take the short cut.
         self.needs_run = bool(options.read_result or options.settle or options.exposes or cost)
         self.name: str | None = getattr(function, "__qualname__", None)
         self.function, self.bound = function, _bound_arguments(function)
@@ -82,7 +82,7 @@ class Work:
         return run
 
     def after_failure(self, arguments: Arguments, error: Exception, last_mark: int) -> Run:
-        """For a short cut that asked no gate and read no clock."""
+        """The run that goes on from a failed first attempt, for a short cut that asked no gate and read no clock."""
         run = self.after_short_cut(arguments, None, None, None, last_mark)
         run.raised(error)
         return run
@@ -97,7 +97,7 @@ def check_function(function: object, user: str) -> None:
 
 
 def _bound_arguments(function: Any) -> tuple[Any, ...]:
-    """Those that a partial passes on, if they may hold a file."""
+    """The arguments that a partial passes on, if they may hold a file."""
     if not isinstance(function, functools.partial):
         return ()
     given = *function.args, *function.keywords.values(), *_bound_arguments(function.func)

@@ -23,7 +23,7 @@ from holdoff.gates.protocol import Refusal, Wait
 
 
 class Task(Item):
-    """It gets its `Call` only when a thread first takes it, so that a backlog is light."""
+    """One submitted call. It gets its `Call` only when a thread first takes it, so that a backlog is light."""
 
     __slots__ = ("call", "context", "future", "is_cancelled", "is_last", "submitted")
 
@@ -63,7 +63,7 @@ class Alarm:
 
 
 class Board:
-    """Not safe across threads by itself."""
+    """Keeps track of which place each task is in. Not safe across threads by itself."""
 
     def __init__(self, line_room: int, call_soon: Callable[[Callable[[], object]], object]) -> None:
         self.alarm = Alarm()

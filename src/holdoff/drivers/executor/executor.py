@@ -119,7 +119,10 @@ class _Future(Future[R]):
 
 
 def _check_plain(name: str, function: Any) -> None:
-    """It reads the code's flags, since `inspect` would take longer than the rest of a `submit`."""
+    """Refuse what is not callable, or is an async or generator function.
+
+    It reads the code's flags, since `inspect` would take longer than the rest of a `submit`.
+    """
     if not callable(function):
         raise TypeError(f"{name}: expected a function, not {type(function).__name__}")
     while isinstance(function, functools.partial):

@@ -27,7 +27,10 @@ _exiting = threading.Event()
 
 
 class Pool:
-    """Safe across threads. Its lock is taken before a gate's, never after, and no function or hook runs under it."""
+    """An executor's threads and its board. Safe across threads.
+
+    Its lock is taken before a gate's, never after, and no function or hook runs under it.
+    """
 
     def __init__(
         self, source: PolicySource, max_workers: int, name: str, initializer: Callable[[], object] | None
@@ -41,7 +44,7 @@ class Pool:
         telemetry.watch(self)
 
     def start_afresh(self) -> None:
-        """Also in a forked child, which has none of its parent's threads, and must not repeat its parent's work."""
+        """Begin with no threads and no tasks. A forked child does so too, so as not to repeat its parent's work."""
         self._board = Board(self._max_workers, self._call_soon)
         self._threads: list[threading.Thread] = []
         self._idle: dict[int, float] = {}  # by thread, when it will wake by itself
@@ -60,7 +63,7 @@ class Pool:
         return task in self._board.running
 
     def cancel(self, tasks: Iterable[Task] | None = None) -> None:
-        """By default, all of them. A finalizer that has interrupted the pool or its gates is served afterwards."""
+        """Cancel tasks, by default all. A finalizer that has interrupted the pool or its gates is served afterwards."""
         for lock in (*map(lock_of, in_order(self._source.current)), self._lock):
             if lock.is_mine():
                 lock.defer(self.cancel, tasks)
@@ -125,7 +128,7 @@ class Pool:
             deliver(task, task.future.set_exception, self._broken())
 
     def _wait_for_task(self, ended: Task | None) -> Task | None:
-        """None when there will be no more."""
+        """Finish the task that has `ended`, and wait for the next. None when there will be no more."""
         found = self._lock.run(self._finish_and_take, ended)
         while isinstance(found, float):
             # A virtual clock skips ahead only when no attempt is under way, which might end sooner.

@@ -264,7 +264,7 @@ class Worker:
                 await self._call_hook(hook, item, error)
 
     def _end_with(self, entry: Entry, error: BaseException) -> bool:
-        """False if the entry has already left this worker."""
+        """End the entry with an error. False if it has already left this worker."""
         if entry.worker is not self:
             return False
         if self._admission is not None:
@@ -282,6 +282,6 @@ class Worker:
 
 
 def _lone_bucket(policy: Policy) -> TokenBucket | None:
-    """Not a subclass, whose `admit` may do more."""
+    """The policy's only gate, if that is a `TokenBucket`. A subclass does not count, since its `admit` may do more."""
     limiter = policy.gates.get("limiter")
     return limiter if len(policy.gates) == 1 and type(limiter) is TokenBucket else None

@@ -48,7 +48,7 @@ class Census:
         return None
 
     def note_error(self, key: str, error: Exception) -> None:
-        """It could not be looked at. It keeps its figures, since the controller's trouble does not mend it."""
+        """Note that a look at a key failed. It keeps its figures, since the controller's trouble does not mend it."""
         known = self._keys.get(key) or _Seen("", "", None, None, 0.0, 0.0)
         if isinstance(error, ElsewhereError):  # whose owner reports how it stands
             self._keys[key] = _Seen(known.policy, "elsewhere", None, None, 0.0, self._now() + _GRACE)

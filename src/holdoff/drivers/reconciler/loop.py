@@ -140,7 +140,7 @@ class Loop:
         return max(_RESYNC, 2 * len(self._queue) / ROUTINE_LOOKS) * random.uniform(0.5, 1)
 
     async def _is_new_work(self, key: str) -> bool:
-        """For a key that has ended or is new. It may only have been woken during the look that ended it."""
+        """Whether a key that has ended or is new needs a look. It may only have been woken during its last one."""
         if key not in self._changed:
             return False
         self._changed.discard(key)
@@ -158,7 +158,7 @@ class Loop:
         return not decision.final or (decision.action is GIVE_UP and key not in self._revivable)
 
     async def _free_name(self, key: str) -> None:
-        """A key that is deleted after its end still has its fence, which would refuse new work under that name."""
+        """Clean up after a key that was deleted after its end. Its fence would refuse new work under that name."""
         if (wait := (await self._look(key, 0.0)).requeue_after) is None:
             self._revivable.discard(key)
         else:

@@ -29,7 +29,7 @@ def state_of(key: str, stored: Stored) -> State:
 
 
 async def update(store: Store, key: str, change: Callable[[State], State]) -> bool:
-    """False if the key is deleted, or `change` gave the state back."""
+    """Change a key's record, trying again after a conflict. False if the key is deleted, or nothing changed."""
     for _ in range(ROUNDS):
         if (stored := await store.load(key)) is None:
             return False

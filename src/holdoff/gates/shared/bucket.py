@@ -57,7 +57,7 @@ class _Reservation(Question, Permit):
 
 
 class _Reservations:
-    """Those of one process."""
+    """One process's reservations, and the requests that wait to make one."""
 
     def __init__(self) -> None:
         self.held: dict[Request, _Reservation] = {}
@@ -162,7 +162,7 @@ class SharedTokenBucket(SharedGate, Bucket):
             reservation.release(request, None, now)
 
     def expect(self, request: Request, due: float | None, now: float) -> None:
-        """Its reservation has become a spare, which would lapse unused in a long wait."""
+        """Pass the request's spare reservation on, or give it back, if it would lapse unused in a long wait."""
         self._own.expect(request, due, now)
         reservations = self._reservations
         spares = reservations.spares
@@ -203,7 +203,7 @@ class SharedTokenBucket(SharedGate, Bucket):
         return request.cost if self.weighted else request.unweighted
 
     def _may_be_paused(self, reservation: _Reservation) -> bool:
-        """Whether a reservation that is due is old enough for that, or older than a pause that this process began."""
+        """Whether a pause may have begun since the reservation was made: it is old, or this process began one."""
         if (
             not self.pause_on_hint
             or reservation.reply is None

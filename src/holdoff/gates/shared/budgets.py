@@ -48,7 +48,7 @@ class _SharedBudget(SharedGate):
             whole._report_due = True
 
     def _start_timer(self) -> None:
-        """The timer is no daemon unless its caller is, so a short-lived program reports too."""
+        """Report shortly. The timer is no daemon unless its caller is, so a short-lived program reports too."""
         timer = threading.Timer(REPORT_SECONDS, self._report)
         timer.name = "holdoff-shared"
         try:
@@ -69,7 +69,7 @@ def fallback_floor(value: float | str | None) -> float | None:
 
 
 class _FirstAttempts(Permit):
-    """Those that the server has not heard of, and the permit of each."""
+    """The count of first attempts that the server has not heard of, and the permit of each."""
 
     wants_outcome = False
 

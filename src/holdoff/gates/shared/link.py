@@ -149,7 +149,7 @@ class Link:
             return
 
     def _open_in_time(self) -> Any:
-        """In a thread, because looking up a host's name has no time-out of its own."""
+        """Connect within the time-out. That takes a thread, since looking up a host's name has none of its own."""
         opened: Future[Any] = Future()
 
         def attempt() -> None:
