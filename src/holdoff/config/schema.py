@@ -22,7 +22,6 @@ from holdoff.core.classify import ENDING, RETRIED
 from holdoff.core.gate import ROLES
 from holdoff.gates import adapting, breaker, budget, hedge, limiter
 from holdoff.gates.shared import address, gate
-from holdoff.gates.shared.bucket import fallback_rate
 from holdoff.gates.shared.budgets import fallback_floor
 from holdoff.rules import schedule
 from holdoff.rules.built_in import BUILT_IN
@@ -263,7 +262,7 @@ _BY_PARSER: dict[Any, Schema] = {
     **dict.fromkeys([values.duration, values.optional_duration], _ref("duration")),
     **dict.fromkeys([values.positive_duration, values.timeout], _above_zero("duration")),
     **dict.fromkeys([values.rate, fallback_floor], _ref("rate")),
-    **dict.fromkeys([values.positive_rate, fallback_rate, adapting.optional_rate], _above_zero("rate")),
+    **dict.fromkeys([values.positive_rate, adapting.optional_rate], _above_zero("rate")),
     **dict.fromkeys([values.kinds, rule.optional_kinds], _ref("kinds")),
     **dict.fromkeys([backoff.growth, limiter.burst_size], _number(minimum=1)),
     backoff.jitter_name: {"enum": list(backoff.JITTERS)},

@@ -26,7 +26,7 @@ class Tokens(Permit):
         "weighted",
     )  # fmt: skip
 
-    def __init__(self, rate: float, burst: float, weighted: bool = False, pause_on_hint: bool = False) -> None:
+    def __init__(self, rate: float, burst: float, weighted: bool, pause_on_hint: bool) -> None:
         self.rate, self.burst, self.weighted = rate, burst, weighted
         self.wants_outcome = pause_on_hint  # type: ignore[misc]
         self.balance, self.stamp = 0.0, -math.inf  # the tokens at that time; below 0 when they are owed

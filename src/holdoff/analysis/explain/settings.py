@@ -26,7 +26,6 @@ from holdoff.gates.concurrency import ConcurrencyLimit
 from holdoff.gates.hedge import hedge_delay, load_share
 from holdoff.gates.protocol import Gate
 from holdoff.gates.shared.address import address
-from holdoff.gates.shared.bucket import fallback_rate
 from holdoff.gates.shared.budgets import fallback_floor
 from holdoff.rules.schedule import durations
 
@@ -36,7 +35,7 @@ GIVEN = "given"  # a Policy object does not know who set it
 _DURATIONS = values.duration, values.optional_duration, values.positive_duration, values.timeout, durations
 _SPELLERS: dict[Any, Callable[[Any], str]] = {
     **dict.fromkeys([*_DURATIONS, hedge_delay], words.duration),
-    **dict.fromkeys([values.rate, values.positive_rate, optional_rate, fallback_rate, fallback_floor], words.rate),
+    **dict.fromkeys([values.rate, values.positive_rate, optional_rate, fallback_floor], words.rate),
 }
 _UNSET: dict[Any, str] = {hedge_delay: "learned", load_share: "unlimited"}
 _OUTCOMES = {

@@ -25,7 +25,6 @@ from holdoff.core.state import State
 from holdoff.drivers.arguments import check_functions, source_of, warn_of_hedge
 from holdoff.drivers.gatekeeper import Gatekeeper
 from holdoff.drivers.reconciler import claims, records
-from holdoff.drivers.reconciler.census import Census
 from holdoff.drivers.reconciler.feeds import changes_of
 from holdoff.drivers.reconciler.loop import Loop
 from holdoff.drivers.reconciler.ports import (
@@ -40,6 +39,7 @@ from holdoff.drivers.reconciler.ports import (
     optional_method,
 )
 from holdoff.drivers.reconciler.records import state_of
+from holdoff.drivers.reconciler.stats import KeyStats
 from holdoff.engine.admission import counts_running
 from holdoff.engine.timeouts import next_timeout
 from holdoff.readers.exceptions import read
@@ -93,7 +93,7 @@ class Reconciler:
         self._gates = Gatekeeper(self._source, poll=poll, on_wake=self._wake)
         check_functions(cost=cost)
         self._cost_of = cost or (lambda key: 1)
-        self._group_of, self._census = group or (lambda key: None), Census(self._now)
+        self._group_of, self._stats = group or (lambda key: None), KeyStats(self._now)
 
     async def reconcile(self, key: str) -> Reconciled:
         """Do whatever is due for the key. Errors of the store, `observe` and `discard` propagate, and cost no retry."""
@@ -158,7 +158,7 @@ class Reconciler:
             for key in (*listed, *loop.unfinished):  # their attempts go on, for the next controller to count
                 if not any(key in other.unfinished for other in self._loops):
                     self._gates.release(key)
-                    self._census.forget(key)
+                    self._stats.forget(key)
 
     async def _look(self, key: str, patience: float) -> Reconciled:
         try:
@@ -166,9 +166,9 @@ class Reconciler:
             if self._after_reconcile is not None and await self._after_reconcile(key, result):
                 result = attrs.evolve(result, requeue_after=0.0)
         except Exception as error:
-            self._census.note_error(key, error)
+            self._stats.note_error(key, error)
             raise
-        self._census.note(key, policy, state, result)
+        self._stats.note(key, policy, state, result)
         return result
 
     async def _rounds(self, key: str, patience: float) -> tuple[Policy | None, State, Reconciled]:

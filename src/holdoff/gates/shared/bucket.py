@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import attrs
 
 from holdoff.core import values
+from holdoff.gates.adapting import optional_rate
 from holdoff.gates.bucket import TokenBucket, pause
 from holdoff.gates.limiter import BURST_DOC, RATE_DOC, Bucket, burst_size
 from holdoff.gates.line import Line, is_retry
@@ -20,10 +21,6 @@ from holdoff.gates.shared import scripts
 from holdoff.gates.shared.gate import PENDING, Question, SharedGate, server_key, tell_server
 
 _HORIZON_SECONDS = 0.1  # how far ahead a process reserves, and how late a reservation may be used
-
-
-def fallback_rate(value: float | str | None) -> float | None:
-    return None if value is None else values.positive_rate(value)
 
 
 class _Reservation(Question, Permit):
@@ -105,7 +102,7 @@ class SharedTokenBucket(SharedGate, Bucket):
     fallback: float | None = attrs.field(
         default=None,
         kw_only=True,
-        converter=fallback_rate,
+        converter=optional_rate,
         metadata={"doc": "Each process's own rate while the server is lost. The default is the whole rate."},
     )
 

@@ -22,7 +22,7 @@ class _Seen(NamedTuple):
     stale_at: float  # another replica may have taken the key over, and this one would alert on it for ever
 
 
-class Census:
+class KeyStats:
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
         self._keys: dict[str, _Seen] = {}
