@@ -96,7 +96,7 @@ class _Call:
 
     @contextlib.contextmanager
     def judged(self, wait: float) -> Iterator[None]:
-        """Around the handler. `wait` is the gates' answer."""
+        """Run the handler in the block, and turn its error into kopf's. `wait` is the gates' answer."""
         decision = None
         try:
             if wait:
@@ -150,7 +150,10 @@ class _Call:
 
 
 def _annotation_for(handler: Callable[..., Any], given: dict[str, Any]) -> str:
-    """One function may handle several sorts of change, or be registered with several `param`s. Each counts apart."""
+    """The name of the annotation that holds a handler's record.
+
+    One function may handle several sorts of change, or be registered with several `param`s. Each counts apart.
+    """
     param = given.get("param")
     use = f"{handler.__qualname__} {given.get('reason', '')} {param if isinstance(param, str | int) else ''}"
     stem = re.sub(r"[^A-Za-z0-9]+", "-", handler.__name__).strip("-")[:50] or "handler"

@@ -262,7 +262,10 @@ class KeyFolder:
 
 
 def _this_machine() -> str:
-    """Host names need not be unique, and machine ids are copied with images, so it takes both."""
+    """A name for the local host.
+
+    Host names need not be unique, and machine ids are copied with images, so it takes both.
+    """
     try:
         identity = Path("/etc/machine-id").read_bytes().strip()
     except OSError:

@@ -224,7 +224,7 @@ class _Follower:
         self._seen: tuple[sqlite3.Connection, object] | None = None
 
     def note(self, keys: tuple[str, ...], deleted: bool) -> None:
-        """The store's own writes, which leave `data_version` as it is."""
+        """Report the store's own writes, which leave `data_version` as it is."""
         for key in keys:
             if deleted:
                 self._rows.pop(key, None)
@@ -245,7 +245,7 @@ class _Follower:
 
 
 def _text_or_bytes(raw: bytes) -> str | bytes:
-    """Text that is not UTF-8 makes one damaged record, where sqlite3 would fail the whole query."""
+    """Decode text, or keep bytes that are not UTF-8. They damage one record, where sqlite3 would fail the query."""
     try:
         return raw.decode()
     except UnicodeDecodeError:

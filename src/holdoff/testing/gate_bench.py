@@ -43,7 +43,7 @@ _BLOCKING = {
     *("socket.connect", "socket.recv", "socket.recv_into", "_SSLSocket.read"),
 }
 NEVER_BLOCKS = "a gate never blocks, since it is called under a lock"
-_PATIENT_ASKS, _MOST_ASKS = 20, 45  # from the first, each wait is doubled, which reaches about a year
+_PATIENT_ASKS, _MOST_ASKS = 20, 45  # between the two, each wait is doubled, up to about a year in all
 
 
 class Broken(AssertionError):

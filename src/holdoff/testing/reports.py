@@ -16,7 +16,7 @@ def require(holds: object, promise: str, *got: object) -> None:
 
 
 class Reports:
-    """Does nothing unless they `exist`."""
+    """What a store or launcher has reported. If it has no `changes()`, `exist` is false and nothing listens."""
 
     def __init__(self, port: object, timeout: float) -> None:
         self._changes, self._timeout = changes_of(port), timeout
@@ -45,7 +45,7 @@ class Reports:
         self._heard.clear()
 
     async def expect(self, key: str, promise: str) -> None:
-        """None counts too, since it stands for any key."""
+        """Wait for a report of the key. None counts too, since it stands for any key."""
         await self._until(lambda: key in self._heard or None in self._heard, promise)
         self.forget()
 

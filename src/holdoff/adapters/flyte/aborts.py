@@ -34,18 +34,21 @@ class _Work:
 
 
 class Aborts:
-    """`sdk_cancel` is the SDK's own method, which sends one abort and drops its error."""
+    """Retries aborts under a policy.
+
+    `sdk_cancel` is the SDK's own method, which sends one abort and drops its error.
+    """
 
     def __init__(self, source: PolicySource, enqueues: Enqueues, sdk_cancel: Callable[..., Awaitable[None]]) -> None:
         self._source, self._enqueues, self._sdk_cancel = source, enqueues, sdk_cancel
         self._work = weakref.WeakKeyDictionary[Any, _Work]()
 
     async def cancel(self, controller: Any, action: Any) -> None:
-        """Shielded, so that a second cancellation does not leave the child running."""
+        """Abort a child. This is shielded, so that a second cancellation does not leave the child running."""
         await asyncio.shield(self._work_of(controller).start(self._cancel(controller, action)))
 
     def notice(self, controller: Any, action: Any) -> None:
-        """An action has been submitted, or the watch has news of it."""
+        """Take news of an action. A cancelled one that has started is aborted, and one submitted again is wanted."""
         if (work := self._work.get(controller)) is None or action.is_terminal():
             return
         if action.is_started():

@@ -44,7 +44,7 @@ class Enqueues:
         self._tasks: dict[int, asyncio.Task[bool]] = {}  # by the id of the action, which the task keeps alive
 
     def limiters(self, own: Any) -> list[Any]:
-        """The policy's, or else the SDK's `own`."""
+        """The policy's limiters, or else the SDK's `own`."""
         return gates_of(self._source.current, "limiter") or [own]
 
     async def take(self, controller: Any, action: Any) -> None:
@@ -96,7 +96,7 @@ async def _launch(controller: Any, action: Any) -> None:
     except sdk.SdkError as verdict:
         error = verdict.__cause__ or verdict  # the policy judges the RPC's error, not the SDK's opinion of it
     if action.is_started():
-        raise asyncio.CancelledError  # meanwhile, so that no retry waits for nothing
+        raise asyncio.CancelledError  # it was started or cancelled meanwhile, so no retry is needed
     raise error
 
 

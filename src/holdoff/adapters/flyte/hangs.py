@@ -21,12 +21,13 @@ class Hangs:
     def __init__(self, on_hang: Callable[["asyncio.Task[Any]"], None]) -> None:
         self._on_hang = on_hang
         self._sent_at: dict[asyncio.Task[Any], float] = {}  # of those in flight that are not known to hang
-        self._heard_at = self._latest_answered = -math.inf  # the second is when that RPC was sent
+        self._heard_at = -math.inf  # when the last answer came
+        self._latest_answered = -math.inf  # when the newest RPC that has been answered was sent
         self._is_checking = False
 
     @contextlib.contextmanager
     def watching(self, timeout: float) -> Iterator[None]:
-        """Around one RPC of the current task."""
+        """Watch the one RPC that the current task makes in the block."""
         task = asyncio.current_task()
         assert task is not None
         self._sent_at[task] = sent_at = clock.current.now()

@@ -55,7 +55,7 @@ _EXPECTED: dict[str, list[str | tuple[str, ...]]] = {
 
 
 def recognise() -> tuple[Any, Any]:
-    """The classes `Controller` and `Informer`."""
+    """Check that the SDK's source is as expected, and return its classes `Controller` and `Informer`."""
     refusal = f"holdoff does not recognise flyte {flyte.__version__}, and has changed nothing"
     modules = {}
     for name, expected in _EXPECTED.items():
@@ -86,7 +86,7 @@ def key_of(action: Any) -> str:
 
 
 async def informer_of(controller: Any, action: Any) -> Any:
-    """None if its parent has none."""
+    """The informer of the action's parent, or None if it has none."""
     return await controller._informers.get(run_name=action.run_name, parent_action_name=action.parent_action_name)
 
 
@@ -105,7 +105,7 @@ def system_error(code: str, what: str, cause: BaseException) -> Exception:
 
 @contextlib.contextmanager
 def cancellable() -> Iterator[None]:
-    """Connect turns a task's own cancellation into the status CANCELED, which a policy would retry."""
+    """Raise a task's cancellation as one. Connect turns it into the status CANCELED, which a policy would retry."""
     try:
         yield
     except Exception as error:

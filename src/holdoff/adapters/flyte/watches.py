@@ -29,7 +29,7 @@ class _Reconnecting(sdk.StandIn):
 
 
 class Watches:
-    """`sdk_watch` is the SDK's own method, which reads the stream into its cache."""
+    """Puts watches under a policy. `sdk_watch` is the SDK's own method, which reads the stream into its cache."""
 
     def __init__(self, source: PolicySource, sdk_watch: Callable[[Any], Awaitable[None]]) -> None:
         self._source, self._sdk_watch = source, sdk_watch
@@ -84,7 +84,7 @@ async def _unbroken(
 
 
 async def _fail_waiters(informer: Any, failure: Exception) -> None:
-    """Those who wait now, and those who submit later."""
+    """Fail the informer's unfinished actions, and any that are submitted later."""
 
     async def fail(action: Any) -> None:
         if not (action.is_terminal() or action.has_error()):

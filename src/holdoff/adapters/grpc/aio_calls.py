@@ -19,7 +19,7 @@ def _local_error(code: grpc.StatusCode, details: str) -> grpc.aio.AioRpcError:
 
 
 class Call(grpc.aio.Call):
-    """One task drives it, so that it goes on whether or not it is awaited."""
+    """A call over all of its attempts. One task drives it, so that it goes on whether or not it is awaited."""
 
     _channel = None  # to close any channel, older grpcio searches all tasks for calls, and fails on one without this
     _attempt: Any = None  # the latest
@@ -44,7 +44,7 @@ class Call(grpc.aio.Call):
         self._task.add_done_callback(lambda task: self._finish(task.cancelled()))
 
     async def _drive(self, begun: Any) -> None:
-        """`begun` is an attempt that has been sent, or the error with which it has failed."""
+        """Run the attempts. `begun` is an attempt that has been sent, or the error with which it has failed."""
         rpc = self._rpc
         try:
             if isinstance(begun, Exception):
@@ -238,7 +238,7 @@ class StreamCall(Call, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
         return grpc.aio.EOF
 
     async def initial_metadata(self) -> Any:
-        """Those of the first attempt that the server takes up. Handing them out commits the call."""
+        """The headers of the first attempt that the server takes up. Handing them out commits the call."""
         while not self._answered.is_set():  # it is cleared again if that attempt fails
             await self._answered.wait()
         if self._headers is None:

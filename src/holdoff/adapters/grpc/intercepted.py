@@ -136,7 +136,10 @@ class _JoinedCall:
         return () if self._call is None else self._call.trailing_metadata()
 
     def _call_ended(self, call: Any) -> None:
-        """The caller may not be reading, and grpcio's own thread must not run an interceptor."""
+        """Read the rest of the iterator in a new thread.
+
+        The caller may not be reading, and grpcio's own thread must not run an interceptor.
+        """
         if not self._has_ended:
             threading.Thread(target=self._read_the_rest, args=(call,), name="holdoff-grpc", daemon=True).start()
 

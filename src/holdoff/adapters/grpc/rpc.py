@@ -29,14 +29,14 @@ ALREADY_PASSED = -1.0  # gRPC rounds 0 up, and sends the request
 
 
 class Rpc:
-    """`arguments` are those of the stub method. Its `timeout` is for all attempts together."""
+    """One call, and its `Run`. `arguments` are those of the stub method. Its `timeout` is for all attempts together."""
 
     committed = False  # the caller has seen some of an attempt's answer, so no other may follow
     _deadline: float | None = None
     _within_ends: float | None = None
     _expiry: Timeout | None = None  # holdoff's own time-out, if that is this attempt's deadline
     _sent_at = 0.0
-    raced_since: float | None = None  # when the attempt began, if it is hedged
+    _raced_since: float | None = None  # when the attempt began, if it is hedged
 
     def __init__(
         self, source: PolicySource, hooks: Options, method: str, request: Any, arguments: dict[str, Any], streams: bool
@@ -57,8 +57,8 @@ class Rpc:
 
     def starts_race(self) -> bool:
         """Whether the attempt that has just begun is hedged."""
-        self.raced_since = time.monotonic() if is_hedged(self.run) else None
-        return self.raced_since is not None
+        self._raced_since = time.monotonic() if is_hedged(self.run) else None
+        return self._raced_since is not None
 
     def keep_request(self) -> None:
         """Copy the request, for a call that returns before it ends, whose caller may go on to change it."""
@@ -99,9 +99,9 @@ class Rpc:
 
     def patience(self) -> float | None:
         """What is left of `progress_timeout` for a stream's first message."""
-        if (seconds := self.run.policy.progress_timeout) is None or self.raced_since is None:
+        if (seconds := self.run.policy.progress_timeout) is None or self._raced_since is None:
             return seconds
-        return max(0.0, seconds - (time.monotonic() - self.raced_since))
+        return max(0.0, seconds - (time.monotonic() - self._raced_since))
 
     def stalled(self) -> Exception:
         """The error of a stream that gave no message within `progress_timeout`."""

@@ -16,7 +16,7 @@ class Sends:
         self._began = time.monotonic()
 
     def send(self, number: int) -> Any:
-        """A copy is as the first send was, and ends when that would."""
+        """Make the first send, or a copy of it with the same request and deadline."""
         if self._first is None:
             return self._rpc.send(self._note)
         request, arguments = self._first

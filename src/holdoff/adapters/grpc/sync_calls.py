@@ -11,7 +11,7 @@ from holdoff.adapters.grpc.sync_worker import StreamWorker, Worker
 
 
 class Call(grpc.Call, grpc.Future):  # type: ignore[type-arg]
-    """Apart from its worker, which grpcio keeps alive, so that dropping the call cancels it."""
+    """The caller's handle on a worker. grpcio keeps only the worker alive, so dropping the handle cancels the call."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker

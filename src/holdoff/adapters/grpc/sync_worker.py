@@ -88,7 +88,7 @@ class Worker:
         return self._end(error=LocalError(grpc.StatusCode.CANCELLED, details), cancelled=cancelled)
 
     def wait(self, timeout: float | None = None) -> Any:
-        """`last`, or None if the time ran out."""
+        """Wait for the call to end. Returns `last`, or None if the time ran out."""
         with self.changed:
             self.changed.wait_for(lambda: self.last is not None, timeout)
             return self.last
@@ -130,7 +130,7 @@ class Worker:
         attempt.add_done_callback(self._attempt_ended)
 
     def _attempt_ended(self, attempt: Any) -> None:
-        """Safe to repeat."""
+        """Go on from an attempt's success or failure. A second call for the same attempt does nothing."""
         with self.changed:
             if self._attempt is not attempt:
                 return
@@ -209,7 +209,7 @@ class StreamWorker(Worker):
         raise StopIteration if self.error is None else self.error
 
     def headers(self) -> Any:
-        """Those of the first attempt that the server takes up. Handing them out commits the call."""
+        """The headers of the first attempt that the server takes up. Handing them out commits the call."""
         while True:
             with self.changed:
                 self.changed.wait_for(lambda: self._attempt is not None or self.last is not None)

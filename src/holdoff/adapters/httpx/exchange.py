@@ -94,7 +94,7 @@ class Exchange:
         return last
 
     def timed(self, outgoing: Any) -> Any:
-        """A request that `auth` makes for itself has no time-outs, and would otherwise hang the attempt."""
+        """Give the attempt's time-outs to a request that `auth` has made for itself, which could otherwise hang."""
         outgoing.extensions.setdefault("timeout", self.request.extensions.get("timeout", {}))
         return outgoing
 
@@ -108,10 +108,8 @@ class Exchange:
         response.request = self.request
         if within.limits.get() and not response.is_closed:
             response.stream = bodies.as_stream(self.library, timing.TimedBody)(self.library, response.stream)
-        read_result, is_unread_error = (
-            self._settings.read_result,
-            response.status_code >= 400 and not response.is_closed,
-        )
+        read_result = self._settings.read_result
+        is_unread_error = response.status_code >= 400 and not response.is_closed
         if read_result is None:
             return _ERROR_BODY_BYTES if is_unread_error else 0
         if not is_unread_error:
@@ -147,7 +145,7 @@ class Exchange:
             marks.mark(error, run.policy.name, run.decision)
             raise error from own.__cause__
         finally:
-            del self.run  # which refers to this, so that the response would wait for the collector
+            del self.run  # it refers to this, and the cycle would keep the response until the collector ran
 
     def _read(self, response: Any) -> Failure | bool | None:
         if self._verdict or response.status_code < 400:
@@ -191,7 +189,7 @@ class Exchange:
 
 
 def _unchanged(last: Any) -> Any:
-    """A failure classed `success` only ends the retries: a transport has nothing else to give."""
+    """Give the caller the response or error as it is. In a transport, the kind `success` only ends the retries."""
     if isinstance(last, Exception):
         raise last
     return last

@@ -17,7 +17,7 @@ def require_one() -> None:
 
 
 def imported() -> list[Any]:
-    """Each once, though httpx2 can be made to answer to both names."""
+    """The libraries that have been imported. Each comes once, though httpx2 can be made to answer to both names."""
     return list(dict.fromkeys(filter(None, map(sys.modules.get, _NAMES))))
 
 

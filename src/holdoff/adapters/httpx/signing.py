@@ -18,7 +18,7 @@ def check(auth: object) -> None:
 
 
 def auth_for(library: Any, auth: Any, request: Any) -> Any:
-    """As an `Auth`. None after a redirect to another origin, to which httpx too gives no credentials."""
+    """`auth` as an `Auth`. None after a redirect to another origin, to which httpx too gives no credentials."""
     if (first := request.extensions.get(_FIRST_URL)) is None:
         request.extensions = {**request.extensions, _FIRST_URL: request.url}
     elif not _may_follow(first, request.url):
@@ -70,7 +70,7 @@ async def send_signed_async(library: Any, auth: Any, request: Any, send: Callabl
 
 
 def copy_of(library: Any, request: Any) -> Any:
-    """Signing changes a request, and one signature must not end up under the next."""
+    """Copy a request. Signing changes it, and one signature must not end up under the next."""
     copy = library.Request(request.method, request.url, headers=request.headers, stream=request.stream)
     copy.extensions = request.extensions  # whose time-outs are changed back once the response has begun
     if isinstance(request.stream, library.ByteStream):
@@ -79,6 +79,9 @@ def copy_of(library: Any, request: Any) -> Any:
 
 
 def _may_follow(first: Any, url: Any) -> bool:
-    """A URL's port is None if it is the scheme's usual one."""
+    """Whether credentials may follow a redirect: to the same origin, or from HTTP to HTTPS on the usual ports.
+
+    A URL's port is None if it is the scheme's usual one.
+    """
     is_upgrade = (first.scheme, url.scheme, url.port) == ("http", "https", None)
     return bool((first.host, first.port) == (url.host, url.port) and (first.scheme == url.scheme or is_upgrade))

@@ -17,11 +17,11 @@ class BodyTimeouts(dict[str, Any]):
 
 
 def for_a_socket(timeout: float) -> float:
-    return min(max(timeout, 0.001), 1e9)  # it takes neither 0 nor a huge number
+    return min(max(timeout, 0.001), 1e9)  # a socket takes neither 0 nor a huge number
 
 
 class TimedBody:
-    """httpx times each read, so a body that trickles in would never time out."""
+    """A body that times out when `within` does. httpx times each read, so one that trickles in never would."""
 
     def __init__(self, library: Any, stream: Any) -> None:
         self._library, self._stream = library, stream

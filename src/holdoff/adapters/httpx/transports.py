@@ -87,7 +87,7 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
             )
         return self._senders.setdefault(type(request), sender)
 
-    def _open(self) -> list[Any]:
+    def _all_senders(self) -> list[Any]:
         return list(self._senders.values()) if self._transport is None else [self._transport]
 
     def _stop(self) -> None:
@@ -96,7 +96,7 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
         closed.set()
 
     def _leave(self) -> None:
-        """Clients may share a transport, and one that leaves must not end the others' retries."""
+        """Leave a `with` block. Clients may share a transport, so only the last to leave ends the retries."""
         del self._clients[-1:]
         if not self._clients:
             self._stop()
@@ -168,18 +168,18 @@ class RetryTransport(_Retrying, _Sync):
     def close(self) -> None:
         """Close the transport that sends, and end all waits. Closing the client calls this."""
         self._stop()
-        for sender in self._open():
+        for sender in self._all_senders():
             sender.close()
 
     def __enter__(self) -> Self:
         self._clients.append(None)
-        for sender in self._open():
+        for sender in self._all_senders():
             sender.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._leave()
-        for sender in self._open():
+        for sender in self._all_senders():
             sender.__exit__(*error)
 
 
@@ -223,18 +223,18 @@ class AsyncRetryTransport(_Retrying, _Async):
     async def aclose(self) -> None:
         """Close the transport that sends, and end all waits. Closing the client calls this."""
         self._stop()
-        for sender in self._open():
+        for sender in self._all_senders():
             await sender.aclose()
 
     async def __aenter__(self) -> Self:
         self._clients.append(None)
-        for sender in self._open():
+        for sender in self._all_senders():
             await sender.__aenter__()
         return self
 
     async def __aexit__(self, *error: Any) -> None:
         self._leave()
-        for sender in self._open():
+        for sender in self._all_senders():
             await sender.__aexit__(*error)
 
 

@@ -38,14 +38,14 @@ class Cache:
             self._keep(body)
 
     def drop(self, body: Json) -> None:
-        """The server has said that this object is gone."""
+        """Forget an object that the server has said is gone."""
         if self._remove(body):
             self._gone.add(body["metadata"]["uid"])
 
     async def follow(
         self, path: str, namespace: str | None, on_change: Callable[[Json], None], on_listing: Callable[[], None]
     ) -> None:
-        """For ever. `on_listing` is called after each try at listing, when anything may have changed."""
+        """List and watch for ever. `on_listing` is called after each try at listing, when anything may have changed."""
         self._namespace, wait = namespace, _FIRST_WAIT
         while True:
             try:

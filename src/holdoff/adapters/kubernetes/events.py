@@ -4,17 +4,16 @@ import asyncio
 
 from holdoff import clock, telemetry
 from holdoff.adapters.kubernetes.api import Api, Json, collection, timestamp
-from holdoff.adapters.kubernetes.status import outcome
+from holdoff.adapters.kubernetes.status import LONGEST_MESSAGE, outcome
 from holdoff.core.decision import GIVE_UP, RETRY
 from holdoff.core.masking import described, for_log
 from holdoff.core.state import State
 
 _TIMEOUT_SECONDS = 5
-_LONGEST_MESSAGE = 1000
 
 
 async def announce(api: Api, body: Json, before: State, after: State) -> None:
-    """An Event that cannot be posted is logged, and fails nothing: the record has been saved."""
+    """Post the Event for a change of state, if it has one. An error is only logged, since the record is saved."""
     was, now = before.decision, after.decision
     if now.action is GIVE_UP and was.action is not GIVE_UP:
         kind, reason, message = "Warning", "GaveUp", outcome(after)
@@ -31,7 +30,7 @@ async def announce(api: Api, body: Json, before: State, after: State) -> None:
         "involvedObject": {"apiVersion": body["apiVersion"], "kind": body["kind"], **about},
         "type": kind,
         "reason": reason,
-        "message": for_log(message, _LONGEST_MESSAGE),
+        "message": for_log(message, LONGEST_MESSAGE),
         "source": {"component": "holdoff"},
         "firstTimestamp": at,
         "lastTimestamp": at,

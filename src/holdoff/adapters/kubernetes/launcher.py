@@ -56,16 +56,16 @@ class PodLauncher:
         self._cleared: dict[str, int] = {}  # for keys that wait to launch: the server has said that these are gone
 
     async def launch(self, key: str, attempt: int) -> None:
-        if not _names(owner := self._owners.cached(key), attempt):
+        if not _is_current(owner := self._owners.cached(key), attempt):
             owner = await self._owners.read(key)
-        if owner is None or not _names(owner, attempt):
+        if owner is None or not _is_current(owner, attempt):
             return
         templates = self._template(owner, attempt)
         for _ in range(_ROUNDS + len(wanted := manifests(key, attempt, owner, templates))):
             members = await assemble(self._pods, key, wanted)
             if members and not any(map(is_gated, members)):
                 return
-            if not _names(owner := await self._owners.read(key), attempt):
+            if not _is_current(owner := await self._owners.read(key), attempt):
                 await self.discard(key, through=attempt if owner else None)
                 return
             if members and await release(self._pods, members):
@@ -119,7 +119,10 @@ class PodLauncher:
         return gone
 
     async def _discard_all(self, key: str) -> bool:
-        """Orphans are only freed. The garbage collector cuts their references before it lets the owner go."""
+        """Remove all of a key's pods.
+
+        Orphans are only freed. The garbage collector cuts their references before it lets the owner go.
+        """
         cached = self._pods.cached(key)
         if cached is not None and not any(is_held(pod) or owner_reference(pod) for pod in cached):
             return True
@@ -132,5 +135,5 @@ class PodLauncher:
         return gone
 
 
-def _names(owner: Json | None, attempt: int) -> bool:
+def _is_current(owner: Json | None, attempt: int) -> bool:
     return owner is not None and stored_in(owner).is_current(attempt)

@@ -28,7 +28,7 @@ def spec_template(owner: Json, attempt: int) -> Templates:
 
 
 def manifests(key: str, attempt: int, owner: Json, templates: Templates) -> list[Json]:
-    """One for each member of a gang, or the only one."""
+    """An attempt's pod manifests: one, or one for each member of a gang."""
     if not isinstance(templates, list | tuple):
         return [_manifest(key, attempt, 0, owner, templates)]
     if not templates:
@@ -64,7 +64,7 @@ def _manifest(key: str, attempt: int, member: int, owner: Json, template: object
 
 
 def _theirs(marks: Mapping[str, str] | None) -> Json:
-    """A template that was copied from one of our pods has that pod's place in a gang."""
+    """A template's labels or annotations, without the place in a gang that a copy of one of our pods would have."""
     ours = MEMBER_LABEL, SIZE_ANNOTATION, GANG_ANNOTATION
     return {name: value for name, value in {**(marks or {})}.items() if name not in ours}
 

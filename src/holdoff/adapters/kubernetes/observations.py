@@ -38,7 +38,7 @@ def observation(members: list[Json], patience: float, now: float) -> Observation
 
 
 def _blame(members: list[Json], failures: list[Failure | None], now: float) -> Failure | None:
-    """None while a member may yet report an earlier failure."""
+    """The failure that came first in a gang. None while a member may yet report an earlier one."""
     suspects = []
     for pod, known in zip(members, failures, strict=True):
         onset = _onset(pod)
@@ -65,7 +65,7 @@ def _onset(body: Json) -> float:
 
 
 def _suspicion(failure: Failure) -> int:
-    """Times are in whole seconds. Within one, what befell a pod comes before a kill, and that before a plain exit."""
+    """Rank failures of the same second, since times are no finer: a `pod:` failure, then a kill, then any other."""
     return 0 if failure.code.startswith("pod:") else 1 if failure.code == "exit:137" else 2
 
 

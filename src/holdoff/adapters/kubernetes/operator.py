@@ -70,7 +70,7 @@ class Operator:
         return find
 
     async def run(self, reconciler: Reconciler, *, workers: int = 20) -> None:
-        """Until it is cancelled, which hands the lease on and leaves the pods running."""
+        """Run the reconciler until this is cancelled, which hands the lease on and leaves the pods running."""
         work = functools.partial(self._serve, reconciler, workers)
         await (self._lease.lead(work) if self._lease else work())
 

@@ -21,14 +21,14 @@ class Owners:
         return self.pods
 
     def cached(self, key: str) -> Json | None:
-        """None if the server must be asked."""
+        """The key's object from the watch, or None if the server must be asked."""
         namespace, name, uid = owner_of(key)
         body = self.resources.cached(namespace, name)
         self._has_existed |= body is not None
         return body if body and body["metadata"]["uid"] == uid and not is_deleted(body) else None
 
     async def read(self, key: str) -> Json | None:
-        """Fresh from the server. None if it is deleted, or is being deleted."""
+        """The key's object, fresh from the server. None if it is deleted, or is being deleted."""
         body = await self._get(key)
         return None if body is None or is_deleted(body) else body
 

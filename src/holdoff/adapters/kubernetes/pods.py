@@ -19,7 +19,7 @@ class Pods:
         self.cache = Cache(api, _index, labelSelector=OWNER_LABEL)
 
     def cached(self, key: str) -> list[Json] | None:
-        """None if there is no watch."""
+        """The key's pods from the watch, or None if there is no watch."""
         owner = owner_of(key)
         found = self.cache.find((owner.namespace, owner.uid))
         return found and [pod for pod in found if belongs_to(key, pod)]
@@ -80,7 +80,7 @@ class Pods:
         return await self.again(pod) is None
 
     async def _change(self, pod: Json, method: str, body: Json, if_unchanged: bool = False) -> bool:
-        """False if the pod has gone, or has changed when it must not have."""
+        """Patch or delete a pod. False if it has gone, or has changed when it must not have."""
         path = f"{_path(pod['metadata']['namespace'])}/{pod['metadata']['name']}"
         try:
             if method == "PATCH":
@@ -100,7 +100,7 @@ class Pods:
 
 
 def pod_name(key: str, attempt: int, member: int = 0) -> str:
-    """Short enough to be a host name."""
+    """The fixed name of an attempt's pod, short enough to be a host name."""
     stem = owner_of(key).name[:40].replace(".", "-").rstrip("-")
     return f"{stem}-{hashlib.sha256(key.encode()).hexdigest()[:10]}{f'-m{member}' if member else ''}-{attempt}"
 
@@ -150,7 +150,7 @@ def phase_of(pod: Json) -> str:
 
 
 def owner_reference(pod: Json) -> Json | None:
-    """None once the pod is orphaned."""
+    """The pod's reference to its key's object, or None once it is orphaned."""
     uid = pod["metadata"].get("labels", {}).get(OWNER_LABEL)
     return next((each for each in pod["metadata"].get("ownerReferences", ()) if each["uid"] == uid), None)
 

@@ -24,7 +24,7 @@ class Resources:
         return found[0] if len(found) == 1 else None  # of two namesakes, the server knows which is left
 
     async def get(self, namespace: str, name: str) -> Json | None:
-        """Fresh from the server."""
+        """Read an object from the server, and bring the cache up to date."""
         known = self.cached(namespace, name)
         if (body := await self.api.get(self.path(namespace), name)) is not None:
             self.cache.put(body)

@@ -9,7 +9,7 @@ from holdoff.core.masking import for_log
 from holdoff.core.state import State, StateError
 from holdoff.drivers.reconciler.ports import Reconciled, Stored
 
-_LONGEST_MESSAGE = 1000
+LONGEST_MESSAGE = 1000
 _OWN_PHASES = ("Held", "Unschedulable", "Terminating")
 
 
@@ -27,7 +27,7 @@ def stored_in(body: Json) -> Stored:
 
 
 def readable(data: str | None) -> State | None:
-    """To a store, a record is any text."""
+    """The record's state, or None if it cannot be read. A store must take any text as a record."""
     try:
         return Stored(data, "").state
     except StateError:
@@ -37,7 +37,7 @@ def readable(data: str | None) -> State | None:
 def why_stuck(result: Reconciled) -> Stuck | None:
     if result.obstacle is not None:
         said = ": ".join(filter(None, (result.obstacle.where, result.obstacle.message)))
-        return Stuck(result.obstacle.code.rpartition(":")[2], for_log(said, _LONGEST_MESSAGE))
+        return Stuck(result.obstacle.code.rpartition(":")[2], for_log(said, LONGEST_MESSAGE))
     if result.phase == "held":
         return Stuck("Held", f"held back by the gate {result.held_by}")
     return Stuck("Terminating", "the last attempt has not stopped yet") if result.phase == "stopping" else None

@@ -85,7 +85,10 @@ class ResourceStore:
         return False
 
     async def _revive_if_asked(self, key: str, body: Json, state: State) -> bool:
-        """Each value of the annotation acts once, since it is marked as seen by the write that revives."""
+        """Revive the key if its annotation asks for that.
+
+        Each value of the annotation acts once, since it is marked as seen by the write that revives.
+        """
         if (asked := body["metadata"].get("annotations", {}).get(REVIVE_ANNOTATION)) is None:
             return False
         if (mark := hashlib.sha256(asked.encode()).hexdigest()[:16]) == section_of(body).get("reviveSeen"):
@@ -128,7 +131,7 @@ class ResourceStore:
         return True
 
     async def _patch(self, key: str, status: Json, version: str | None, **query: str) -> Json | None:
-        """The object as written. None if it has changed or gone."""
+        """Patch the status, and return the object as written. None if it has changed or gone."""
         namespace, name, _ = owner_of(key)
         patch = {"metadata": {"resourceVersion": version} if version else {}, "status": status}
         try:

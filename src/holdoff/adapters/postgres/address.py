@@ -38,7 +38,10 @@ class Address:
         return psycopg.connect(autocommit=True, **self._settings)
 
     def translate(self, error: psycopg.Error) -> OSError:
-        """Raise it outside the `except`: the driver's own error holds the connection, and so the password."""
+        """The driver's error as an `OSError` that holds no password.
+
+        Raise it outside the `except`: the driver's own error holds the connection, and so the password.
+        """
         text = error.diag.message_primary or str(error)
         for secret in self._secrets:
             text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)

@@ -17,7 +17,7 @@ _MOST = 4
 
 
 class Connections:
-    """`prepare` is called on each new connection."""
+    """A pool of connections and their threads. `prepare` is called on each new connection."""
 
     def __init__(self, address: Address, prepare: Callable[[Connection], None], timeout: float) -> None:
         self._address, self._prepare, self._timeout = address, prepare, timeout
@@ -25,7 +25,10 @@ class Connections:
         self._idle: list[Connection] = []
 
     async def run(self, work: Callable[[Connection], T]) -> T:
-        """`work` must be safe to repeat: a connection that broke while it was idle is found out only by using it."""
+        """Run `work` in a thread, within the time-out.
+
+        `work` must be safe to repeat: a connection that broke while it was idle is found out only by using it.
+        """
         call = Call()
         try:
             async with asyncio.timeout(self._timeout):

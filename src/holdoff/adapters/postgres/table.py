@@ -47,7 +47,7 @@ class Table:
         self.quoted = f'"{name}"'
 
     def prepare(self, db: Connection) -> None:
-        """For each new connection, since the server may have been replaced."""
+        """Set up a new connection, and create or check the table. The server may have been replaced since the last."""
         if (encoding := db.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
             raise StateError(f"{self._server} has the encoding {encoding}, which cannot hold every key; use UTF8")
         # At a stricter level, a save that loses a race is an error.
@@ -61,7 +61,10 @@ class Table:
         self._may_create = False  # a table that vanishes must not come back empty: every key would look deleted
 
     def _comment(self, db: Connection) -> str | None:
-        """None if there is no such table. It reads pg_class, since `to_regclass` may answer from a stale cache."""
+        """The table's comment, or None if there is no such table.
+
+        It reads pg_class, since `to_regclass` may answer from a stale cache.
+        """
         query = """SELECT coalesce(obj_description(oid, 'pg_class'), '') FROM pg_class
                    WHERE relname = %s AND pg_table_is_visible(oid)"""
         row = db.execute(query, [self._name]).fetchone()
