@@ -25,7 +25,9 @@ def installed(monkeypatch, tmp_path):
 @pytest.fixture
 def connect(tmp_path):
     with contextlib.ExitStack() as stack:
-        yield lambda: stack.enter_context(contextlib.closing(sqlite3.connect(tmp_path / "db", 0, isolation_level=None)))
+        yield lambda: stack.enter_context(
+            contextlib.closing(sqlite3.connect(tmp_path / "db", timeout=0, isolation_level=None))
+        )
 
 
 def test_a_locked_database_is_retried_and_a_syntax_error_is_not(policy, installed, connect, clock):

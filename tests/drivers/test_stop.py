@@ -35,7 +35,7 @@ def test_it_ends_a_threads_wait_at_a_gate():
 async def test_one_timer_serves_all_the_tasks_that_wait(clock):
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     call = retry(policy(wait=600), stop=stop, fallback=lambda error: why(error).rule)(Flaky(ConnectionError).later)
-    tasks, before = [asyncio.create_task(call()) for _ in range(100)], len(loop._scheduled)
+    before, tasks = len(loop._scheduled), [asyncio.create_task(call()) for _ in range(100)]
     await asyncio.sleep(10)
     assert len(loop._scheduled) - before == 100 + 1
     stop.set()
