@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import threading
+import time
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -287,6 +288,8 @@ class Executor(Blocking):
         return as_work(self.future)
 
     def cancel(self, work):
+        while self.future.running() and not self.service.hanging:  # an attempt that has been answered is about to end
+            time.sleep(0.001)
         if not self.future.cancel():
             self.service.release(INTERRUPT)
 
