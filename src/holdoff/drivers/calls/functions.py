@@ -10,7 +10,6 @@ from holdoff import clock, loops, marks
 from holdoff.drivers import within
 from holdoff.drivers.arguments import refuse_awaitable
 from holdoff.drivers.calls.run import Run
-from holdoff.engine.execution import SUCCEEDED
 from holdoff.gates.protocol import Refusal, Wait
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ def call(run: Run, function: Function, arguments: Arguments, is_sync: bool = Fal
         run.close()
         raise
     result = run.result()
-    if run.decision is not SUCCEEDED and run.has_stand_in:
+    if run.has_stand_in:
         refuse_awaitable(result)
     return result
 
@@ -75,7 +74,7 @@ async def call_async(run: Run, function: Function, arguments: Arguments) -> Any:
         run.close()
         raise
     result = run.result()
-    if run.decision is not SUCCEEDED and run.has_stand_in and inspect.isawaitable(result):
+    if run.has_stand_in and inspect.isawaitable(result):
         return await result
     return result
 

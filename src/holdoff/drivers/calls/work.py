@@ -81,9 +81,16 @@ class Work:
         run.last_mark = last_mark
         return run
 
-    def after_failure(self, arguments: Arguments, error: Exception, last_mark: int) -> Run:
-        """The run that goes on from a failed first attempt, for a short cut that asked no gate and read no clock."""
-        run = self.after_short_cut(arguments, None, None, None, last_mark)
+    def after_failure(
+        self,
+        arguments: Arguments,
+        error: Exception,
+        last_mark: int,
+        admission: Admission | None = None,
+        began: float | None = None,
+    ) -> Run:
+        """The run that goes on from a short cut whose attempt has failed."""
+        run = self.after_short_cut(arguments, admission, None, began, last_mark)
         run.raised(error)
         return run
 

@@ -77,8 +77,7 @@ def _wrap_async(function: Function, work: Work) -> Function:
                 if admission is not None:
                     admission.release(SUCCESS)
                 return value
-            run = work.after_short_cut((args, kwargs), admission, None, began, last_mark)
-            run.raised(first)
+            run = work.after_failure((args, kwargs), first, last_mark, admission, began)
             del first
             return await call_async(run, function, (args, kwargs))
         except BaseException:
@@ -105,8 +104,7 @@ def _wrap_bare_async(function: Function, work: Work, in_full: Function) -> Funct
             return await (function(*args, **kwargs) if kwargs else function(*args))
         except Exception as error:
             first = error
-        run = work.after_short_cut((args, kwargs), None, None, None, last_mark)
-        run.raised(first)
+        run = work.after_failure((args, kwargs), first, last_mark)
         del first
         return await call_async(run, function, (args, kwargs))
 
@@ -158,8 +156,7 @@ def _wrap_sync(function: Function, work: Work, is_sync: bool = False) -> Functio
                 if admission is not None:
                     admission.release(SUCCESS)
                 return value
-            run = work.after_short_cut((args, kwargs), admission, None, began, last_mark)
-            run.raised(first)
+            run = work.after_failure((args, kwargs), first, last_mark, admission, began)
             del first
             return noting(call(run, function, (args, kwargs)))
         except BaseException:
