@@ -96,6 +96,10 @@ def inner_give_up(error: BaseException, since: int, asker: object) -> GiveUp | N
     return why(error)
 
 
+def since(serial: int, asker: object = None) -> Any:
+    return lambda error: inner_give_up(error, serial, asker)
+
+
 def strand() -> int:
     """The id of the running task, or else of the thread."""
     task = loops.running()[1]

@@ -75,13 +75,6 @@ class Origin:
         return self.error is None and not self.leaves and self.text is None
 
 
-class Outline(Failure):
-    """A failure without its message, which serves for every error that one policy judges alike. It is never stored."""
-
-    kind: str  # that the policy gives it
-    fill_in: Callable[[BaseException], Failure]  # reads the error in full
-
-
 origin_of: Callable[[Failure], Origin | None] = operator.attrgetter("_origin")
 _new, _set = object.__new__, object.__setattr__
 
@@ -110,12 +103,6 @@ def as_read(
     }
     _set(failure, "__dict__", fields)
     return failure
-
-
-def outline_of(failure: Failure, kind: str, fill_in: Callable[[BaseException], Failure]) -> Outline:
-    outline = _new(Outline)
-    _set(outline, "__dict__", {**failure.__dict__, "message": "", "kind": kind, "fill_in": fill_in})
-    return outline
 
 
 def with_origin(failure: Failure, origin: Origin | None, cause: Failure | None) -> Failure:

@@ -3,7 +3,7 @@
 from math import inf
 
 from holdoff.core.decision import DONE, GIVE_UP, RETRY, Decision
-from holdoff.core.failure import Failure, Outline, for_storage
+from holdoff.core.failure import Failure, for_storage
 from holdoff.core.rule import Turn
 from holdoff.core.state import Memory, State
 
@@ -15,7 +15,7 @@ class MutableState(Turn):
     failure, since building the frozen objects would cost more than the rest of a retry.
     """
 
-    __slots__ = ("attempts", "cutoff", "delay", "memory", "progress", "since", "unread", "whole_failure")
+    __slots__ = ("attempts", "cutoff", "delay", "memory", "progress", "since", "whole_failure")
 
     def __init__(self, since: float | None = None) -> None:
         self.since = since
@@ -26,7 +26,6 @@ class MutableState(Turn):
         self.memory: dict[str, Memory] = {}
         self.tallies = {}
         self.whole_failure: Failure | None = None  # as it was read
-        self.unread: BaseException | None = None  # set while that is only an `Outline` of this error
 
     @classmethod
     def thaw(cls, state: State) -> "MutableState":
@@ -43,9 +42,7 @@ class MutableState(Turn):
 
     @property
     def failure(self) -> Failure | None:  # type: ignore[override]
-        """The last failure, masked and cut as it is stored. That work, and the reading, wait until someone asks."""
-        if self.unread is not None and isinstance(outline := self.whole_failure, Outline):
-            self.whole_failure, self.unread = outline.fill_in(self.unread), None
+        """The last failure, masked and cut as it is stored. That work waits until someone asks."""
         return self.whole_failure and for_storage(self.whole_failure)
 
     def retry(self) -> Decision:

@@ -7,7 +7,6 @@ from typing import Any
 from holdoff.core import values
 from holdoff.core.backoff import Backoff, Delay
 from holdoff.core.classify import ENDING, Classify, matcher_of
-from holdoff.core.failure import Failure
 from holdoff.core.rule import Rule, memory_key
 
 # A give-up names these itself, so no rule may.
@@ -31,7 +30,7 @@ class KindPlan:
 class Plan:
     """A policy's rules, arranged for the step."""
 
-    __slots__ = ("by_kind", "gates", "has_deadline", "is_bare", "matcher", "outlines", "rules")
+    __slots__ = ("by_kind", "gates", "has_deadline", "is_bare", "matcher", "rules")
 
     def __init__(self, classify: Classify, rules: Sequence[Rule], has_gates_or_timeouts: bool) -> None:
         self.matcher = matcher_of(classify)
@@ -40,7 +39,6 @@ class Plan:
         self.by_kind = {kind: KindPlan(kind, voting) for kind in self.matcher.retried}
         self.has_deadline = any(rule.cutoff() is not None for rule in rules)
         self.is_bare = not (has_gates_or_timeouts or self.has_deadline)  # a first attempt can simply run
-        self.outlines: dict[object, Failure | None] = {}  # the cache of the readers' `outline_for`
         self.gates: Any = None  # for the engine, which puts them in order when it first needs them
 
     def missed(self, kind: str | None, since: float | None, start: float) -> tuple[str, float, float] | None:

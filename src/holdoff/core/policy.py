@@ -17,7 +17,7 @@ from holdoff.core import gate, values
 from holdoff.core.classify import Classify, matcher_of
 from holdoff.core.decision import DONE, GIVE_UP, NOTHING, Decision
 from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
-from holdoff.core.failure import Failure, Outline, first_hint
+from holdoff.core.failure import Failure, first_hint
 from holdoff.core.mutable_state import MutableState
 from holdoff.core.plan import Plan, check_rules
 from holdoff.core.rule import Exceeded, Rule, checked_vote
@@ -165,7 +165,7 @@ def count_failure(
 ) -> Decision | None:
     """Count a failure that is not a repeat. Returns the decision if it ends the work, or else sets `state.delay`."""
     plan = policy._plan
-    kind = state.kind = failure.kind if type(failure) is Outline else plan.matcher.kind(failure)
+    kind = state.kind = plan.matcher.kind(failure)
     state.whole_failure, state.last_delay = failure, state.delay
     state.now, state.draw = now, draw
     state.attempts += 1

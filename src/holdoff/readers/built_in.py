@@ -2,17 +2,18 @@
 
 # Errors that are a status and nothing more, so a pattern for the code beats one for the class. Any other error is
 # matched by its class first, so that giving it a reader does not change a policy that names the class.
-# Beside some is a quick look at the status, which gives None if the error may carry a hint.
-ANSWERS: dict[str, str | None] = {
-    "grpc.RpcError": "grpc:status_unless_hinted",
-    "connectrpc.errors.ConnectError": None,
-    "httpx.HTTPStatusError": "http:status_unless_hinted",
-    "requests.exceptions.HTTPError": "http:status_unless_hinted",
-    "aiohttp.client_exceptions.ClientResponseError": None,
-    "urllib.error.HTTPError": None,
-    "monarch._rust_bindings.monarch_hyperactor.supervision.SupervisionError": None,
-    "subprocess.CalledProcessError": None,
-}
+ANSWERS = frozenset(
+    {
+        "grpc.RpcError",
+        "connectrpc.errors.ConnectError",
+        "httpx.HTTPStatusError",
+        "requests.exceptions.HTTPError",
+        "aiohttp.client_exceptions.ClientResponseError",
+        "urllib.error.HTTPError",
+        "monarch._rust_bindings.monarch_hyperactor.supervision.SupervisionError",
+        "subprocess.CalledProcessError",
+    }
+)
 
 READERS = {
     "aiohttp.ClientResponseError": "http:read_response_error",

@@ -1,31 +1,29 @@
 """An exception and its causes, as a chain of failures."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import attrs
 
 from holdoff.core import codes
-from holdoff.core.failure import Failure, FailureError, Origin, as_read, first_hint, origin_of, outline_of, with_origin
-from holdoff.core.outcome import ATTRIBUTE, why
-from holdoff.core.plan import Plan
+from holdoff.core.failure import Failure, FailureError, Origin, as_read, first_hint, origin_of, with_origin
+from holdoff.core.outcome import ATTRIBUTE, GiveUp, why
 from holdoff.core.policy import Policy, plan_of
-from holdoff.marks import inner_give_up
 from holdoff.readers.built_in import CARRIERS
 from holdoff.readers.plain import cause_of, deepest_first, text_of
 from holdoff.readers.registry import LAST_RESORT, ErrorClass, about
 
-_MOST_OUTLINES = 1024
+Inner = Callable[[BaseException], GiveUp | None]
 
 
 class _Reading(NamedTuple):
     """The arguments of one `read_for`, which every link of the chain needs."""
 
     predicates: object  # if true, each failure keeps its exception for them
-    since: int
-    asker: object
+    inner: Inner
 
 
-_ALONE = _Reading(predicates=False, since=0, asker=None)
+_ALONE = _Reading(predicates=False, inner=why)
 
 
 def read(error: BaseException | Failure) -> Failure:
@@ -33,10 +31,10 @@ def read(error: BaseException | Failure) -> Failure:
     return read_for(error, None)
 
 
-def read_for(error: BaseException | Failure, policy: Policy | None, since: int = 0, asker: object = None) -> Failure:
+def read_for(error: BaseException | Failure, policy: Policy | None, inner: Inner = why) -> Failure:
     """As `read`. The failure refers to the exception unless the policy is known to have no predicate that needs it.
 
-    `since` and `asker` tell an inner policy's give-up from a stale one: see `inner_give_up`.
+    `inner` gives an error's give-up if that counts as an inner policy's, which adds a `gave_up:` link.
     """
     if not isinstance(error, BaseException):
         if not isinstance(error, Failure):
@@ -45,35 +43,7 @@ def read_for(error: BaseException | Failure, policy: Policy | None, since: int =
     predicates = policy is None or plan_of(policy).matcher.predicates
     if not predicates and _is_alone(error) and not isinstance(error, BaseExceptionGroup):
         return _read_alone(error)
-    return _read_chain(error, _Reading(predicates, since, asker), set())
-
-
-def outline_for(error: BaseException, plan: Plan) -> Failure | None:
-    """An `Outline` that the policy judges as it would the whole error, if there is one. It saves the reading."""
-    if not _is_alone(error):
-        return None
-    outlines, known = plan.outlines, about(type(error))  # type: ignore[arg-type]
-    key: Any = known
-    if known.glance is not None:
-        try:
-            status = known.glance(error)
-        except Exception:  # an odd shape, which the reader deals with
-            return None
-        if status is None:
-            return None
-        key = known, status
-    elif known.needs_reading or (error.__dict__ and not CARRIERS.isdisjoint(error.__dict__)):
-        return None
-    try:
-        return outlines[key]
-    except KeyError:
-        if len(outlines) >= _MOST_OUTLINES:
-            outlines.clear()
-    whole, matcher = _read_alone(error), plan.matcher
-    outline = outline_of(whole, matcher.kind(whole), _read_alone) if matcher.decides_by_code(whole) else None
-    if known.glance is None or whole.code != known.code:  # one error of an odd shape says nothing of the rest
-        outlines[key] = outline
-    return outline
+    return _read_chain(error, _Reading(predicates, inner), set())
 
 
 def _is_alone(error: BaseException) -> bool:
@@ -92,7 +62,7 @@ def _read_chain(error: BaseException, reading: _Reading, groups_above: set[int])
     failure = None
     for link in deepest_first(error, groups_above):
         failure = _read_link(link, failure, reading, groups_above)
-        if gave_up := inner_give_up(link, reading.since, reading.asker):
+        if gave_up := reading.inner(link):
             failure = Failure(f"gave_up:{gave_up.policy}", f"by rule {gave_up.rule}", cause=failure)
     assert failure is not None
     return failure

@@ -25,13 +25,6 @@ def read_rpc_error(error: Any) -> Failure | None:
     return _failure(error.code(), _call(error, "details"), pushback, details)
 
 
-def status_unless_hinted(error: Any) -> Any:
-    for key, _ in error.trailing_metadata() or ():
-        if key in (_PUSHBACK, _DETAILS):
-            return None
-    return error.code()._name_  # an enum is slow to hash
-
-
 def read_grpclib_error(error: Any) -> Failure:
     known = (detail for detail in error.details or () if hasattr(detail, "DESCRIPTOR"))
     details = ((detail.DESCRIPTOR.full_name, detail.SerializeToString()) for detail in known)

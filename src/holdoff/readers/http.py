@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from holdoff.core.failure import Failure, as_read
-from holdoff.readers.hints import may_hint, read_hint
+from holdoff.readers.hints import read_hint
 from holdoff.readers.plain import first_of, service_code
 
 _BODY_BYTES = 4096
@@ -36,11 +36,6 @@ def read_spent_retries(error: Any) -> Failure | None:
     """Read the status from the text of urllib3's `MaxRetryError`, which keeps nothing else of the response."""
     found = re.fullmatch(r"too many ([45]\d\d) error responses", str(error.reason))
     return answer(int(found[1]), found[0]) if found else None
-
-
-def status_unless_hinted(error: Any) -> int | None:
-    status = getattr(error.response, "status_code", None)
-    return status if isinstance(status, int) and not may_hint(error.response.headers) else None
 
 
 def answer(status: int, message: str, headers: Any = None, service: object = None) -> Failure:

@@ -1,11 +1,10 @@
 """Which readers an error's class has: those that were registered, installed or built in."""
 
-import contextlib
 import functools
 import importlib
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -55,7 +54,6 @@ class ErrorClass:
     entries: tuple[Entry, ...] = ()  # to try in turn
     needs_reading: bool = False  # its class alone does not give its code
     is_answer: bool = False  # see `built_in.ANSWERS`
-    glance: Callable[[Any], Hashable] | None = None  # an error's status, or None if it may carry a hint
 
 
 _registered: list[Entry] = []
@@ -101,13 +99,8 @@ def about(cls: type) -> ErrorClass:
     # Finding what is installed is slow, and a program whose errors are all Python's own is spared it.
     known = [*reversed(_registered), *(() if cls.__module__ == "builtins" else (*installed(), *_built_in()))]
     entries = tuple(entry for name in classes for entry in known if entry.error_class.names_class(name))
-    answer = next((name for name in classes if name in built_in.ANSWERS), None)
-    glance = None
-    if answer and len(entries) == 1 and (address := built_in.ANSWERS[answer]):
-        with contextlib.suppress(OSError, ImportError):  # as when no file can be opened; it is only a short cut
-            glance = _imported(_HOME + address)
     needs_reading = bool(entries) or any(hasattr(cls, name) for name in built_in.CARRIERS)
-    return ErrorClass(code_of(cls), Origin(classes), entries, needs_reading, answer is not None, glance)
+    return ErrorClass(code_of(cls), Origin(classes), entries, needs_reading, not built_in.ANSWERS.isdisjoint(classes))
 
 
 @functools.cache

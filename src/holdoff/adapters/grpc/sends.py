@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from holdoff import marks
 from holdoff.adapters.grpc.rpc import ALREADY_PASSED, PREVIOUS_ATTEMPTS, Rpc
 from holdoff.core.failure import Failure
 from holdoff.readers.exceptions import read_for
@@ -28,7 +29,11 @@ class Sends:
 
     def failure_of(self, error: BaseException | None) -> Failure | None:
         run = self._rpc.run
-        return read_for(self._rpc.explained(error), run.policy, run.last_mark) if isinstance(error, Exception) else None
+        return (
+            read_for(self._rpc.explained(error), run.policy, marks.since(run.last_mark))
+            if isinstance(error, Exception)
+            else None
+        )
 
     def _note(self, request: Any, **arguments: Any) -> Any:
         self._first, self._began = (request, arguments), time.monotonic()

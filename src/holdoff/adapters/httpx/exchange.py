@@ -79,7 +79,7 @@ class Exchange:
 
     def failure_of(self, response: Any, error: BaseException | None) -> Failure | None:
         if error is not None:
-            return read_for(error, self.run.policy, self.run.last_mark)
+            return read_for(error, self.run.policy, marks.since(self.run.last_mark))
         return as_failure(self._read(response))
 
     def adopt(self, twin: "Exchange", response: Any) -> Any:

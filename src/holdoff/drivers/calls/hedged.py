@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from holdoff import marks
 from holdoff.core.failure import Failure
 from holdoff.drivers.calls.functions import Function
 from holdoff.drivers.calls.run import Run, as_failure
@@ -17,7 +18,7 @@ def hedged(run: Run, function: Function) -> Function:
 
     def judge(send: Send) -> Failure | None:
         if isinstance(send.error, Exception):
-            return read_for(send.error, run.policy, run.last_mark)
+            return read_for(send.error, run.policy, marks.since(run.last_mark))
         verdict = verdicts[id(send.value)] = as_failure(read_result(send.value)) if read_result else None
         return verdict
 

@@ -28,7 +28,7 @@ from holdoff.drivers.raising import hides_cancellation, keep_in_sight, raise_as_
 from holdoff.engine.costs import cost_under
 from holdoff.engine.execution import BACK_OFF, FINISHED, START, SUCCEEDED, Execution
 from holdoff.gates.protocol import Wait
-from holdoff.readers.exceptions import outline_for, read_for
+from holdoff.readers.exceptions import read_for
 
 if TYPE_CHECKING:
     from holdoff.drivers.watchdog import Watchdog
@@ -110,7 +110,7 @@ class Run(Execution):
                 self._wait_at_gate(step, blocking=True)
             if self.stop is not None:
                 self._heed_stop()
-        self.last = self.state.unread = None  # lets the failed attempt's frames go
+        self.last = None  # lets the failed attempt's frames go
         self.last_mark = marks.latest
         return True
 
@@ -139,7 +139,7 @@ class Run(Execution):
                 await self._wait_at_gate(step, blocking=False)
             if self.stop is not None:
                 self._heed_stop()
-        self.last = self.state.unread = None
+        self.last = None
         self.last_mark = marks.latest
         if self.policy.attempt_timeout or self.policy.progress_timeout or self.watchdog:
             self.start_watchdog()
@@ -200,12 +200,8 @@ class Run(Execution):
             raise_as_it_was(error)
         self.last, self.last_raised = error, True
         try:
-            # Gates are told of the whole failure. Otherwise it is read only if a hook, a log or a rule asks.
-            if self.admission is None and ran_for is None and (failure := outline_for(error, self.plan)) is not None:
-                self.state.unread = error
-            else:
-                failure = read_for(error, self.policy, self.last_mark)
-                failure = failure if ran_for is None else attrs.evolve(failure, ran_for=ran_for)
+            failure = read_for(error, self.policy, marks.since(self.last_mark))
+            failure = failure if ran_for is None else attrs.evolve(failure, ran_for=ran_for)
             self.failed(failure, clock.current.now())
         except BaseException as fault:
             keep_in_sight(error, fault)

@@ -78,7 +78,7 @@ class Call(Run):
     def attempt(self) -> None:
         if self._inputs is not None:  # before each attempt, since a file keeps track of the thread that uses it
             self.veto = self._inputs.__enter__().rewind
-        self.last = self.state.unread = None
+        self.last = None
         self.last_mark = marks.latest
         try:
             value = self._function(*self._arguments[0], **self._arguments[1])

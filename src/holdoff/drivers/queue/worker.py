@@ -163,7 +163,11 @@ class Worker:
             return await handler(item)
 
         def judge(send: Send) -> Failure | None:
-            return None if send.error is None else read_for(send.error, execution.policy, last_mark, self._entries)
+            return (
+                None
+                if send.error is None
+                else read_for(send.error, execution.policy, marks.since(last_mark, self._entries))
+            )
 
         self._race = TaskRace(execution, lambda number: handler(item), judge, may_commit=True)
         try:
@@ -193,7 +197,7 @@ class Worker:
             raise TypeError("the handler must be async: it returned something that cannot be awaited") from None
         execution, entry.error = self._execution(entry), error
         execution.is_awaited = entry.hooks is None  # it was only submitted
-        execution.failed(read_for(error, execution.policy, last_mark, self._entries), clock.current.now())
+        execution.failed(read_for(error, execution.policy, marks.since(last_mark, self._entries)), clock.current.now())
 
     async def _may_start(self, entry: Entry) -> bool:
         """Start an entry by way of its execution. False if it has ended, or been set aside to wait for a gate."""
@@ -230,7 +234,7 @@ class Worker:
         if entry.key is entry.item:  # a key may be logged, but an item is an argument, and may hold a secret
             execution.subject = None
         if entry.error is not None:
-            execution.state.whole_failure = read_for(entry.error, execution.policy, marks.latest)
+            execution.state.whole_failure = read_for(entry.error, execution.policy, marks.since(marks.latest))
         return execution
 
     async def _retry_or_finish(self, entry: Entry) -> None:
