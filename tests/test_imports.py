@@ -51,7 +51,7 @@ race(2 * [
     lambda: holdoff.retry(on=OSError)(int)(),
     lambda: holdoff.retry(policy(holdoff.TokenBucket(1), holdoff.CircuitBreaker()))(int)(),
     lambda: holdoff.retry(holdoff.load().policy("grpc"))(int)(),
-    lambda: list(holdoff.stream(lambda resume: "ab", policy(holdoff.ConcurrencyLimit(1)))),
+    lambda: list(holdoff.stream(lambda resume: "ab", policy(holdoff.ConcurrencyLimit(1)), after_items="reconnect")),
     lambda: holdoff.Tracker(policy()).failed("key", OSError()),
     lambda: holdoff.read(OSError()),
     queue,

@@ -40,7 +40,7 @@ def by_block(under, work, clock):
 
 
 def by_stream(under, work, clock):
-    list(holdoff.stream(work, under))
+    list(holdoff.stream(work, under, after_items="reconnect"))
 
 
 def by_tracker(under, work, clock):

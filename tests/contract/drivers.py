@@ -211,7 +211,7 @@ class Stream(Driver):
     closes_early = False
 
     async def call(self):
-        stream = holdoff.stream(self._connect, self.policy, group=self.group, **self.options)
+        stream = holdoff.stream(self._connect, self.policy, group=self.group, after_items="reconnect", **self.options)
         async with contextlib.aclosing(aiter(stream)) as items:
             async for _ in items:
                 if self.closes_early:
@@ -229,7 +229,7 @@ class StreamSync(Blocking):
     closes_early = False
 
     def call(self):
-        stream = holdoff.stream(self._connect, self.policy, group=self.group, **self.options)
+        stream = holdoff.stream(self._connect, self.policy, group=self.group, after_items="reconnect", **self.options)
         with contextlib.closing(iter(stream)) as items:
             for _ in items:
                 if self.closes_early:

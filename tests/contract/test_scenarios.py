@@ -174,7 +174,7 @@ def test_async_attempts(scenario, script, clock):
 
 
 def test_stream(scenario, script):
-    script.check(lambda: list(holdoff.stream(script.items, scenario.policy, **script.hooks)))
+    script.check(lambda: list(holdoff.stream(script.items, scenario.policy, after_items="reconnect", **script.hooks)))
 
 
 def test_async_stream(scenario, script, clock):
@@ -183,7 +183,7 @@ def test_async_stream(scenario, script, clock):
             yield item
 
     async def drive():
-        return [item async for item in holdoff.stream(items, scenario.policy, **script.hooks)]
+        return [item async for item in holdoff.stream(items, scenario.policy, after_items="reconnect", **script.hooks)]
 
     script.check(lambda: clock.run(drive()))
 

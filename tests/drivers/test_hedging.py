@@ -346,7 +346,7 @@ CANNOT_HEDGE = {
     "plain function": lambda under: holdoff.retry(under)(lambda: None),
     "context manager": lambda under: holdoff.retry(under)(manager),
     "attempts": holdoff.attempts,
-    "stream": lambda under: holdoff.stream(lambda resume: [], under),
+    "stream": lambda under: holdoff.stream(lambda resume: [], under, after_items="reconnect"),
     "reconciler": lambda under: holdoff.Reconciler(under, store=MemoryStore(), launcher=MemoryLauncher()),
     "Gatekeeper": holdoff.Gatekeeper,
     "sync transport": lambda under: RetryTransport(under, httpx.MockTransport(print)),

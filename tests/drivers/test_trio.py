@@ -38,7 +38,7 @@ def drive(request):
         if request.param == "acall":
             return await acall(under, work)
         if request.param == "stream":
-            [item] = [item async for item in holdoff.stream(connect, under, **options)]
+            [item] = [item async for item in holdoff.stream(connect, under, after_items="reconnect", **options)]
             return item
         async for attempt in attempts(under, **options):
             with attempt:
@@ -112,7 +112,7 @@ def test_a_streams_time_out_spares_its_consumer():
         yield 1
 
     async def main():
-        async for _ in holdoff.stream(connect, policy(attempt_timeout=1)):
+        async for _ in holdoff.stream(connect, policy(attempt_timeout=1), after_items="reconnect"):
             await trio.sleep(10)
         return trio.current_time()
 

@@ -78,7 +78,7 @@ async def test_neither_a_cancelled_nor_a_hung_probe_wedges_it(clock):
 def test_a_probe_that_makes_progress_has_passed(clock):
     breaker, under = tripped(probes=1)
     clock.advance(10)
-    assert [breaker.state for _ in holdoff.stream(lambda resume: [1], under)] == ["closed"]
+    assert [breaker.state for _ in holdoff.stream(lambda resume: [1], under, after_items="reconnect")] == ["closed"]
 
 
 @virtual
@@ -121,5 +121,5 @@ def test_an_attempt_that_made_progress_shows_a_healthy_service(clock, gate):
         yield "item"
         raise ConnectionError
 
-    items = holdoff.stream(connect, policy(gate(), retries=99, wait=0))
+    items = holdoff.stream(connect, policy(gate(), retries=99, wait=0), after_items="reconnect")
     assert len(list(itertools.islice(items, 50))) == 50

@@ -29,7 +29,11 @@ async def by_block(policy, cost, true=None):
 
 
 async def by_stream(policy, cost, true=None):
-    list(holdoff.stream(lambda resume: [None, true], policy, cost=cost, settle=lambda item: item))
+    list(
+        holdoff.stream(
+            lambda resume: [None, true], policy, cost=cost, settle=lambda item: item, after_items="reconnect"
+        )
+    )
 
 
 async def by_queue(policy, cost, true=None):

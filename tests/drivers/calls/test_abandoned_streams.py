@@ -25,7 +25,7 @@ class Streams:
             self.open -= 1
 
     def half_read(self):
-        items = iter(holdoff.stream(self.connect, self.policy))
+        items = iter(holdoff.stream(self.connect, self.policy, after_items="reconnect"))
         next(items)
         return items
 

@@ -472,7 +472,7 @@ async def main() -> None:
     size(3)
     async with holdoff.RetryQueue(holdoff.load().live("grpc"), fetch) as queue:
         reveal_type(await queue.submit("c"))
-    async for update in holdoff.stream(watch, policy):
+    async for update in holdoff.stream(watch, policy, after_items="reconnect"):
         reveal_type(update)
 """)
     command = [sys.executable, "-m", "mypy", "--strict", "--disable-error-code=empty-body", "user.py"]

@@ -39,7 +39,7 @@ async def by_stream(under, work):
     async def connect(resume):
         yield await work()
 
-    return [item async for item in holdoff.stream(connect, under)]
+    return [item async for item in holdoff.stream(connect, under, after_items="reconnect")]
 
 
 async def by_queue(under, work):

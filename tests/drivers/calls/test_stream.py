@@ -1,7 +1,10 @@
 import asyncio
 import contextlib
+import operator
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import holdoff
 from holdoff import Classify, ConsecutiveLimit, Failure, stream, why
@@ -19,6 +22,8 @@ class Server:
 
     def read(self, connections, under, got=None, **options):
         got = [] if got is None else got
+        if options.keys().isdisjoint(["position", "identity"]):
+            options.setdefault("after_items", "reconnect")
 
         def connect(resume):
             self.resumes.append(resume)
@@ -100,13 +105,68 @@ def numbered(item):
         (["ab", "ab1"], "ab1"),
         (["1ab", "bac"], "1abc"),
         (["1a", "b", "c"], "1abc"),
-        (["1a1a", "aab"], "1aab"),
+        (["1a1a", "aab"], "1a1ab"),
     ],
     ids=["plain", "inclusive", "from the start", "repeats", "leading", "reordered", "no replay", "bookmarks"],
 )
 def test_with_an_identity_each_item_comes_once_though_some_have_no_position(server, connections, once):
     scripts = [[*items, ConnectionError] for items in connections[:-1]] + [connections[-1]]
     assert "".join(server.read(scripts, policy(), position=numbered, identity=same)) == once
+
+
+first = operator.itemgetter(0)
+
+
+def test_a_connection_that_never_broke_loses_nothing(server, monkeypatch):
+    monkeypatch.setattr(stream_module, "REMEMBERED_POSITIONS", 3)
+    items = [7, 7, 8, 7, 9, 10, 11, 12, 1, 7]
+    assert server.read([items], policy(), position=same) == items
+
+
+class Event:
+    """It has no equality of its own."""
+
+    def __init__(self, version, number):
+        self.version, self.number = version, number
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(
+    versions=st.lists(st.integers(1, 4), max_size=8).map(sorted),
+    breaks=st.lists(st.tuples(st.integers(0, 8), st.sampled_from(["start", "position", "item", "next"])), max_size=4),
+    make=st.sampled_from([Event, lambda version, number: {"version": version, "number": number}]),
+    has_identity=st.booleans(),
+)
+def test_items_that_share_positions_come_once_wherever_a_server_resumes(versions, breaks, make, has_identity):
+    got = []
+
+    def fields(item):
+        return item if isinstance(item, dict) else vars(item)
+
+    def connect(resume):
+        most, resumes_at = breaks.pop() if breaks else (None, "position")
+        starts = {"position": versions.index(resume.position), "item": len(got) - 1, "next": len(got)} if got else {}
+        for number in range(starts.get(resumes_at, 0), len(versions))[:most]:
+            yield make(versions[number], number)
+        if most is not None:
+            raise ConnectionError
+
+    identity = (lambda item: fields(item)["number"]) if has_identity else None
+    for item in stream(connect, policy(retries=9, wait=0), position=lambda i: fields(i)["version"], identity=identity):
+        got.append(fields(item).pop("number"))
+    assert got == list(range(len(versions)))
+
+
+def test_an_identity_knows_a_replay_that_differs(server):
+    connections = [["7a.", ConnectionError], ["7a!", "7b!"]]
+    assert server.read(connections, policy(), position=first, identity=lambda item: item[1]) == ["7a.", "7b!"]
+
+
+def test_a_stream_can_be_retried_only_until_its_first_item(server):
+    got = []
+    with pytest.raises(ConnectionError) as caught:
+        server.read([[ConnectionError], [1, ConnectionError], [1, 2]], policy(), got, after_items="give_up")
+    assert (got, why(caught.value).rule, len(server.resumes)) == ([1], "after_items", 2)
 
 
 def test_an_identity_needs_no_position(server):
@@ -191,7 +251,7 @@ def test_an_error_of_the_factory_is_retried_and_it_may_be_async(clock):
         return numbers()
 
     async def main():
-        return [item async for item in stream(connect, policy())]
+        return [item async for item in stream(connect, policy(), after_items="reconnect")]
 
     assert clock.run(main()) == [1]
 
@@ -199,7 +259,7 @@ def test_an_error_of_the_factory_is_retried_and_it_may_be_async(clock):
 def test_leaving_early_closes_the_connection_and_frees_the_slot(clock):
     server, under = Server(clock, False), policy(holdoff.ConcurrencyLimit(1))
     for _ in range(2):
-        assert next(iter(stream(lambda resume: server.send([1, 2]), under))) == 1
+        assert next(iter(stream(lambda resume: server.send([1, 2]), under, after_items="reconnect"))) == 1
     assert server.open == 0
 
 
@@ -213,7 +273,7 @@ def test_timeouts_interrupt_the_connection_and_never_the_consumer(clock):
 
     async def main():
         got = []
-        async for item in stream(connect, policy(progress_timeout=5, attempt_timeout=20)):
+        async for item in stream(connect, policy(progress_timeout=5, attempt_timeout=20), after_items="reconnect"):
             await asyncio.sleep(50)
             got.append((item, clock.now()))
         return got
@@ -222,10 +282,16 @@ def test_timeouts_interrupt_the_connection_and_never_the_consumer(clock):
 
 
 def test_misuse_is_refused():
+    with pytest.raises(TypeError, match=r"position= or identity=.*after_items="):
+        stream(list, policy())
+    with pytest.raises(ValueError, match="after_items: 'retry' is neither"):
+        stream(list, policy(), after_items="retry")
+    with pytest.raises(TypeError, match="position"):
+        stream(list, policy(), position="version")
     with pytest.raises(TypeError, match="a function that opens the stream"):
-        stream(iter([]), policy())
+        stream(iter([]), policy(), after_items="reconnect")
     with pytest.raises(ValueError, match="healthy_after: -1 is negative"):
-        stream(list, policy(), healthy_after=-1)
+        stream(list, policy(), healthy_after=-1, after_items="reconnect")
 
 
 def test_a_slow_failure_to_connect_is_not_a_healthy_connection(clock):
@@ -234,5 +300,5 @@ def test_a_slow_failure_to_connect_is_not_a_healthy_connection(clock):
         raise ConnectionError
 
     with pytest.raises(ConnectionError) as caught:
-        list(stream(connect, policy(ConsecutiveLimit(1)), healthy_after=10))
+        list(stream(connect, policy(ConsecutiveLimit(1)), healthy_after=10, after_items="reconnect"))
     assert why(caught.value).rule == "consecutive"

@@ -33,7 +33,7 @@ async def attempts_async(policy, work):
 
 
 def stream_sync(policy, work):
-    (result,) = holdoff.stream(lambda resume: [work()], policy)
+    (result,) = holdoff.stream(lambda resume: [work()], policy, after_items="reconnect")
     return result
 
 
@@ -41,7 +41,7 @@ async def stream_async(policy, work):
     async def connect(resume):
         yield work()
 
-    (result,) = [item async for item in holdoff.stream(connect, policy)]
+    (result,) = [item async for item in holdoff.stream(connect, policy, after_items="reconnect")]
     return result
 
 

@@ -58,7 +58,7 @@ def attempts_async(policy, work):
 
 
 def stream(policy, work):
-    (item,) = holdoff.stream(lambda resume: (work() for _ in [0]), policy)
+    (item,) = holdoff.stream(lambda resume: (work() for _ in [0]), policy, after_items="reconnect")
     return item
 
 
@@ -67,7 +67,7 @@ def stream_async(policy, work):
         yield work()
 
     async def main():
-        return [item async for item in holdoff.stream(items, policy)]
+        return [item async for item in holdoff.stream(items, policy, after_items="reconnect")]
 
     return asyncio.run(main())[0]
 

@@ -77,7 +77,8 @@ async def _unbroken(
                 yield message
 
     try:
-        async for message in stream(connect, policy):
+        # Each connection begins with a snapshot, which the SDK merges into its cache.
+        async for message in stream(connect, policy, after_items="reconnect"):
             yield message
     except Exception as error:
         raise _GaveUp(error) from None

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import attrs
 
@@ -14,7 +14,7 @@ from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import check_functions, refuse_async_limiter, refuse_hedge, settle, source_of, stop_of
 from holdoff.drivers.calls.run import Hook, Options, Run, runs
-from holdoff.drivers.calls.seen import Followers, Positions
+from holdoff.drivers.calls.seen import Seen
 
 if TYPE_CHECKING:
     from holdoff.gates.stop import Flag
@@ -44,20 +44,20 @@ class _Reading:
         run: Run,
         position: Naming,
         identity: Naming,
+        after_items: str | None,
         healthy_after: float | None,
         cost_of: Callable[[Any], float | None] | None,
     ) -> None:
         self._cost_of = cost_of
         self.run, self._position_of, self._identity_of, self._healthy_after = run, position, identity, healthy_after
-        self._item = self._position = None
-        self._positions, self._followers = Positions(REMEMBERED_POSITIONS), Followers(REMEMBERED_POSITIONS)
+        self._item, self._seen, self._after_items = None, Seen(REMEMBERED_POSITIONS), after_items
         self._failure: Failure | None = None
         self._connected_at: float | None = None
 
     def resume(self) -> Resume:
         self._connected_at = None
-        self._followers.start_at(self._position)
-        return Resume(self._item, self._position, self._failure, self.run.timeout)
+        self._seen.connect()
+        return Resume(self._item, self._seen.position, self._failure, self.run.timeout)
 
     def connected(self) -> None:
         run, self._connected_at = self.run, clock.current.now()
@@ -70,17 +70,18 @@ class _Reading:
         if self._cost_of is not None and (cost := self._cost_of(item)) is not None:
             self.run.settle(cost)
         position: Any = self._position_of(item) if self._position_of else None
+        seen, identity_of = self._seen, self._identity_of
         if position not in (None, "", b""):
-            self._followers.move_to(position)
-            if not self._positions.add(position):
+            if not (seen.add(position, identity_of(item)) if identity_of else seen.add_nameless(position, item)):
                 return False
-            self._position = position
-        elif self._identity_of:
-            if not self._followers.add(self._identity_of(item)):
+        elif identity_of:
+            if not seen.add_follower(identity_of(item)):
                 return False
-        elif self._position_of and not self._followers.add(None):
+        elif self._position_of and not seen.add_follower(None):
             self._item = item  # only its place says that it is a replay, which is too little to drop it for
             return True
+        if self._after_items == "give_up":
+            self.run.veto = lambda last: "after_items"
         self._item = item
         self.run.made_progress()
         return True
@@ -198,6 +199,7 @@ def stream(
     *,
     position: Callable[[T], Hashable] | None = None,
     identity: Callable[[T], Hashable] | None = None,
+    after_items: Literal["reconnect", "give_up"] | None = None,
     healthy_after: values.Duration | None = None,
     on_retry: Hook | None = None,
     on_give_up: Hook | None = None,
@@ -208,9 +210,11 @@ def stream(
 ) -> Stream[T]:
     """Iterate what `factory(resume)` returns, and call it again whenever that breaks.
 
-    A new item is progress. With `position`, an item whose position has been seen is dropped. With `identity`, so is
-    the replay of an item that has no position. With `healthy_after`, a quiet connection that stayed up that long has
-    made progress. A clean end ends the stream, unless the policy names `stream:ended`.
+    A new connection may send items again, so say how to know them: by `position`, by `identity`, or both. They are then
+    dropped. Or pass `after_items`: "reconnect" delivers all that comes, and "give_up" retries only until the first.
+
+    A new item is progress. With `healthy_after`, so is a quiet connection that stayed up that long. A clean end ends
+    the stream, unless the policy names `stream:ended`.
 
     Each connection takes `cost` from a weighted limiter. `settle(item)` gives its true cost, if the item tells that.
     The hooks and `stop` are those of `retry`.
@@ -220,6 +224,13 @@ def stream(
     source, options = source_of(policy), Options(on_retry, on_give_up, stop=stop_of(stop))
     refuse_hedge(source, "a stream")
     healthy = values.named("healthy_after", values.optional_duration)(healthy_after)
-    check_functions(settle=settle)
+    check_functions(position=position, identity=identity, settle=settle)
+    if after_items not in (None, "reconnect", "give_up"):
+        raise ValueError(f'after_items: {after_items!r} is neither "reconnect" nor "give_up"')
+    if position is None and identity is None and after_items is None:
+        raise TypeError(
+            "a stream that reconnects may repeat items. Pass position= or identity= to drop the repeats, "
+            'after_items="reconnect" to get them, or after_items="give_up" to retry only until the first item'
+        )
     new_run = runs(source, options, group, cost)
-    return Stream(factory, lambda: _Reading(new_run(), position, identity, healthy, settle))
+    return Stream(factory, lambda: _Reading(new_run(), position, identity, after_items, healthy, settle))
