@@ -14,7 +14,7 @@ from typing import Any
 
 from holdoff import loops
 from holdoff.core.decision import Decision
-from holdoff.core.outcome import ATTRIBUTE, GiveUp, why
+from holdoff.core.outcome import ATTRIBUTE, GiveUp, own_give_up
 
 _STAMP, _RAISE = "_holdoff_stamp", opcode.opmap["RAISE_VARARGS"]
 _serials = itertools.count(1)
@@ -93,7 +93,7 @@ def inner_give_up(error: BaseException, since: int, asker: object) -> GiveUp | N
     stamp = vars(error).get(_STAMP)
     if stamp and (stamp.serial <= since or stamp.by == id(asker) or stamp.is_a_siblings(error)):
         return None
-    return why(error)
+    return own_give_up(error)
 
 
 def since(serial: int, asker: object = None) -> Any:

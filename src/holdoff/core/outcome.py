@@ -21,4 +21,9 @@ class GiveUp:
 
 def why(error: object) -> GiveUp | None:
     """The give-up that ended with this error, or None if no policy gave up on it."""
-    return vars(error).get(ATTRIBUTE) if isinstance(error, BaseException) else None
+    return own_give_up(error) if isinstance(error, BaseException) else None
+
+
+def own_give_up(error: BaseException) -> GiveUp | None:
+    """The give-up that is on this very exception, whatever its causes carry."""
+    return vars(error).get(ATTRIBUTE)

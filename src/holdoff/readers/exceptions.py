@@ -7,7 +7,7 @@ import attrs
 
 from holdoff.core import codes
 from holdoff.core.failure import Failure, FailureError, Origin, as_read, first_hint, origin_of, with_origin
-from holdoff.core.outcome import ATTRIBUTE, GiveUp, why
+from holdoff.core.outcome import ATTRIBUTE, GiveUp, own_give_up
 from holdoff.core.policy import Policy, plan_of
 from holdoff.readers.built_in import CARRIERS
 from holdoff.readers.plain import cause_of, deepest_first, text_of
@@ -23,7 +23,7 @@ class _Reading(NamedTuple):
     inner: Inner
 
 
-_ALONE = _Reading(predicates=False, inner=why)
+_ALONE = _Reading(predicates=False, inner=own_give_up)
 
 
 def read(error: BaseException | Failure) -> Failure:
@@ -31,7 +31,7 @@ def read(error: BaseException | Failure) -> Failure:
     return read_for(error, None)
 
 
-def read_for(error: BaseException | Failure, policy: Policy | None, inner: Inner = why) -> Failure:
+def read_for(error: BaseException | Failure, policy: Policy | None, inner: Inner = own_give_up) -> Failure:
     """As `read`. The failure refers to the exception unless the policy is known to have no predicate that needs it.
 
     `inner` gives an error's give-up if that counts as an inner policy's, which adds a `gave_up:` link.
@@ -110,7 +110,7 @@ def _leaves(group: BaseExceptionGroup[BaseException]) -> list[BaseException]:
     leaves, unread = [], list(reversed(group.exceptions))
     while unread:
         error = unread.pop()
-        if isinstance(error, BaseExceptionGroup) and why(error) is None:
+        if isinstance(error, BaseExceptionGroup) and own_give_up(error) is None:
             unread += reversed(error.exceptions)
         else:
             leaves.append(error)

@@ -9,7 +9,7 @@ from typing import Any
 from holdoff.adapters.flyte import sdk
 from holdoff.adapters.flyte.hangs import Hangs
 from holdoff.adapters.flyte.shares import Share, gates_except, gates_of
-from holdoff.core.outcome import why
+from holdoff.core.outcome import own_give_up
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers.queue.queue import RetryQueue
 
@@ -102,7 +102,7 @@ async def _launch(controller: Any, action: Any) -> None:
 
 async def _fail(controller: Any, action: Any, error: Exception) -> None:
     """Fail one action as the SDK would, with the same error codes."""
-    gave_up = why(error)
+    gave_up = own_give_up(error)
     code = "SlowDownError" if gave_up and gave_up.rule != "fatal" else "RuntimeSystemError"
     action.set_client_error(sdk.system_error(code, f"Could not enqueue action {action.name}", error))
     await sdk.wake_waiter(controller, action)

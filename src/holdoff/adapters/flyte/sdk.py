@@ -9,7 +9,7 @@ from typing import Any
 
 from holdoff import extras
 from holdoff.core.masking import described
-from holdoff.core.outcome import why
+from holdoff.core.outcome import own_give_up
 
 with extras.required("flyte"):
     import flyte
@@ -97,7 +97,7 @@ async def wake_waiter(controller: Any, action: Any) -> None:
 
 def system_error(code: str, what: str, cause: BaseException) -> Exception:
     """The error that a parent gets. It names the rule, if one gave up."""
-    reason = cause.__notes__[-1] if why(cause) else described(cause)
+    reason = cause.__notes__[-1] if own_give_up(cause) else described(cause)
     error: Exception = flyte.errors.RuntimeSystemError(code, f"{what}: {reason}")
     error.__cause__ = cause
     return error
