@@ -95,7 +95,7 @@ def measure_cost(adaptive, fixed, rounds):
     def contenders(mode):
         return {name: succeeding(holdoff.retry(policy(gate)), mode) for name, gate in gates.items()}
 
-    return duel(f"success under {type(adaptive).__name__}", 2, contenders, rounds)
+    return duel(f"success under {type(adaptive).__name__}", type(fixed).__name__, 2, contenders, rounds)
 
 
 def measure_rate_cost(rounds):

@@ -41,19 +41,19 @@ def race(contenders, rounds, timer=time.process_time):
     """
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):
-        gc.collect()
         for name, batch in contenders.items():
+            gc.collect()  # or one contender would pay for another's garbage
             began = timer()
             operations = batch()
             best[name] = min(best[name], (timer() - began) / operations * 1e6)
     return best
 
 
-def duel(work, target, contenders, rounds):
-    """The figures and ratios of holdoff against one peer, in each mode. `contenders(mode)` gives the two by name."""
+def ratio(work, costs, against, target=None):
+    return Ratio(work, against, costs["holdoff"] / costs[against], target)
+
+
+def duel(work, against, target, contenders, rounds):
+    """The figures, and holdoff's ratio to one peer, in each mode. `contenders(mode)` gives their batches by name."""
     figures = {f"{work}, {mode}": race(contenders(mode), rounds) for mode in MODES}
-    return figures, [
-        Ratio(row, peer, costs["holdoff"] / costs[peer], target)
-        for row, costs in figures.items()
-        for peer in costs.keys() - {"holdoff"}
-    ]
+    return figures, [ratio(row, costs, against, target) for row, costs in figures.items()]

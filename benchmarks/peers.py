@@ -5,14 +5,14 @@ import random
 import time
 
 import backoff
+import grit
+import nopanic
 import opnieuw
 import pyresilience
 import redress
 import stamina
 import tenacity
 from google.api_core import retry as google
-
-DEADLINE = 10**6  # seconds
 
 
 def hand_written(function):
@@ -41,15 +41,15 @@ def hand_written(function):
     return in_async if asyncio.iscoroutinefunction(function) else sync
 
 
-def resilient(on=ConnectionError, **features):
-    retry = pyresilience.RetryConfig(max_attempts=21, delay=0.1, retry_on=(on,))
+def resilient(on=(ConnectionError,), **features):
+    retry = pyresilience.RetryConfig(max_attempts=21, delay=0.1, retry_on=on)
     return pyresilience.resilient(retry=retry, **features)
 
 
 def google_retry(mode):
     """It has no limit on attempts, only a deadline."""
     retry = google.Retry if mode == "sync" else google.AsyncRetry
-    return retry(google.if_exception_type(ConnectionError), initial=0.1, maximum=30, timeout=DEADLINE)
+    return retry(google.if_exception_type(ConnectionError), initial=0.1, maximum=30, timeout=10**6)
 
 
 def every_peer(mode):
@@ -73,4 +73,6 @@ def every_peer(mode):
         ),
         "pyresilience": resilient(),
         "google-api-core": google_retry(mode),
+        "nopanic": nopanic.retry(21, on=ConnectionError, backoff=nopanic.backoff.full_jitter(base=0.1, cap=30)),
+        "grit-toolkit": grit.retry(21, on=ConnectionError, wait=grit.jitter(grit.expo(0.1, cap=30), 0.1)),
     }

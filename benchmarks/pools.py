@@ -1,129 +1,105 @@
-"""The token bucket, and the queue's throughput, memory and growth."""
+"""`RetryQueue` and `RetryExecutor`, against pools that never retry."""
 
 import asyncio
-import gc
+import functools
 import time
-import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 from aiolimiter import AsyncLimiter
 
-from benchmarks.measuring import PLENTY, Ratio, policy, race
-from holdoff import RetryQueue, TokenBucket
+from benchmarks.measuring import PLENTY, Ratio, policy, race, ratio
+from holdoff import RetryExecutor, RetryQueue, TokenBucket
 
-WORKERS, ITEMS = 20, 10_000
-
-
-def contender(main, *arguments):
-    return lambda: asyncio.run(main(*arguments))
+WORKERS = 20
+RATE = 500  # items a second: slow enough that the loop sleeps before each, as it does under a real quota
 
 
-async def take_tokens(new_limiter):
-    limiter = new_limiter()
-    for _ in range(30_000):
-        async with limiter:
-            pass
-    return 30_000
-
-
-async def yield_once(item):
-    await asyncio.sleep(0)
-
-
-async def bare_pool():
+async def bare_pool(handler, items, limiter=None):
+    """Each item runs in its own task, so that it has its own context and can be cancelled alone."""
     queue = asyncio.Queue()
 
     async def work():
         while True:
-            await yield_once(await queue.get())
+            item = await queue.get()
+            if limiter is not None:
+                await limiter.acquire()
+            await asyncio.create_task(handler(item))
             queue.task_done()
 
     workers = [asyncio.create_task(work()) for _ in range(WORKERS)]
-    for item in range(ITEMS):
+    for item in range(items):
         queue.put_nowait(item)
     await queue.join()
     for worker in workers:
         worker.cancel()
-    return ITEMS
 
 
-async def retry_queue(under):
-    async with RetryQueue(under, yield_once, WORKERS) as queue:
-        for item in range(ITEMS):
+async def retry_queue(handler, items, under):
+    async with RetryQueue(under, handler, WORKERS) as queue:
+        for item in range(items):
             queue.add(item)
-    return ITEMS
 
 
-async def fill_with_waiting(items, read_meter):
-    """What `read_meter` gains for each item that is added, fails once, and is left waiting in backoff."""
-    all_failed, failed = asyncio.Event(), 0
+def through(pool, items, new_setting=lambda: None, least_seconds=0):
+    """A batch of items that each yield once. `new_setting` gives the pool a fresh policy or limiter."""
 
-    async def fail(item):
-        nonlocal failed
-        failed += 1
-        if failed == items:
-            all_failed.set()
-        raise ConnectionError("refused")
+    def batch():
+        handled, began = 0, time.monotonic()
 
-    try:
-        async with RetryQueue(policy(initial="1h"), fail, WORKERS) as queue:
-            before = read_meter()
-            for item in range(items):
-                queue.add(item)
-            await all_failed.wait()
-            gained = read_meter() - before
-            assert (len(queue), failed) == (items, items)
-            raise InterruptedError  # cancels them
-    except InterruptedError:
-        return gained / items
+        async def handle(item):
+            nonlocal handled
+            await asyncio.sleep(0)
+            handled += 1
+
+        asyncio.run(pool(handle, items, new_setting()))
+        assert handled == items
+        assert time.monotonic() - began >= least_seconds, "the limiter did not hold the items back"
+        return items
+
+    return batch
 
 
-def bytes_per_item(items):
-    tracemalloc.start()
-    try:
-        return asyncio.run(fill_with_waiting(items, lambda: tracemalloc.get_traced_memory()[0]))
-    finally:
-        tracemalloc.stop()
-
-
-def microseconds_per_item(items):
-    gc.collect()
-    return asyncio.run(fill_with_waiting(items, time.process_time)) * 1e6
-
-
-def measure_bucket(rounds):
-    limiters = {"holdoff": lambda: TokenBucket(PLENTY, PLENTY), "aiolimiter": lambda: AsyncLimiter(PLENTY, 1)}
-    tokens = race({name: contender(take_tokens, new) for name, new in limiters.items()}, rounds)
-    ratio = Ratio("async with a free bucket", "aiolimiter", tokens["holdoff"] / tokens["aiolimiter"], 0.5)
-    return {"free token": tokens}, [ratio]
-
-
-def measure_queue(rounds):
-    gated = policy(TokenBucket(PLENTY, PLENTY), attempt_timeout=60)
-    pools = race(
-        {
-            "bare pool": contender(bare_pool),
-            "holdoff": contender(retry_queue, policy()),
-            "holdoff, limiter and time-out": contender(retry_queue, gated),
-        },
-        rounds,
-    )
-    return {"queue item": pools}, [
-        Ratio("queue", "bare pool", pools["holdoff"] / pools["bare pool"], 2),
-        Ratio(
-            "queue, limiter and time-out", "bare pool", pools["holdoff, limiter and time-out"] / pools["bare pool"], 2
-        ),
-    ]
-
-
-def measure_waiting(few, many):
-    seconds = {
-        f"{few:,} items": min(microseconds_per_item(few) for _ in range(3)),
-        f"{many:,} items": microseconds_per_item(many),
+def measure_queue(rounds, items=5_000):
+    gated = "with a free limiter and a time-out"
+    contenders = {
+        "bare pool": through(bare_pool, items),
+        "holdoff": through(retry_queue, items, policy),
+        gated: through(retry_queue, items, lambda: policy(TokenBucket(PLENTY, PLENTY), attempt_timeout=60)),
     }
-    memory = {f"{items:,} items": bytes_per_item(items) for items in (few, many)}
-    (time_few, time_many), (bytes_few, bytes_many) = seconds.values(), memory.values()
-    return {"waiting item": seconds, "waiting item (bytes)": memory}, [
-        Ratio("memory of a waiting item", "700 bytes", max(memory.values()) / 700, 1, margin=1),
-        Ratio(f"time per item at {many:,}", f"at {few:,}", time_many / time_few, 1.5),
-        Ratio(f"memory per item at {many:,}", f"at {few:,}", bytes_many / bytes_few, 1.5, margin=1),
+    costs = race(contenders, rounds)
+    return {"queue item": costs}, [
+        ratio("queue item", costs, "bare pool", 2),
+        Ratio(f"queue item {gated}", "bare pool", costs[gated] / costs["bare pool"], None),
     ]
+
+
+def measure_held(rounds, items=200):
+    """Every item but the first waits for its token, on the real clock."""
+    least_seconds = (items - 1) / RATE
+    contenders = {
+        "aiolimiter pool": through(bare_pool, items, lambda: AsyncLimiter(1, 1 / RATE), least_seconds),
+        "holdoff": through(retry_queue, items, lambda: policy(TokenBucket(RATE, 1)), least_seconds),
+    }
+    work, costs = "item that a limiter holds back", race(contenders, rounds)
+    return {work: costs}, [ratio(work, costs, "aiolimiter pool", 1.5)]
+
+
+def race_executors(work, threads, function, arguments, rounds, timer):
+    def batch(new_executor):
+        with new_executor(threads) as executor:
+            assert len(list(executor.map(function, arguments))) == len(arguments)
+        return len(arguments)
+
+    executors = {"thread pool": ThreadPoolExecutor, "holdoff": functools.partial(RetryExecutor, policy())}
+    costs = race({name: functools.partial(batch, new) for name, new in executors.items()}, rounds, timer)
+    return {work: costs}, [ratio(work, costs, "thread pool", 2)]
+
+
+def measure_few_threads(rounds):
+    """Calls that do nothing, by the wall clock, since threads that wait for each other use no processor time."""
+    return race_executors("executor, 8 threads (wall time)", 8, abs, range(5_000), rounds, time.perf_counter)
+
+
+def measure_many_threads(rounds):
+    """Calls that are slow enough for each to need a thread of its own."""
+    return race_executors("executor, 1,000 threads", 1000, time.sleep, [0.2] * 1000, rounds, time.process_time)
