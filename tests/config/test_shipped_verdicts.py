@@ -111,7 +111,13 @@ TABLE = {
     "a deadlock": (Failure("sqlstate:40P01"), "transient", {"postgres"}, {}),
     "a duplicate row": (Failure("sqlstate:23505"), "fatal", {"postgres"}, {}),
     "refused": (raised(httpx.ConnectError(""), ConnectionRefusedError()), "transient", NETWORK, {}),
-    "no route": (raised(OSError(errno.EHOSTUNREACH, "No route to host")), "transient", NETWORK, {}),
+    "no route": (raised(httpx.ConnectError(""), OSError(errno.EHOSTUNREACH, "No route")), "transient", NETWORK, {}),
+    "a lost route": (
+        raised(OSError(errno.EHOSTUNREACH, "No route to host")),
+        "transient",
+        NETWORK,
+        on_purpose(MAY_HAVE_RUN, ["postgres"], "fatal"),
+    ),
     "a failed look-up": (raised(requests.ConnectionError(), socket.gaierror()), "transient", NETWORK, {}),
     "a cut handshake": (
         raised(requests.exceptions.SSLError(), ssl.SSLEOFError()),

@@ -1,8 +1,11 @@
 """The fault of the network that a chain of errors tells of, so that it has one code whichever client met it.
 
 It is worked out from classes and messages, so a failure that was stored or typed has the same code as a live one.
+A chain says two things: what went wrong, and at what stage. The system's errors say only the first, since Linux
+gives "no route" and "refused" to a read on an open connection too. So the stage comes from the client's own error.
 """
 
+import enum
 import errno
 import functools
 import re
@@ -13,70 +16,20 @@ from holdoff.core import codes
 from holdoff.core.failure import Failure, as_read, origin_of
 from holdoff.core.pattern import classes_named
 
-_Teller = Callable[[str], str | None]  # from a message to a code
 
-_NO_ROUTE = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ENETDOWN, errno.EADDRNOTAVAIL)
+class _Stage(enum.IntEnum):
+    """How far the request had got. The latest that any link shows counts."""
 
-
-def _os_error(message: str) -> str | None:
-    if tunnel := re.match(r"Tunnel connection failed: ([45]\d\d)\b", message):
-        return f"http:{tunnel[1]}"
-    if message.startswith("Multiple exceptions: "):  # asyncio's, for a name with several addresses
-        return "network:unreachable"
-    number = re.match(r"\[Errno (\d{1,5})]", message)
-    return "network:unreachable" if number and int(number[1]) in _NO_ROUTE else None
-
-
-def _proxy_error(message: str) -> str:
-    status = re.match(r"[45]\d\d\b", message)
-    return f"http:{status[0]}" if status else "network:unreachable"
-
-
-def _tls_error(message: str) -> str:
-    if re.search("CERTIFICATE|UNKNOWN_CA", message):
-        return "network:certificate"
-    is_cut = re.search("EOF|BAD_RECORD_MAC|INTERNAL_ERROR|CLOSE_NOTIFY|did not complete", message)
-    return "network:broken" if is_cut else "network:tls"
-
-
-# A class is named by its top package. Of an error's classes, the nearest that is here decides.
-_CLASSES: dict[str | _Teller, str] = {
-    "network:refused": "builtins.ConnectionRefusedError",
-    "network:unreachable": """
-        httpx.ConnectError urllib3.NewConnectionError urllib3.ProxyError aiohttp.ClientConnectorError
-        botocore.EndpointConnectionError botocore.ProxyConnectionError
-    """,
-    "network:lookup": "socket.gaierror urllib3.NameResolutionError aiohttp.ClientConnectorDNSError",
-    "network:broken": """
-        builtins.ConnectionError http.IncompleteRead http.RemoteDisconnected ssl.SSLEOFError ssl.SSLZeroReturnError
-        ssl.SSLSyscallError httpx.NetworkError httpx.ReadError httpx.WriteError httpx.RemoteProtocolError
-        requests.ChunkedEncodingError urllib3.ProtocolError aiohttp.ClientConnectionError aiohttp.ClientPayloadError
-        aiohttp.ClientOSError aiohttp.ServerDisconnectedError botocore.ConnectionClosedError
-        botocore.IncompleteReadError botocore.ResponseStreamingError grpclib.StreamTerminatedError
-    """,
-    "network:timeout": """
-        builtins.TimeoutError httpx.TimeoutException httpx.ConnectTimeout httpx.ReadTimeout httpx.WriteTimeout
-        httpx.PoolTimeout requests.Timeout requests.ConnectTimeout requests.ReadTimeout urllib3.TimeoutError
-        aiohttp.ServerTimeoutError botocore.ConnectTimeoutError botocore.ReadTimeoutError openai.APITimeoutError
-        anthropic.APITimeoutError psycopg.ConnectionTimeout trio.TooSlowError
-    """,
-    "network:certificate": """
-        ssl.SSLCertVerificationError urllib3.CertificateError aiohttp.ClientConnectorCertificateError
-        aiohttp.ServerFingerprintMismatch
-    """,
-    _tls_error: "ssl.SSLError requests.SSLError urllib3.SSLError aiohttp.ClientSSLError botocore.SSLError",
-    _proxy_error: "httpx.ProxyError",
-}
-# These wrap all sorts of errors, a bad URL among them. So they count only if there is no cause to say more.
-_WRAPPERS = "httpx.TransportError requests.ConnectionError openai.APIConnectionError anthropic.APIConnectionError"
-# And this is no fault by itself, but under a client's error it is a hang-up.
-_END_OF_STREAM = "python:anyio.EndOfStream"
-_SAME_NAMES = {"httpx2": "httpx", "httpcore": "httpx", "httpcore2": "httpx"}
+    UNKNOWN = 0
+    CONNECTING = 1
+    CONNECTED = 2
 
 
 class _Sign(NamedTuple):
-    says: str | _Teller
-    only_alone: bool = False
+    """What one link shows."""
+
+    code: str = ""
+    stage: _Stage = _Stage.UNKNOWN
 
 
 class Fault(NamedTuple):
@@ -84,49 +37,174 @@ class Fault(NamedTuple):
     told_by: Failure  # the link of the chain
 
 
-_SIGNS = {name.lower(): _Sign(says) for says, names in _CLASSES.items() for name in names.split()}
-_SIGNS |= {name.lower(): _Sign("network:broken", only_alone=True) for name in _WRAPPERS.split()}
+_UNSENT = ("network:refused", "network:unreachable", "network:lookup")
+_NO_ROUTE = "no route"  # `network:unreachable` while connecting, and otherwise `network:broken`
+_NO_ROUTE_NUMBERS = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ENETDOWN)
+
+
+def _os_error(message: str) -> _Sign:
+    if tunnel := re.match(r"Tunnel connection failed: ([45]\d\d)\b", message):
+        return _Sign(f"http:{tunnel[1]}", _Stage.CONNECTING)
+    if message.startswith("Multiple exceptions: "):  # asyncio's, for a name with several addresses
+        return _Sign("network:unreachable", _Stage.CONNECTING)
+    found = re.match(r"\[Errno (\d{1,5})]( Connect call failed)?", message)  # the words are asyncio's
+    if found and int(found[1]) in _NO_ROUTE_NUMBERS:
+        return _Sign(_NO_ROUTE, _Stage.CONNECTING if found[2] else _Stage.UNKNOWN)
+    return _Sign("network:unreachable" if found and int(found[1]) == errno.EADDRNOTAVAIL else "")
+
+
+def _url_error(message: str) -> _Sign:
+    """urllib wraps only what happens before the request has been sent to its end."""
+    is_unrouted = _os_error(message.removeprefix("<urlopen error ")).code == _NO_ROUTE
+    return _Sign(stage=_Stage.CONNECTING if is_unrouted else _Stage.UNKNOWN)
+
+
+def _proxy_error(message: str) -> _Sign:
+    status = re.match(r"[45]\d\d\b", message)
+    return _Sign(f"http:{status[0]}" if status else "network:unreachable", _Stage.CONNECTING)
+
+
+def _tls_error(message: str) -> _Sign:
+    if re.search("CERTIFICATE|UNKNOWN_CA", message):
+        return _Sign("network:certificate")
+    is_cut = re.search("EOF|BAD_RECORD_MAC|INTERNAL_ERROR|CLOSE_NOTIFY|did not complete", message)
+    return _Sign("network:broken" if is_cut else "network:tls")
+
+
+def _handshake_error(message: str) -> _Sign:
+    return _Sign(_tls_error(message).code, _Stage.CONNECTING)
+
+
+_Teller = Callable[[str], _Sign]  # for a class whose message decides
+
+# A class is named by its top package. Of an error's classes, the nearest that is here decides.
+_CLASSES: dict[_Sign | _Teller, str] = {
+    _Sign("network:refused"): "builtins.ConnectionRefusedError",
+    _Sign("network:unreachable", _Stage.CONNECTING): """
+        httpx.ConnectError urllib3.NewConnectionError aiohttp.ClientConnectorError aiohttp.ClientProxyConnectionError
+        botocore.EndpointConnectionError
+    """,
+    _Sign("network:lookup", _Stage.CONNECTING): """
+        socket.gaierror urllib3.NameResolutionError aiohttp.ClientConnectorDNSError
+    """,
+    # urllib3 also blames the proxy for a connection that is lost after the request went through it.
+    _Sign("network:broken"): """
+        builtins.ConnectionError ssl.SSLEOFError ssl.SSLZeroReturnError ssl.SSLSyscallError httpx.NetworkError
+        aiohttp.ClientConnectionError urllib3.ProxyError botocore.ProxyConnectionError
+    """,
+    _Sign("network:broken", _Stage.CONNECTED): """
+        http.IncompleteRead http.RemoteDisconnected httpx.ReadError httpx.WriteError httpx.CloseError
+        httpx.RemoteProtocolError requests.ChunkedEncodingError urllib3.ProtocolError aiohttp.ClientPayloadError
+        aiohttp.ClientOSError aiohttp.ServerDisconnectedError botocore.ConnectionClosedError
+        botocore.IncompleteReadError botocore.ResponseStreamingError grpclib.StreamTerminatedError
+    """,
+    _Sign("network:timeout"): """
+        builtins.TimeoutError httpx.TimeoutException requests.Timeout urllib3.TimeoutError aiohttp.ServerTimeoutError
+        openai.APITimeoutError anthropic.APITimeoutError trio.TooSlowError
+    """,
+    _Sign("network:timeout", _Stage.CONNECTING): """
+        httpx.ConnectTimeout httpx.PoolTimeout requests.ConnectTimeout urllib3.ConnectTimeoutError
+        aiohttp.ConnectionTimeoutError botocore.ConnectTimeoutError psycopg.ConnectionTimeout
+    """,
+    _Sign("network:timeout", _Stage.CONNECTED): """
+        httpx.ReadTimeout httpx.WriteTimeout requests.ReadTimeout urllib3.ReadTimeoutError aiohttp.SocketTimeoutError
+        botocore.ReadTimeoutError
+    """,
+    _Sign("network:certificate"): """
+        ssl.SSLCertVerificationError urllib3.CertificateError aiohttp.ClientConnectorCertificateError
+        aiohttp.ServerFingerprintMismatch
+    """,
+    _Sign(stage=_Stage.CONNECTING): "urllib3.EmptyPoolError",
+    _tls_error: "ssl.SSLError requests.SSLError urllib3.SSLError botocore.SSLError",
+    _handshake_error: "aiohttp.ClientSSLError aiohttp.ClientConnectorSSLError",
+    _proxy_error: "httpx.ProxyError",
+    _url_error: "urllib.URLError",
+}
+# These wrap all sorts of errors, a bad URL among them. So they count only if there is no cause to say more.
+_WRAPPERS = "httpx.TransportError requests.ConnectionError openai.APIConnectionError anthropic.APIConnectionError"
+_BROKEN_IF_ALONE = _Sign("broken, if alone")
+# And this is no fault by itself, but under a client's error it is a hang-up.
+_END_OF_STREAM = "python:anyio.EndOfStream"
+# A status that was read from one of these is a proxy's refusal of a tunnel, and not the server's answer.
+_FROM_PROXY = frozenset({"aiohttp.client_exceptions.ClientHttpProxyError", "botocore.exceptions.ProxyConnectionError"})
+_SAME_NAMES = {"httpx2": "httpx", "httpcore": "httpx", "httpcore2": "httpx"}
+
+_SIGNS = {name.lower(): says for says, names in _CLASSES.items() for name in names.split()}
+_SIGNS |= dict.fromkeys(_WRAPPERS.lower().split(), _BROKEN_IF_ALONE)
+
+
+class _Story(NamedTuple):
+    """What a chain shows, as far as a server's answer or an exception group."""
+
+    code: str  # of the deepest link that shows a fault, or ""
+    told_by: Failure
+    stage: _Stage
+    leaves: tuple[Failure, ...]  # of the group that it ends at
 
 
 def fault_in(failure: Failure) -> Fault | None:
-    """The fault that the deepest link shows, or None. The search stops at a server's answer or an exception group."""
-    found: tuple[str, Failure] | None = None
-    for link in failure.chain():
-        origin = origin_of(link)
-        if link.code.partition(":")[0] in codes.ANSWERS or (origin and origin.leaves):
-            break
-        if code := _code_of(link) or (found and link.code == _END_OF_STREAM and "network:broken"):
-            found = code, link
-    return found and Fault(as_read(found[0], found[1].message), found[1])
+    """The fault that the deepest link shows, or None."""
+    code, told_by, _, _ = _story_of(failure)
+    return Fault(as_read(code, told_by.message), told_by) if code else None
+
+
+def was_never_sent(failure: Failure) -> bool:
+    """Whether the chain proves that the request cannot have reached the server. A group must prove it of each leaf."""
+    code, _, stage, leaves = _story_of(failure)
+    if stage is _Stage.CONNECTING or code in (*_UNSENT, "network:certificate"):
+        return True
+    return stage is _Stage.UNKNOWN and not code and bool(leaves) and all(map(was_never_sent, leaves))
 
 
 def reads_message(failure: Failure) -> bool:
     """Whether the fault that this link tells of depends on its message."""
-    sign = _sign_of(failure)
-    return sign is not None and not isinstance(sign.says, str)
+    return callable(_known_of(failure))
 
 
-def _code_of(link: Failure) -> str | None:
+def _story_of(failure: Failure) -> _Story:
+    code, told_by, stage = "", failure, _Stage.UNKNOWN
+    leaves: tuple[Failure, ...] = ()
+    for link in failure.chain():
+        if (origin := origin_of(link)) and (leaves := origin.leaves):
+            break
+        if link.code.partition(":")[0] in codes.ANSWERS:
+            is_from_proxy = origin is not None and not _FROM_PROXY.isdisjoint(origin.classes)
+            stage = max(stage, _Stage.CONNECTING if is_from_proxy else _Stage.CONNECTED)
+            break
+        sign = _sign_of(link)
+        stage = max(stage, sign.stage)
+        if sign.code or (code and link.code == _END_OF_STREAM):
+            code, told_by = sign.code or "network:broken", link
+    if code == _NO_ROUTE:
+        code = "network:unreachable" if stage is _Stage.CONNECTING else "network:broken"
+    if code in _UNSENT and stage is _Stage.CONNECTED:
+        code = "network:broken"
+    return _Story(code, told_by, stage, leaves)
+
+
+def _sign_of(link: Failure) -> _Sign:
+    known = _known_of(link)
+    sign = known(link.message) if callable(known) else known
     if link.code.startswith("network:"):
-        return link.code
-    if (sign := _sign_of(link)) is None or (sign.only_alone and link.cause is not None):
-        return None
-    return sign.says if isinstance(sign.says, str) else sign.says(link.message)
+        return _Sign(link.code, sign.stage)
+    if sign is _BROKEN_IF_ALONE:
+        return _Sign("network:broken" if link.cause is None else "")
+    return sign
 
 
-def _sign_of(link: Failure) -> _Sign | None:
+def _known_of(link: Failure) -> _Sign | _Teller:
     origin = origin_of(link)
-    return _sign_for(link.code, origin.classes if origin else ())
+    return _known_for(link.code, origin.classes if origin else ())
 
 
 @functools.lru_cache(maxsize=1024)
-def _sign_for(code: str, classes: tuple[str, ...]) -> _Sign | None:
+def _known_for(code: str, classes: tuple[str, ...]) -> _Sign | _Teller:
     namespace, _, name = code.partition(":")
     classes = classes or (classes_named(name) if namespace == "python" else ())
     if classes[:1] == ("builtins.OSError",):  # a subclass has a meaning of its own
-        return _Sign(_os_error)
+        return _os_error
     for dotted in map(str.lower, classes):
         package, bare = dotted.partition(".")[0], dotted.rpartition(".")[2]
-        if sign := _SIGNS.get(f"{_SAME_NAMES.get(package, package)}.{bare}"):
-            return sign
-    return None
+        if known := _SIGNS.get(f"{_SAME_NAMES.get(package, package)}.{bare}"):
+            return known
+    return _Sign()

@@ -6,6 +6,8 @@ from typing import Any
 from holdoff.core.failure import Failure
 from holdoff.readers.plain import first_of, text_of
 
+# The system gives the same reasons for an open connection, so libpq must also say that it was connecting.
+_CONNECTING = r"(?s)\A(connection (to server|failed|is bad)|could not connect to server).*"
 # libpq gives no SQLSTATE while it connects, or when the connection is lost, where asyncpg has one or an OSError.
 _WITHOUT_STATE = {
     "sqlstate:57P03": r"FATAL:\s+the database system is",
@@ -14,8 +16,8 @@ _WITHOUT_STATE = {
     r"could not (receive|send) data",
     "network:certificate": r"certificate verify failed|server certificate for",
     "network:lookup": r"could not translate host name|failed to resolve host",
-    "network:refused": r"Connection refused",
-    "network:unreachable": r"No route to host|Network is unreachable",
+    "network:refused": _CONNECTING + r"Connection refused",
+    "network:unreachable": _CONNECTING + r"(No route to host|Network is unreachable)",
     "network:timeout": r"timeout expired|Connection timed out",
 }
 

@@ -88,6 +88,24 @@ def no_route():
 
 
 @contextlib.contextmanager
+def route_lost():
+    """The server has the request, and the client's read says what the kernel would after an ICMP error."""
+
+    def failing(real):
+        def receive(self, *args):
+            got = real(self, *args)
+            if self.family == socket.AF_INET and threading.current_thread() is threading.main_thread():
+                raise OSError(errno.EHOSTUNREACH, os.strerror(errno.EHOSTUNREACH))
+            return got
+
+        return receive
+
+    reads = {name: failing(getattr(socket.socket, name)) for name in ("recv", "recv_into")}
+    with answered(200) as target, mock.patch.multiple(socket.socket, **reads):
+        yield target
+
+
+@contextlib.contextmanager
 def failed_lookup():
     """The resolver is made to fail, so that no question leaves the machine."""
 
@@ -131,6 +149,7 @@ FAULTS = {
     "reset": (lambda: served(send_reset), "network:broken"),
     "hang-up": (lambda: answered(lose_reply), "network:broken"),
     "no route": (no_route, "network:unreachable"),
+    "route lost": (route_lost, "network:broken"),
     "failed look-up": (failed_lookup, "network:lookup"),
     "cut handshake": (lambda: served(lambda connection: None, "https"), "network:broken"),
     "reset handshake": (lambda: served(send_reset, "https"), "network:broken"),
