@@ -1,6 +1,7 @@
 """Files that users have written for version 1 keep their meaning. State records are in test_state.py."""
 
 import json
+import pickle
 import tomllib
 from datetime import time, timedelta
 from pathlib import Path
@@ -206,6 +207,17 @@ def test_the_file_with_several_limiters_keeps_its_meaning():
     ]
     policy = holdoff.load(SAMPLES / "policy-limits-v1.toml", env={}).policy("chat")
     assert comparable(policy) == comparable(Policy(UNAVAILABLE, TotalLimit(1), *gates, name="chat"))
+
+
+def test_the_file_that_says_what_is_sent_again_keeps_its_meaning():
+    config = holdoff.load(SAMPLES / "policy-resend-v1.toml", env={})
+    meant = {"careful": "idempotent", "child": "idempotent", "searches": "any", "silent": None}
+    assert {name: config.policy(name).resend for name in config.names} == meant
+
+
+def test_a_policy_that_was_pickled_with_no_resend_loads():
+    loaded = pickle.loads((SAMPLES / "policy-v1.pickle").read_bytes())
+    assert loaded == Policy(UNAVAILABLE, TotalLimit(1), name="pickled", attempt_timeout=5, resend=None)
 
 
 def test_every_key_of_the_format_is_in_a_sample():

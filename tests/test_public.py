@@ -52,7 +52,8 @@ MEMBERS = {
     "Refusal": "retry_after reason scope",
     "Wait": "seconds in_line pending scope",
     "Policy": """
-        name classify rules gates endless attempt_timeout progress_timeout max_hint long_hint step current replace
+        name classify rules gates endless attempt_timeout progress_timeout max_hint long_hint resend
+        step current replace
     """,
     "Reconciler": "reconcile abort revive run",
     "RetryExecutor": "submit map shutdown",

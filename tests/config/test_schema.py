@@ -97,6 +97,7 @@ def test_good_files(text):
                 'backoff = "unlimited"',
                 'backoff.jitter = "some"',
                 'long_hint = "unlimited"',
+                'resend = "unlimited"',
                 "schedule = []",
                 'rules.x = { type = "totl", retries = 1 }',
                 'rules.x = { type = "total", after = 1 }',

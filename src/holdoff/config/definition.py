@@ -17,7 +17,8 @@ from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
 from holdoff.rules.built_in import BUILT_IN
 
-OPTIONS = ("attempt_timeout", "progress_timeout", "max_hint", "long_hint", "endless")
+OPTIONS = ("attempt_timeout", "progress_timeout", "max_hint", "long_hint", "resend", "endless")
+CHOICES = ("long_hint", "resend")  # the options that take one of a few words, and cannot be "unlimited"
 KEYS = ("extends", "classify", "rules", "gates", "env", *BUILT_IN, *ROLES, *OPTIONS)
 _LISTED = "limiter:"  # begins the key of each limiter in a list. No name has a colon.
 INHERITED = ("...", "\N{HORIZONTAL ELLIPSIS}")  # in a list of patterns; some editors turn the first into the second
@@ -260,7 +261,7 @@ def _is_name(key: str, entry: Entry) -> bool:
 def _option(key: str, entry: Entry) -> Any:
     if key != "endless":
         parse = attrs.fields_dict(Policy)[key].metadata["parse"]
-        return None if entry.is_unlimited and key != "long_hint" else entry.parse(parse)
+        return None if entry.is_unlimited and key not in CHOICES else entry.parse(parse)
     try:
         return entry.parse(values.flag)
     except ValueError:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import attrs
 
 from holdoff.config import annotations, parts, plugins
-from holdoff.config.definition import INHERITED, KEYS, OPTIONS
+from holdoff.config.definition import CHOICES, INHERITED, KEYS, OPTIONS
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.config.sources import shipped_names
 from holdoff.core import backoff, codes, policy, rule, values
@@ -110,7 +110,7 @@ def _option(name: str) -> Schema:
     field = attrs.fields_dict(policy.Policy)[name]
     if name == "endless":
         return _described(_any_of(_ref("flag"), _ref("kinds")), field.metadata["doc"])
-    return _setting(policy.Policy, field, may_be_unlimited=name != "long_hint")
+    return _setting(policy.Policy, field, may_be_unlimited=name not in CHOICES)
 
 
 def _rule(name: str, cls: type[rule.Rule]) -> Schema:
@@ -267,6 +267,7 @@ _BY_PARSER: dict[Any, Schema] = {
     **dict.fromkeys([backoff.growth, limiter.burst_size], _number(minimum=1)),
     backoff.jitter_name: {"enum": list(backoff.JITTERS)},
     policy.long_hint_name: {"enum": list(policy.LONG_HINTS)},
+    policy.resend_name: {"enum": list(policy.RESENDS)},
     schedule.durations: _list_of(_ref("duration"), at_least=1),
     breaker.failure_share: _number(rf"{_NUMBER}\s*%", "50%", exclusiveMinimum=0, maximum=1),
     budget.thousandths: _number(minimum=0.001, maximum=1000),

@@ -25,10 +25,15 @@ from holdoff.core.state import State, StateError
 
 Random = random_module.Random | Callable[[], float] | None
 LONG_HINTS = ("cut", "give_up")
+RESENDS = ("idempotent", "any")
 
 
 def long_hint_name(value: str) -> str:
     return values.choice(value, LONG_HINTS)
+
+
+def resend_name(value: str | None) -> str | None:
+    return None if value is None else values.choice(value, RESENDS)
 
 
 class Options(TypedDict, total=False):
@@ -37,6 +42,7 @@ class Options(TypedDict, total=False):
     progress_timeout: values.Duration | None
     max_hint: values.Duration | None
     long_hint: str
+    resend: str | None
     endless: bool | str | Iterable[str]
 
 
@@ -68,6 +74,10 @@ class Policy:
     )
     long_hint: str = attrs.field(
         converter=long_hint_name, metadata={"doc": "What a hint above max_hint does: cut, or give_up."}
+    )
+    resend: str | None = attrs.field(
+        converter=resend_name,
+        metadata={"doc": "Which requests are sent again if they may have reached the server: idempotent, or any."},
     )
     _plan: Plan = attrs.field(eq=False, repr=False)
 
@@ -114,6 +124,7 @@ class Policy:
         progress_timeout: values.Duration | None = None,
         max_hint: values.Duration | None = 3600.0,
         long_hint: str = "cut",
+        resend: str | None = None,
         endless: bool | str | Iterable[str] = False,
     ) -> None:
         if not (name and isinstance(name, str) and name.isprintable()):
@@ -123,7 +134,7 @@ class Policy:
             endless = matcher_of(classify).retried if endless else ()
         kinds = values.named("endless", values.kinds)(endless)
         check_rules(classify, rules, kinds)
-        options = attempt_timeout, progress_timeout, max_hint, long_hint
+        options = attempt_timeout, progress_timeout, max_hint, long_hint, resend
         plan = Plan(classify, rules, bool(gates or attempt_timeout or progress_timeout))
         self.__attrs_init__(name, classify, tuple(rules), gates, kinds, *options, plan)
 

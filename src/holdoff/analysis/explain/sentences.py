@@ -70,6 +70,12 @@ def option(name: str, policy: Policy) -> str:
             return f"A server may ask for a wait of {'any length' if value is None else 'up to ' + duration(value)}."
         case "long_hint":
             return f"A hint above max_hint {'is cut to it' if value == 'cut' else 'gives up, by rule server'}."
+        case "resend" if value == "any":
+            return "Any request may be sent again, though the server may have acted on it."
+        case "resend" if value:
+            return "A request that may have reached the server is sent again only if it is idempotent, or throttled."
+        case "resend":
+            return "Only the client adapters check that a request is safe to send again."
         case "endless" if kinds := sorted(value & matcher_of(policy.classify).reachable()):
             return f"Failures of kind {listing(kinds)} need no total or deadline, and may be retried for ever."
         case "endless":

@@ -20,7 +20,7 @@ from holdoff.core.classify import ENDING, RETRIED, Classify, matcher_of
 from holdoff.core.gate import AsyncLimiter, rank
 from holdoff.core.gate import label as gate_label
 from holdoff.core.pattern import Pattern, Predicate
-from holdoff.core.policy import Policy, plan_of
+from holdoff.core.policy import Policy, plan_of, resend_name
 from holdoff.gates.adapting import optional_rate
 from holdoff.gates.concurrency import ConcurrencyLimit
 from holdoff.gates.hedge import hedge_delay, load_share
@@ -37,7 +37,7 @@ _SPELLERS: dict[Any, Callable[[Any], str]] = {
     **dict.fromkeys([*_DURATIONS, hedge_delay], words.duration),
     **dict.fromkeys([values.rate, values.positive_rate, optional_rate, fallback_floor], words.rate),
 }
-_UNSET: dict[Any, str] = {hedge_delay: "learned", load_share: "unlimited"}
+_UNSET: dict[Any, str] = {hedge_delay: "learned", load_share: "unlimited", resend_name: "not set"}
 _OUTCOMES = {
     "success": "the work is done",
     "success_on_retry": "the work is done if an earlier attempt failed, and otherwise gives up",
