@@ -2,11 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from holdoff import clock as clocks
 from holdoff import locks, telemetry
 from holdoff.core import values
-from holdoff.core.decision import DONE, GIVE_UP, RETRY, Decision
+from holdoff.core.decision import DONE, GIVE_UP, NOTHING, RETRY, Decision
 from holdoff.core.events import Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, Random
@@ -15,6 +16,14 @@ from holdoff.drivers.arguments import source_of
 from holdoff.readers.exceptions import read_for
 
 _FRESH = State()
+# For how long, and for how many keys, late reports of finished work are known to be repeats.
+_FINISHED_SECONDS, _FINISHED_KEYS = 3600.0, 10_000
+
+
+class _Finished(NamedTuple):
+    last_attempt: int
+    at: float
+    decision: Decision
 
 
 class Tracker:
@@ -24,6 +33,9 @@ class Tracker:
 
     Success and `forget` drop a key; a give-up stands until `forget`. With `forget_idle`, so does going that long
     without an event, counted from the key's retry time. That resets its limits, so it is off by default.
+
+    For an hour after a success, the attempt numbers that the key had used stay used, so a late report of one is a
+    repeat. That holds for the latest 10,000 such keys. Call `forget` before numbering a key's attempts from 1 again.
     """
 
     def __init__(
@@ -40,6 +52,7 @@ class Tracker:
         self._lock = locks.Lock()
         self._states: dict[Hashable, State] = {}
         self._touched: OrderedDict[Hashable, float] = OrderedDict()  # oldest first; only with `forget_idle`
+        self._finished: OrderedDict[Hashable, _Finished] = OrderedDict()  # oldest first; only with numbered attempts
 
     def started(self, key: Hashable, attempt: int | None = None) -> Decision:
         """Record that an attempt was launched. That is never progress."""
@@ -59,8 +72,8 @@ class Tracker:
         return self._apply(key, Succeeded(attempt))
 
     def forget(self, key: Hashable) -> None:
-        """Drop all that is remembered of a key, including a give-up."""
-        self._lock.run_soon(self._drop, key)
+        """Drop all that is remembered of a key, including a give-up, and the attempt numbers that it has used."""
+        self._lock.run_soon(self._forget, key)
 
     def state(self, key: Hashable) -> State:
         """What is remembered of a key. Asking changes nothing."""
@@ -88,15 +101,38 @@ class Tracker:
     def _step(self, policy: Policy, key: Hashable, event: Event) -> tuple[Decision, Decision]:
         """The decision that stood before the event, and the one on it."""
         now = self._now()
+        self._drop_old_successes(now)
         if self._forget_idle is not None:
             self._drop_idle(now, self._forget_idle)
+        if event.attempt and (finished := self._finished.get(key)) and event.attempt <= finished.last_attempt:
+            standing = NOTHING if key in self._states else finished.decision  # newer work is not done
+            return standing, standing
+        if self._forget_idle is not None:
             self._touched[key] = now
             self._touched.move_to_end(key)
         before = self._states.get(key, _FRESH)
         self._states[key], decision = policy.step(before, event, now, self._rng)
         if decision.action is DONE:
+            if last_attempt := _last_number(before, event):
+                self._note_success(key, _Finished(last_attempt, now, decision))
             self._drop(key)
         return before.decision, decision
+
+    def _note_success(self, key: Hashable, finished: _Finished) -> None:
+        self._finished[key] = finished
+        self._finished.move_to_end(key)
+        if len(self._finished) > _FINISHED_KEYS:
+            self._finished.popitem(last=False)
+
+    def _drop_old_successes(self, now: float) -> None:
+        while self._finished and now - next(iter(self._finished.values())).at >= _FINISHED_SECONDS:
+            self._finished.popitem(last=False)
+            if not self._finished:
+                self._finished.clear()  # which frees its table
+
+    def _forget(self, key: Hashable) -> None:
+        self._finished.pop(key, None)
+        self._drop(key)
 
     def _drop(self, key: Hashable) -> None:
         self._states.pop(key, None)
@@ -116,3 +152,11 @@ class Tracker:
                 self._touched.move_to_end(key)
             else:
                 self._drop(key)
+
+
+def _last_number(state: State, success: Event) -> int:
+    """The highest attempt number of work that has just succeeded, or 0 if it was given none."""
+    progressed = state.progress and state.progress[0]
+    # A success with no number belongs to the attempt after the last that failed.
+    succeeded = success.attempt or (state.counted and state.counted + 1)
+    return max(state.started, progressed or 0, succeeded)
