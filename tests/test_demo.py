@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import holdoff
+
 pytestmark = pytest.mark.slow
 
 DEMO = Path(__file__).parents[1] / "examples" / "demo.py"
@@ -57,3 +59,10 @@ def test_the_suggested_variable_changes_the_outcome(outputs):
     assert f"{VARIABLE}={VALUE} make demo" in outputs["plain"]
     plain, changed = (table(output, "All jobs have ended:") for output in outputs.values())
     assert changed == plain | {"keeps-dying": "6 system done"}
+
+
+def test_a_duplicate_is_a_success_only_after_an_attempt_that_may_have_made_it():
+    tracker = holdoff.Tracker(holdoff.load(DEMO.with_name("retry.toml")).policy("enqueue"))
+    tracker.failed("reply lost", holdoff.Failure("UNAVAILABLE"))
+    decisions = [tracker.failed(key, holdoff.Failure("ALREADY_EXISTS")) for key in ("reply lost", "conflict")]
+    assert [decision.action for decision in decisions] == ["done", "give_up"]
