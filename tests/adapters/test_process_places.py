@@ -17,9 +17,9 @@ POLICY = Policy(Classify(user="exit:*"), TotalLimit(3), Backoff("1m", "1m", jitt
 
 
 class Place:
-    def __init__(self, store, directory, **options):
+    def __init__(self, store, directory, history=25, **options):
         self.store, self.launcher = store, ProcessLauncher(directory, ["sh", "-c", SCRIPT], **options)
-        self.reconciler = Reconciler(POLICY, store=store, launcher=self.launcher)
+        self.reconciler = Reconciler(POLICY, store=store, launcher=self.launcher, history=history)
 
     def look(self):
         return asyncio.run(self.reconciler.reconcile("job"))
@@ -55,8 +55,9 @@ def place(tmp_path, monkeypatch, clock):
 
 
 @pytest.mark.parametrize(("directory", "machine"), [("b", None), ("a", "another")], ids=["directory", "machine"])
-def test_a_live_attempt_elsewhere_is_refused_and_costs_no_retry(place, directory, machine):
-    owner, other = place("a"), place(directory, machine=machine)
+@pytest.mark.parametrize("history", [25, 0])
+def test_a_live_attempt_elsewhere_is_refused_and_costs_no_retry(place, directory, machine, history):
+    owner, other = place("a", history=history), place(directory, machine=machine)
     owner.look()
     other.refuses()
     Path("end").write_text("0")

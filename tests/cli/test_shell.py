@@ -110,13 +110,13 @@ def test_a_record_that_is_not_text_hides_no_other(desk):
     assert [row["phase"] for row in desk.json("status", status=1)] == ["new", "damaged", "new"]
 
 
-def test_a_version_1_record_is_shown_and_stays_version_1(desk):
+def test_a_version_1_record_is_shown_and_gains_a_history(desk):
     desk.write("old", (SAMPLES / "state-v1-given-up.json").read_text())
     assert desk.json("status")[0]["phase"] == "gave_up"
     assert desk.shell("history", "old").startswith("The last decision: gave up by rule")
     assert "it was not kept from the start" in desk.errors
     desk.shell("revive", "old")
-    assert desk.stored("old").data.startswith('{"version":1,')
+    assert [entry.event for entry in desk.stored("old").state.history.entries] == ["revived"]
 
 
 def test_failed_launches_that_share_an_entry_each_count_in_a_replay(desk, monkeypatch):

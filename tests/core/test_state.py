@@ -28,11 +28,17 @@ def test_a_version_1_record_opens_whole():
         memory={"backoff": 3, "consecutive": 2, "recent:window": (110.0, 120.0)},
         decision=Decision("retry", failure, "system", 3, 7.0, 127.0),
     )
-    assert json.loads(state.to_json()) == json.loads(RECORD)
+    assert json.loads(state.to_json()) == json.loads(RECORD) | {"version": 2, "history": None}
     # The names under which rules keep their memory are part of the format.
     rules = holdoff.ConsecutiveLimit(9), holdoff.WindowLimit(9, 60, name="recent")
     state, decision = policy(*rules, retries=9).step(state, Failed(Failure("grpc:UNAVAILABLE"), 4), 140)
     assert (decision.delay, state.memory) == (8, {"backoff": 4, "consecutive": 3, "recent:window": (110, 120, 140)})
+
+
+def test_a_version_2_record_with_no_history_opens_whole():
+    text = (SAMPLES / "state-v2-no-history.json").read_text()
+    assert (State.from_json(text), State.from_json(text).history) == (State.from_json(RECORD), None)
+    assert json.loads(State.from_json(text).to_json()) == json.loads(text)
 
 
 def test_a_version_1_give_up_opens_whole():
@@ -75,6 +81,10 @@ def test_a_pruned_field_is_damage(field):
         ("counted", -1),
         ("counted", True),
         ("started", "3"),
+        *((path, 10**400) for path in ("counted", "started", "tallies.system", "memory.backoff")),
+        *((f"decision.{field}", 10**400) for field in ("attempts", "count", "limit", "delay")),
+        ("decision.failure.ran_for", 10**400),
+        ("progress", [10**400, 1]),
         ("since", float("nan")),
         ("started_at", 10**400),
         ("progress", [3]),

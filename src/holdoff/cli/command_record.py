@@ -20,7 +20,7 @@ class CommandRecord:
             replace_file(str(self._path), self._digest)
 
     def is_of_another(self) -> bool:
-        """Whether a different command is recorded. `holdoff replay` and version 0.1.0 record none."""
+        """Whether a different command is recorded. A state that `holdoff replay` wrote has none."""
         return self._saved() not in (None, self._digest)
 
     def _saved(self) -> str | None:

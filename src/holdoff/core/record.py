@@ -51,16 +51,16 @@ def time(value: Any) -> Any:
 
 
 def count(value: Any) -> Any:
-    return value if type(value) is int and value >= 0 else _refuse("a count", value)
+    return value if type(value) is int and 0 <= value <= values.LARGEST else _refuse("a count", value)
 
 
 def _is_number(value: object) -> bool:
-    return (type(value) is float and math.isfinite(value)) or (type(value) is int and abs(value) < values.LARGEST)
+    return (type(value) is float and math.isfinite(value)) or (type(value) is int and abs(value) <= values.LARGEST)
 
 
 def _refuse(what: str, value: object) -> NoReturn:
     raise ValueError(f"expected {what}, not {values.shown(value)}")
 
 
-amount = expect("a number", lambda value: type(value) is int or _is_number(value))
+amount = expect("a number", _is_number)
 delay = expect("a delay", lambda value: _is_number(value) and value >= 0)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Memory = int | tuple[float | str, ...] | None
 
-VERSION = 2  # version 1 with a history. A record that has none is written as 1, which every release reads.
+VERSION = 2  # version 1 has no `history`
 MAX_RECORD_SIZE = 4 * 2**20
 
 
@@ -53,11 +53,11 @@ class State:
             decision["failure"] = failure.to_dict(self.decision.failure, masked)
         for rule, memory in self.memory.items():
             values.named(f"the memory of rule {rule}", _memory)(memory)  # never write what cannot be read
-        fields = {"version": 1, **{name: getattr(self, name) for name in _STATE_FIELDS}, "decision": decision}
+        fields = {"version": VERSION, **{name: getattr(self, name) for name in _FIELDS}, "decision": decision}
         if self.history is not None:
             from holdoff.core import history
 
-            fields |= {"version": VERSION, "history": history.to_dict(self.history)}
+            fields["history"] = history.to_dict(self.history)
         return json.dumps(fields, separators=(",", ":"), allow_nan=False)
 
     @classmethod
@@ -71,7 +71,7 @@ class State:
             fields = record.table(json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text))
             version = _version(fields.pop("version", None))
             if version in (1, VERSION):
-                known = _STATE_FIELDS if version == 1 else _FIELDS_WITH_HISTORY
+                known = _VERSION_1_FIELDS if version == 1 else _FIELDS
                 return cls(**record.read(fields, known, required=known))
         except (ValueError, RecursionError) as error:
             raise StateError(f"damaged state record: {error}") from None
@@ -124,7 +124,7 @@ _DECISION_FIELDS: record.Fields = {
     "count": record.amount,
     "limit": record.amount,
 }
-_STATE_FIELDS: record.Fields = {
+_VERSION_1_FIELDS: record.Fields = {
     "counted": record.count,
     "started": record.count,
     "started_at": record.optional(record.time),
@@ -134,4 +134,4 @@ _STATE_FIELDS: record.Fields = {
     "memory": lambda value: {rule: _memory(memory) for rule, memory in record.table(value).items()},
     "decision": _decision,
 }
-_FIELDS_WITH_HISTORY = {**_STATE_FIELDS, "history": _history}
+_FIELDS = {**_VERSION_1_FIELDS, "history": record.optional(_history)}

@@ -119,27 +119,32 @@ def record(rig):
     return json.loads(rig.clock.run(rig.store.load("job")).data)
 
 
-def test_a_version_1_record_goes_on_with_its_counts_and_can_go_back(clock):
-    rig = Rig(clock, policy(TotalLimit(2)), history=0)
+def test_a_version_1_record_goes_on_with_its_counts(clock):
+    rig = Rig(clock, policy(TotalLimit(2)))
     rig.reconcile()
     rig.fail()
-    assert (record(rig)["version"], rig.state().history) == (1, None)
-    rig.options = {}
+    old = record(rig) | {"version": 1}
+    del old["history"]
+    assert clock.run(rig.store.save("job", json.dumps(old), version=clock.run(rig.store.load("job")).version))
     rig.restart()
     rig.reconcile(after=10)
     rig.fail()
     assert (record(rig)["version"], len(entries(rig)), rig.state().history.retries_left) == (2, 1, 0)
-    rig.options = {"history": 0}
-    rig.restart()
-    rig.reconcile(after=10)
-    assert (rig.fail().decision.rule, record(rig)["version"]) == ("total", 1)
+
+
+def test_a_length_of_0_keeps_no_entry_and_still_says_how_the_key_stands(clock):
+    rig = Rig(clock, policy(TotalLimit(2)), history=0)
+    rig.reconcile()
+    rig.fail()
+    history = rig.state().history
+    assert (history.entries, history.dropped, history.retries_left) == ((), 1, 1)
 
 
 def test_the_step_carries_a_history_along_and_makes_none():
     state = State.from_json((SAMPLES / "state-v2.json").read_text())
     for event in (holdoff.Progress(), holdoff.Failed(DOWN), holdoff.Aborted()):
         assert policy().step(state, event, state.since)[0].history is state.history
-        assert json.loads(policy().step(State(), event, 0)[0].to_json())["version"] == 1
+        assert policy().step(State(), event, 0)[0].history is None
 
 
 def test_the_version_2_sample_opens_whole():
@@ -150,7 +155,7 @@ def test_the_version_2_sample_opens_whole():
 
 
 @pytest.mark.parametrize(
-    "history", [None, {}, {"entries": [{}]}, {"entries": [{"event": "failed", "at": 1, "attempt": 1}]}]
+    "history", [[], {}, {"entries": [{}]}, {"entries": [{"event": "failed", "at": 1, "attempt": 1}]}]
 )
 def test_a_damaged_history_is_a_damaged_record(history):
     with pytest.raises(StateError, match="damaged state record: history"):

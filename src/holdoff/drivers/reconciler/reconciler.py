@@ -250,7 +250,7 @@ class Reconciler:
                 if self._place and claims.holder(state) and not claims.is_current(state):
                     return claims.released(state)
                 return Reconciled(standing, min(standing.retry_at - now, standing.delay or 1e-3), "waiting")
-        if self._place and self._kept and not claims.is_current(state):
+        if self._place and not claims.is_current(state):
             return claims.claimed(state, self._place, now)
         group, cost = self._group_of(key), self._cost_of(key)
         if wait := await self._gates.admit_async(key, standing.attempts + 1, group=group, cost=cost, policy=policy):

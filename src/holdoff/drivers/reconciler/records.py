@@ -63,13 +63,11 @@ def with_history(
 ) -> State:
     """`after`, with the change from `before` added to its history, of which `kept` entries are kept.
 
-    With no `kept`, a record that has no history gets one only for a reason, since an older replica may be reading it.
+    The shell gives no `kept`, since it does not know the controller's. It then never shortens a history.
     """
-    if kept == 0 or (kept is None and before.history is None and not reason):
-        return attrs.evolve(after, history=None)
     history = before.history or History(failing_since=failing_since(before, now))
     if (entry := _entry(before, after, now, reason)) is not None:
-        history = _with_entry(history, entry, kept or max(KEPT, len(history.entries)))
+        history = _with_entry(history, entry, max(KEPT, len(history.entries)) if kept is None else kept)
     if after.decision.final or policy is None:
         history = attrs.evolve(history, retries_left=None, nearest_rule=None, deadline_at=None)
     else:
@@ -142,8 +140,8 @@ def _with_entry(history: History, entry: Entry, kept: int) -> History:
         since = None
     elif entry.event == "failed" and (since is None or _ran_for(entry) >= RECOVERED_AFTER):
         since = entry.at
-    dropped = history.dropped + max(0, len(entries) - kept)
-    return attrs.evolve(history, entries=tuple(entries[-kept:]), dropped=dropped, failing_since=since)
+    excess = max(0, len(entries) - kept)
+    return attrs.evolve(history, entries=tuple(entries[excess:]), dropped=history.dropped + excess, failing_since=since)
 
 
 def _is_same_failed_launch(last: Entry, entry: Entry) -> bool:
