@@ -230,6 +230,8 @@ def test_a_rule_type_from_an_entry_point(load, tmp_path, monkeypatch):
     policy = load(BASE + 'rules.slow = { type = "linear", step = 2 }', HOLDOFF_POLICY__P__RULES__SLOW="3")
     tracker = holdoff.Tracker(policy)
     assert [tracker.failed("a", holdoff.Failure("UNAVAILABLE")).delay for _ in range(3)] == [3, 6, 9]
+    with pytest.raises(ConfigError, match=r"rules.slow.step: \[2\] is not a number"):
+        load(BASE + 'rules.slow = { type = "linear", step = [2] }')
     with pytest.raises(ConfigError, match="the rule type 'broken' failed to load"):
         load(BASE + 'rules.slow.type = "broken"')
     del sys.modules["linear_rule"]

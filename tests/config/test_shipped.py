@@ -123,11 +123,10 @@ def test_the_numbers_for_each_service(name, code, attempts, least, most):
         ({"TOTAL": "9"}, ["http:429", "http:500"]),
         ({"TOTAL": "9", "CLASSIFY__FATAL": "http:500"}, ["http:429"]),
         ({"TOTAL": "9", "CLASSIFY__TRANSIENT": "...,UNAVAILABLE"}, ["http:429", "http:500", "UNAVAILABLE"]),
-        ({"TOTAL": "9", "CLASSIFY__TRANSIENT": "UNAVAILABLE"}, ["UNAVAILABLE"]),
-        ({"EXTENDS": "grpc"}, ["UNAVAILABLE"]),
+        ({"TOTAL": "9", "CLASSIFY__TRANSIENT": "UNAVAILABLE"}, ["http:429", "UNAVAILABLE"]),
     ],
 )
-def test_variables_that_make_a_whole_policy_called_llm_take_nothing_from_the_shipped_one(variables, retried):
+def test_variables_adjust_a_shipped_policy(variables, retried):
     classify = shipped("llm", **{f"HOLDOFF_POLICY__LLM__{key}": value for key, value in variables.items()}).classify
     assert [
         code for code in ("http:429", "http:500", "UNAVAILABLE") if classify.kind(Failure(code)) != "fatal"

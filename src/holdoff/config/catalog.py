@@ -8,13 +8,10 @@ from holdoff.config.definition import Definition
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.config.parts import Part
 from holdoff.core import values
-from holdoff.core.classify import ENDING
 from holdoff.core.policy import Policy
 from holdoff.rules.built_in import BUILT_IN
 
 MAX_EXTENDS = 32
-# A program may already use these shipped names. If its variables alone define a whole policy, that one is used.
-_COMMON_NAMES = ("aws", "llm", "postgres")
 
 
 class Catalog:
@@ -93,8 +90,7 @@ class Catalog:
         tables = self._tables["policy"].get(name, [])
         variables = [key for table in tables if table.is_variable for key in table.children()]
         in_file = next((table for table in tables if not table.is_variable), None)
-        is_own = name in _COMMON_NAMES and _stand_alone(variables, name)
-        home = in_file or (None if is_own else self._shipped_table(name)) or tables[0]
+        home = in_file or self._shipped_table(name) or tables[0]
         written = [] if home.is_variable else home.children()
         defined = self._inherit(name, home, [*written, *variables], descendants)
         self._add_file(defined, written)
@@ -152,17 +148,6 @@ def _name_meant(table: Entry, known: Collection[str]) -> str:
     if len(meant) > 1:
         table.refuse(f"could mean {' or '.join(meant)}")
     return meant[0] if meant else name
-
-
-def _stand_alone(variables: list[Entry], name: str) -> bool:
-    """Whether the variables make a whole policy: they name a parent, or they list what is retried and set a bound."""
-    if any(values.fold(str(entry.value)) != name for entry in _with_key(variables, "extends")):
-        return True
-    lists = [kind for table in _with_key(variables, "classify") for kind in table.children()]
-    retried = [kind for kind in lists if values.fold(kind.key) not in ENDING]
-    is_bounded = any(_with_key(variables, key) for key in ("total", "deadline", "endless", "rules"))
-    adds = any(mark in str(kind.value) for kind in lists for mark in definition.INHERITED)
-    return is_bounded and bool(retried) and not adds
 
 
 def _with_key(entries: Iterable[Entry], key: str) -> list[Entry]:

@@ -256,14 +256,9 @@ def _argument(cls: type[Any], field: "attrs.Attribute[Any]", entry: Entry) -> An
                 entry.parse(convert)
     elif is_gate and annotations.takes_table(hint):
         entry = entry.as_table()
-    # A rule's value that is not text is passed on unchecked, and files rely on that.
-    elif (parse := annotations.parser_for(hint)) and (is_gate or entry.is_variable or _is_one_text(entry, hint)):
+    elif parse := annotations.parser_for(hint):
         return entry.parse(parse)
     return entry.parse(lambda value: value)
-
-
-def _is_one_text(entry: Entry, hint: Any) -> bool:
-    return isinstance(entry.value, str) and not annotations.takes_list(hint)
 
 
 @contextlib.contextmanager

@@ -90,10 +90,7 @@ def _policy(method_config: Entry, settings: dict[str, Entry]) -> dict[str, Any]:
     if hedging := settings.get("hedgingPolicy"):
         if "retryPolicy" in settings:
             method_config.refuse("has both a retryPolicy and a hedgingPolicy; gRPC allows only one")
-        try:
-            policy |= _hedges(hedging)
-        except ConfigError as error:  # earlier releases loaded any hedgingPolicy, so a bad one must not stop a program
-            warnings.warn(f"{error}; so the hedgingPolicy is not applied, and each call is sent once", stacklevel=2)
+        policy |= _hedges(hedging)
     if retry := settings.get("retryPolicy"):
         policy |= _retries(retry)
     if (timeout := settings.get("timeout")) and (seconds := timeout.parse(_duration)):  # to gRPC, 0s is none
