@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import contextvars
+import dataclasses
 import functools
 import gzip
 import io
 import itertools
+import operator
 import os
 import sqlite3
+import sys
 import tempfile
 import urllib.request
 from unittest import mock
@@ -20,6 +24,7 @@ import requests
 
 import holdoff
 from holdoff import retry, why
+from holdoff.drivers.calls import inputs
 from tests.servers.relay import refusing_port
 from tests.support import policy
 
@@ -179,43 +184,101 @@ def test_an_async_wrapper_is_seen_through(fail_once, file):
     assert fail_once(lambda wrapper: wrapper.wrapped.read(), anyio.wrap_file(file)) == [b"contents"] * 2
 
 
-@pytest.mark.parametrize("mode", ["wb", "w+b"])
-def test_a_download_starts_again_with_nothing_left_of_the_last(fail_once, path, mode):
-    answers = [b"a long error page", b"whole"]
+WRITES = {"rewind": "writes"}
+
+
+@pytest.mark.parametrize("mode", ["wb", "w+b", "w", "w+"])
+def test_a_written_file_is_cut_back_only_when_that_is_asked_for(fail_once, path, mode):
+    answers = [part.encode() if "b" in mode else part for part in ["kept ", "a long error page", "whole", "!"]]
     with path.open(mode) as out:
-        out.write(b"kept ")
-        fail_once(lambda out: out.write(answers.pop(0)), out)
-    assert path.read_bytes() == b"kept whole"
+        out.write(answers.pop(0))
+        fail_once(lambda out: out.write(answers.pop(0)), out, options=WRITES)
+        assert rule_of(fail_once, lambda out: out.write(answers.pop(0)), out) == "body_consumed"
+        assert fail_once(bool, out) == [True, True]
+    assert path.read_bytes() == b"kept whole!"
 
 
 def test_writing_inside_a_file_cuts_nothing_off(fail_once, path):
     with path.open("r+b") as out:
-        fail_once(lambda out: out.write(b"HEADER"), out)
+        fail_once(lambda out: out.write(b"HEADER"), out, options=WRITES)
     assert path.read_bytes() == b"HEADER contents"
+
+
+@pytest.mark.parametrize("make", [io.BytesIO, tempfile.TemporaryFile, tempfile.SpooledTemporaryFile])
+def test_a_file_that_was_changed_in_place_counts_as_written(fail_once, make):
+    def count_up(file):
+        number = int(file.read())
+        file.seek(0)
+        file.write(b"%d" % (number + 1))
+        file.seek(0)
+
+    with make() as file:
+        file.write(b"1")
+        file.seek(0)
+        assert rule_of(fail_once, count_up, file) == "body_consumed"
+
+
+@pytest.mark.parametrize("size", [9, 300_000])
+def test_a_spooled_file_that_goes_to_disk_has_not_been_written(web, size):
+    web.answer(503, 200)
+    with tempfile.SpooledTemporaryFile() as file:
+        file.write(b"x" * size)
+        file.seek(0)
+        put(web.url, data=file)
+    assert [len(seen.body) for seen in web.requests] == [size] * 2
 
 
 def test_a_compressed_file_cannot_be_written_again(fail_once, path):
     with gzip.open(path, "wb") as out:
-        assert rule_of(fail_once, lambda out: out.write(b"part"), out) == "body_consumed"
+        assert rule_of(fail_once, lambda out: out.write(b"part"), out, options=WRITES) == "body_consumed"
+    assert gzip.decompress(path.read_bytes()) == b"part"
 
 
-@pytest.mark.parametrize(("mode", "line"), [("w", "try "), ("w+", "try "), ("ab", b"try ")])
-def test_a_log_keeps_the_lines_of_every_attempt(fail_once, tmp_path, mode, line):
+@pytest.mark.parametrize("options", [{}, WRITES])
+@pytest.mark.parametrize(("mode", "line"), [("a", "try "), ("a+", "try "), ("ab", b"try ")])
+def test_a_log_keeps_the_lines_of_every_attempt(fail_once, tmp_path, mode, line, options):
     with (tmp_path / "log").open(mode) as log:
-        fail_once(lambda log: log.write(line), log)
+        fail_once(lambda log: log.write(line), log, options=options)
     assert (tmp_path / "log").read_text() == "try try "
 
 
-def test_an_output_that_cannot_seek_stops_no_retry(fail_once):
+def test_a_file_that_is_open_to_append_is_rewound_if_it_is_being_read(fail_once, path):
+    with path.open("a+b") as file:
+        file.seek(7)
+        assert fail_once(read, file) == [b"contents"] * 2
+
+
+def test_standard_outputs_stop_no_retry(fail_once, capsys):
+    with open(os.devnull, "w") as nowhere:
+        fail_once(lambda *outs: [out.write("try ") for out in outs], sys.stdout, sys.stderr, nowhere)
+    assert capsys.readouterr() == ("try try ", "try try ")
+
+
+def test_a_pipe_is_not_written_twice(fail_once):
     reading, writing = os.pipe()
-    with open(reading, "rb") as pipe, open(os.devnull, "wb") as nowhere:
+    with open(reading, "rb") as pipe:
         with open(writing, "wb") as out:
-            fail_once(lambda *outs: [out.write(b"try ") for out in outs], out, nowhere)
-        assert pipe.read() == b"try try "
+            assert rule_of(fail_once, lambda out: out.write(b"part"), out, options=WRITES) == "body_consumed"
+        assert pipe.read() == b"part"
+
+
+@pytest.mark.parametrize(("value", "error"), [("write", ValueError), (None, TypeError), (1, TypeError)])
+def test_a_bad_rewind_is_refused(value, error):
+    for make in lambda: retry(policy(), rewind=value), lambda: holdoff.RetryExecutor(policy(), rewind=value):
+        with pytest.raises(error, match='rewind: expected True, False or "writes", not '):
+            make()
+
+
+class Progress:
+    def __init__(self):
+        self.file = io.BytesIO(b"once")
+
+    def read(self, wanted):
+        return self.file.read(wanted)
 
 
 class Body:
-    def read(self, size=-1):
+    def read(self, at_most=-1):
         return b"once"
 
 
@@ -228,25 +291,49 @@ def drain(source):
         with contextlib.suppress(StopIteration):
             anext(source).send(None)
         return None
-    return source.read() if hasattr(source, "read") else next(source)
+    return source.read(9) if hasattr(source, "read") else next(source)
 
 
-@pytest.mark.parametrize("make", [lambda: (c for c in "ab"), lambda: iter("ab"), lambda: map(str, "ab"), parts, Body])
+@pytest.mark.parametrize(
+    "make", [lambda: (c for c in "ab"), lambda: iter("ab"), lambda: map(str, "ab"), parts, Body, Progress]
+)
 def test_a_body_that_can_be_read_only_once_is_never_given_to_a_retry(fail_once, make):
     assert rule_of(fail_once, lambda data: drain(data), data=make()) == "body_consumed"
 
 
-def test_a_body_is_known_by_its_parameter_when_it_is_given_by_position(web):
+def test_a_body_that_is_given_by_position_is_not_sent_again(web):
     web.answer(503)
     assert put(web.url, map(str.encode, "ab")).status_code == 503
     assert [request.body for request in web.requests] == [b"ab"]
 
 
 @pytest.mark.parametrize("make", [lambda: (c for c in "ab"), lambda: iter("ab")])
-def test_another_iterator_moves_on_unless_it_is_used_up(fail_once, make, caplog):
-    assert fail_once(next, make()) == ["a", "b"]
-    assert caplog.text.count("pass rewind=False") == 1
-    assert rule_of(fail_once, list, make()) == "body_consumed"
+def test_an_iterator_moves_on_only_in_a_closure(fail_once, make):
+    assert rule_of(fail_once, lambda hosts: next(hosts), hosts=make()) == "body_consumed"
+    hosts = make()
+    assert fail_once(lambda: next(hosts)) == ["a", "b"]
+
+
+def test_a_generator_in_a_closure_is_not_sent_again_empty(fail_once):
+    chunks = (chunk for chunk in "ab")
+    assert rule_of(fail_once, lambda: list(chunks)) == "body_consumed"
+    assert fail_once(lambda: list(chunks)) == [[], []]
+
+
+def test_a_length_that_stays_the_same_proves_nothing(fail_once):
+    class Pages:
+        def __next__(self): ...
+        def __length_hint__(self):
+            return 5
+
+    pages = ["a"]
+    assert rule_of(fail_once, lambda todo: pages.append(next(todo)), iter(pages)) == "body_consumed"
+    assert rule_of(fail_once, next, Pages()) == "body_consumed"
+
+
+def test_a_cursor_counts_if_it_held_a_result(fail_once):
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        assert rule_of(fail_once, list, database.execute("select 1")) == "body_consumed"
 
 
 @pytest.mark.parametrize("make", [lambda: (c for c in "ab"), lambda: iter("ab"), parts])
@@ -306,22 +393,88 @@ def test_a_file_that_is_buried_in_a_large_argument_is_never_sent_short(fail_once
 
 
 @pytest.mark.parametrize("is_plain", [False, True], ids=["async def", "lambda"])
-def test_calls_that_share_a_file_do_not_undo_each_others_work(clock, is_plain):
+@pytest.mark.parametrize("fails", [0, 2])
+def test_calls_that_share_a_file_do_not_undo_each_others_work(clock, is_plain, fails):
     failures, out = [ConnectionError], io.BytesIO()
 
     async def fetch(out, offset, part):
-        await asyncio.sleep(9 - offset)
-        if offset == 0 and failures:
-            raise failures.pop()
+        await asyncio.sleep(1 + offset)
         out.seek(offset)
         out.write(part)
+        await asyncio.sleep(5)
+        if offset == fails and failures:
+            raise failures.pop()
 
     async def main():
-        retrying = retry(policy())((lambda *args: fetch(*args)) if is_plain else fetch)
-        await asyncio.gather(retrying(out, 0, b"ab"), retrying(out, 2, b"cd"))
+        retrying = retry(policy(), **WRITES)((lambda *args: fetch(*args)) if is_plain else fetch)
+        return await asyncio.gather(retrying(out, 0, b"ab"), retrying(out, 2, b"cd"), return_exceptions=True)
+
+    assert [why(error).rule for error in clock.run(main()) if error] == ["body_consumed"]
+    assert out.getvalue() == b"abcd"
+
+
+def test_a_call_does_not_rewind_a_file_under_another_that_is_reading_it(clock):
+    file = io.BytesIO(b"contents")
+
+    async def slow_upload():
+        first = file.read(3)
+        await asyncio.sleep(9)
+        return first + file.read()
+
+    async def failing():
+        await asyncio.sleep(1)
+        raise ConnectionError(f"cut at {file.tell()}")
+
+    async def main():
+        calls = holdoff.acall(policy(), failing), holdoff.acall(policy(), slow_upload)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    error, sent = clock.run(main())
+    assert (why(error).rule, sent) == ("body_consumed", b"contents")
+
+
+def test_calls_that_share_a_file_are_retried_while_it_has_not_moved(clock):
+    failures, out = [ConnectionError] * 2, io.BytesIO()
+
+    @retry(policy())
+    async def fetch(out):
+        await asyncio.sleep(1)
+        if failures:
+            raise failures.pop()
+        await asyncio.sleep(9)
+        out.write(b"part ")
+
+    async def main():
+        await asyncio.gather(fetch(out), fetch(out))
 
     clock.run(main())
-    assert out.getvalue() == b"abcd"
+    assert out.getvalue() == b"part part "
+
+
+@pytest.mark.parametrize("in_a_task", [False, True])
+def test_nested_calls_each_put_back_the_file_that_they_share(clock, in_a_task):
+    failures, source, out = [ConnectionError, None, ConnectionError], io.BytesIO(b"head body"), io.BytesIO()
+
+    async def copy(source, out, size):
+        out.write(source.read(size))
+        if size < 0 and failures and (error := failures.pop()):
+            raise error
+
+    @retry(policy(), **WRITES)
+    async def outer(source, out):
+        await copy(source, out, 5)
+        inner = retry(policy(), **WRITES)(copy)(source, out, -1)
+        await (asyncio.create_task(inner) if in_a_task else inner)
+        if failures:
+            raise failures.pop()
+
+    clock.run(outer(source, out))
+    assert (out.getvalue(), failures) == (b"head body", [])
+
+
+def test_an_abandoned_call_shares_its_file_with_no_later_one(fail_once, file):
+    contextvars.copy_context().run(inputs.find, None, (file,), {}, True)
+    assert fail_once(read, file) == [b"contents"] * 2
 
 
 def test_a_call_that_has_ended_shares_its_file_with_no_later_one(clock, file):
@@ -340,46 +493,95 @@ def test_a_call_that_has_ended_shares_its_file_with_no_later_one(clock, file):
     assert got == [b"contents"] * 4
 
 
-def test_calls_share_a_file_even_if_each_decorates_the_function_afresh(clock):
-    failures, out = [ConnectionError], io.BytesIO()
-
-    async def fetch(out, offset, part):
-        await asyncio.sleep(9 - offset)
-        if offset == 0 and failures:
-            raise failures.pop()
-        out.seek(offset)
-        out.write(part)
-
-    async def main():
-        await asyncio.gather(retry(policy())(fetch)(out, 0, b"ab"), retry(policy())(fetch)(out, 2, b"cd"))
-
-    clock.run(main())
-    assert out.getvalue() == b"abcd"
-
-
 def test_a_file_is_found_in_a_request_that_is_not_yet_prepared(fail_once):
     request = requests.Request("PUT", "http://127.0.0.1/", files={"a": io.BytesIO(b"contents")})
     assert fail_once(lambda request: b"contents" in request.prepare().body, request) == [True, True]
 
 
-def test_a_retry_does_not_cut_off_what_another_function_wrote_meanwhile(clock):
-    errors = [ConnectionError()]
+def test_what_others_wrote_meanwhile_is_not_cut_off(fail_once):
+    out = io.BytesIO()
+    assert rule_of(fail_once, bool, out, options={"on_retry": lambda *_: out.write(b"theirs")}) == "body_consumed"
+    assert out.getvalue() == b"theirs"
 
-    @retry(policy())
-    async def first_half(out):
-        await asyncio.sleep(1)
-        if errors:
-            raise errors.pop()
-        out.seek(0)
-        out.write(b"ab")
 
-    @retry(policy())
-    async def second_half(out):
-        out.seek(2)
-        out.write(b"cd")
+def logged(function):
+    return functools.wraps(function)(lambda: function())
 
-    async def both(out):
-        await asyncio.gather(first_half(out), second_half(out))
 
-    clock.run(both(out := io.BytesIO()))
-    assert out.getvalue() == b"abcd"
+@pytest.mark.parametrize(
+    "enclose",
+    [
+        lambda send, file: lambda: send(file),
+        lambda send, file: lambda send=send, file=file: send(file),
+        lambda send, file: eval("lambda: send(f)", {"send": send, "f": file}),
+        lambda send, file: eval("lambda: [send(f) for _ in 'x']", {"send": send, "f": file}),
+        lambda send, file: logged(lambda: send(file)),
+        lambda send, file: functools.partial(operator.call, lambda: send(file)),
+    ],
+    ids=["closure", "default", "script", "comprehension", "decorated", "callback"],
+)
+def test_an_upload_from_a_closure_is_never_sent_again_empty(clock, file, enclose):
+    def send(file):
+        sent.append(file.read())
+        if len(sent) == 1:
+            raise ConnectionError
+
+    sent = []
+    holdoff.call(policy(), enclose(send, file))
+    assert sent == [b"contents"] * 2
+
+    sent, (reading, writing) = [], os.pipe()
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        assert rule_of(holdoff.call, policy(), enclose(send, pipe)) == "body_consumed"
+
+
+def test_a_method_owns_its_object_whatever_it_calls_it(clock):
+    @dataclasses.dataclass
+    class Reader:
+        letters: object
+
+        def until(this, wanted):
+            if (letter := next(this.letters)) != wanted:
+                raise ConnectionError
+            return letter
+
+        retrying = retry(policy())(until)
+
+        @staticmethod
+        def static(self):
+            return self.until("z")
+
+    reader = Reader(iter("abcdef"))
+    assert [reader.retrying("b"), holdoff.call(policy(), reader.until, "d")] == ["b", "d"]
+    assert rule_of(holdoff.call, policy(), Reader.static, reader) == "body_consumed"
+
+
+class Counted(type):
+    """Counts how often a search asks what one of its classes is."""
+
+    asked = 0
+
+    def __hash__(cls):
+        Counted.asked += 1
+        return id(cls)
+
+
+@pytest.mark.parametrize(("fails", "most"), [(False, 200), (True, 30_000)])
+def test_a_call_does_not_pay_for_all_that_its_closure_can_reach(clock, fails, most):
+    row = Counted("Row", (), {})()
+    tables, failures, Counted.asked = [[row] * 1000 for _ in range(1000)], [ConnectionError] * fails, 0
+
+    def first():
+        if failures:
+            raise failures.pop()
+        return tables[0][0]
+
+    assert holdoff.call(policy(), first) is row
+    assert 0 < Counted.asked < most
+
+
+def test_the_usual_call_needs_no_care():
+    client, seen, count = object(), ["a"], 0
+    assert inputs.find(lambda *a, **k: read((client, seen, count)), ("url", [1]), {"headers": {"a": "b"}}, True) is None
+    assert inputs.carries_nothing(read)

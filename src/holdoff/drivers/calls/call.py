@@ -5,8 +5,7 @@ Like `retry`'s wrappers, they make the first attempt with no `Run` if the policy
 
 import inspect
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
-from functools import partial
+from contextlib import closing, nullcontext
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
@@ -16,7 +15,7 @@ from holdoff.drivers import within
 from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
 from holdoff.drivers.calls import functions
 from holdoff.drivers.calls.functions import Arguments, Function
-from holdoff.drivers.calls.inputs import PLAIN
+from holdoff.drivers.calls.inputs import PLAIN, carries_nothing
 from holdoff.drivers.calls.run import Options
 from holdoff.drivers.calls.work import Work, check_function, is_async
 
@@ -34,7 +33,7 @@ def call(policy: PolicySource, function: Callable[P, R], /, *args: P.args, **kwa
 
     Every keyword goes to the function. For hooks, `fallback` and the other options, or a context manager, use `retry`.
     """
-    if (policy is not _latest_bare and not _is_bare(policy)) or type(function) is partial or within.limits.get():
+    if (policy is not _latest_bare and not _is_bare(policy)) or not carries_nothing(function) or within.limits.get():
         return _call(policy, function, (args, kwargs))
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) not in PLAIN:
@@ -53,7 +52,7 @@ def call(policy: PolicySource, function: Callable[P, R], /, *args: P.args, **kwa
 
 async def acall(policy: PolicySource, function: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """As `call`, for anything that returns an awaitable: an async function, a lambda or a gRPC stub's method."""
-    if (policy is not _latest_bare and not _is_bare(policy)) or type(function) is partial or within.limits.get():
+    if (policy is not _latest_bare and not _is_bare(policy)) or not carries_nothing(function) or within.limits.get():
         return await _acall(policy, function, (args, kwargs))
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) not in PLAIN:
@@ -80,7 +79,7 @@ def _call(policy: PolicySource, function: Callable[..., R], arguments: Arguments
         _refuse_async(function)
     refuse_hedge(work.source, "`call`", "use `acall`, ")
     refuse_async_limiter(work.source.current)
-    with work.inputs_of(*arguments) or nullcontext() as given:
+    with closing(given) if (given := work.inputs_of(*arguments)) else nullcontext():
         run = work.after_failure(arguments, *failed.pop()) if failed else work.new_run(arguments, given)
         result: R = functions.call(run, function, arguments, is_sync=True)
     _check_result(function, result)
@@ -99,7 +98,7 @@ async def _acall(
     if failed:
         result: R = await functions.call_async(work.after_failure(arguments, *failed.pop()), attempt, arguments)
     else:
-        with work.inputs_of(*arguments) or nullcontext() as given:
+        with closing(given) if (given := work.inputs_of(*arguments)) else nullcontext():
             result = await work.in_full(attempt, arguments, given)
     return _refuse_sync(function) if result is _NOT_AWAITABLE else result
 

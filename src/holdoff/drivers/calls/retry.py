@@ -12,6 +12,7 @@ from holdoff.core.classify import Classify, Patterns
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers.arguments import check_functions, check_hooks, source_of, stop_of
+from holdoff.drivers.calls.inputs import Rewind, rewind_choice
 from holdoff.drivers.calls.run import Hook, Options
 from holdoff.drivers.calls.work import Work, check_function
 from holdoff.drivers.calls.wrappers import wrap
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
         group: Callable[..., Hashable] | None
         cost: Callable[..., float] | None
         settle: Callable[[Any], float | None] | None
-        rewind: bool
+        rewind: Rewind
 
     class _FallingBack(Generic[F]):
         """A decorator that adds a fallback's type to the result's."""
@@ -85,7 +86,7 @@ def retry(
     group: Callable[..., Hashable] | None = None,
     cost: Callable[..., float] | None = None,
     settle: Callable[[Any], float | None] | None = None,
-    rewind: bool = True,
+    rewind: Rewind = True,
 ) -> Any:
     """Decorate a function, or anything that returns an awaitable, so that it is retried under a policy.
 
@@ -99,8 +100,8 @@ def retry(
     `Decision`. `group` gets the call's arguments, and names its group for gates that are `per_group`. `cost` gets
     them too, and says what each attempt takes from a weighted limiter. `settle(value)` gives a success's true cost.
 
-    A file among the arguments is rewound for a retry. If one cannot be, or a body that is an iterator has been read,
-    the call gives up by rule `body_consumed`. `rewind=False` leaves both to the function.
+    A file to read is rewound for a retry. If any other file or iterator may have moved, the call gives up by rule
+    `body_consumed`. `rewind="writes"` also cuts a written file back, and `rewind=False` leaves all to the function.
     """
     if callable(policy):
         raise TypeError("say what to retry: @retry(policy), or @retry(on=ConnectionError)")
@@ -113,6 +114,7 @@ def retry(
     if inspect.iscoroutinefunction(read_result):
         raise TypeError("read_result cannot be async; read what it needs inside the function")
     check_functions(cost=cost, settle=settle)
+    rewind = rewind_choice(rewind)
     check_hooks(read_result=read_result, recover=recover, on_retry=on_retry, on_give_up=on_give_up, group=group)
     if fallback is not None:
         _check_fallback(fallback)

@@ -1,168 +1,254 @@
-"""Noting where a file or an iterator stands, and putting it back there for a retry.
+"""Noting where a call's files and iterators stand, and putting them back there for a retry.
 
-An input that is noted `late`, after an attempt, is fit for a retry only if it still stands at its very beginning.
+Each note is a check: it puts its input back if that is safe, and says whether the input is now as it was. An input that
+is noted `late`, after an attempt, passes only while it stands at its very beginning.
 """
 
 import contextlib
 import inspect
 import io
-import opcode
 import operator
 import os
+import sys
+import threading
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
-from holdoff import marks, telemetry
+Check = Callable[[], bool]
 
-# The notes of the calls in progress, by file.
-_users: "weakref.WeakValueDictionary[int, set[_File]]" = weakref.WeakValueDictionary()
+_SAMPLE = 65_536  # so much of a file, on either side of its position, is compared to tell whether it was written
 
+# The iterators whose `__length_hint__` changes whenever they move. That of any other class is only a hint.
+_SIZED: list[Iterable[Any]] = ["", "é", b"", (), range(0), set(), deque(), {}, {}.values(), {}.items(), reversed([])]
+_COUNTED: set[type] = {type(iter(each)) for each in _SIZED}
+_LIST_ITERATOR: type = type(iter([]))
 
-class Input:
-    def rewind(self) -> bool:
-        """Put it back where it was noted. False if that cannot be done."""
-        raise NotImplementedError
-
-    def take(self, function: object) -> None:
-        """A call of this function has begun to use it."""
-
-    def let_go(self) -> None:
-        """That call has ended."""
-
-
-class _OneShot(Input):
-    """It cannot be put back, but may show that it has not been read."""
-
-    def __init__(self, is_unread: Callable[[], bool] = lambda: False) -> None:
-        self._is_unread = is_unread
-
-    def rewind(self) -> bool:
-        return self._is_unread()
+_lock = threading.Lock()
+_users_of: "weakref.WeakValueDictionary[int, _Users]" = weakref.WeakValueDictionary()  # by a file's id
+# The calls that the running code is inside. They are held weakly, since an abandoned call is never closed.
+_enclosing: "ContextVar[tuple[weakref.ref[Notes], ...]]" = ContextVar("holdoff_enclosing_notes", default=())
 
 
-class _MovingOn(Input):
-    """An iterator that may be meant to go on from where the last attempt left it."""
+class Notes:
+    """What one call has noted."""
 
-    def __init__(self, iterator: Any, unread: Input) -> None:
-        self._iterator, self._unread, self._has_warned = iterator, unread, False
+    def __init__(self, function: object, cuts_writes: bool) -> None:
+        self._function, self._cuts_writes = function, cuts_writes
+        self._checks: dict[int, tuple[object, Check | None]] = {}  # by id, with the input, so that no id is used twice
+        self._files: dict[int, _File] = {}  # those that it may move, until the call ends
 
-    def rewind(self) -> bool:
-        if _is_used_up(self._iterator):
+    def add(self, found: Iterable[tuple[Any, str, bool]], late: bool) -> None:
+        for value, sort, is_enclosed in found:
+            if id(value) in self._checks:
+                continue
+            if sort == "file":
+                check = self._note_file(value, late)
+            elif is_enclosed:
+                check = _note_own_iterator(value)
+            elif sort == "cursor":
+                check = _never if late or _ask(getattr, value, "description") is not None else None
+            else:
+                check = _note_iterator(value, late)
+            self._checks[id(value)] = value, check
+        if self._files and not late:
+            self._begin_using()
+
+    def put_back(self) -> bool:
+        return all(check() for _, check in self._checks.values() if check is not None)
+
+    def close(self) -> None:
+        files, self._files = self._files, {}
+        for file in files.values():
+            file.users.current.discard(file)
+
+    def _note_file(self, file: Any, late: bool) -> Check | None:
+        if _ask(getattr, file, "closed") is True:
+            return _never if late else None
+        if _is_a_log(file, late):
+            return None
+        start = _position(file) if _says(file, "seekable", hasattr(file, "seek")) else None
+        if start is None or (late and start):
+            return _never
+        if late:
+            return lambda: _position(file) == 0
+        noted = self._files[id(file)] = _File(file, start, self._cuts_writes)
+        return noted.put_back
+
+    def _begin_using(self) -> None:
+        # A plain function that returns a coroutine leaves its call open in the caller's context. So the next call of
+        # that function is beside it, and not inside.
+        outer = [notes for ref in _enclosing.get() if (notes := ref()) and notes._files]
+        outer = [notes for notes in outer if notes._function is not self._function]
+        with _lock:
+            for key, file in self._files.items():
+                file.join([each for notes in outer if (each := notes._files.get(key))])
+        _enclosing.set(tuple(map(weakref.ref, [*outer, self])))
+
+
+class _Users:
+    """The calls that use one file."""
+
+    def __init__(self) -> None:
+        self.current, self.so_far = weakref.WeakSet[_File](), 0
+
+
+class _Contents(NamedTuple):
+    size: int
+    sample: bytes | str | None
+    changed_at: int | None  # of a file on disk that is larger than its sample
+
+
+class _File:
+    """One call's note of a file that can seek."""
+
+    users: _Users
+
+    def __init__(self, file: Any, start: int, cuts_writes: bool) -> None:
+        self._file, self._start, self._cuts_writes = file, start, cuts_writes
+        self._is_writable, self._is_readable = _is_writable(file), _says(file, "readable", True)
+        self._contents = _contents(file, start) if self._is_writable else None
+
+    def join(self, outer: "list[_File]") -> None:
+        """Count this call among the file's users. `outer` are the notes of the calls that it is nested in."""
+        self.users = users = _users_of.setdefault(id(self._file), _Users())
+        users.so_far += 1
+        # It has had the file to itself for as long as this equals `users.so_far`.
+        self._alone_at = users.so_far if len(users.current) == len(outer) else -sys.maxsize
+        users.current.add(self)
+        for each in outer:
+            each._alone_at += 1
+
+    def put_back(self) -> bool:
+        file, has_moved = self._file, _position(self._file) != self._start
+        is_written = self._is_writable and self._is_written(has_moved)
+        if not (has_moved or is_written):
+            return True
+        if self._alone_at != self.users.so_far:  # to move it would undo another call's work
             return False
-        if not (self._has_warned or self._unread.rewind()):
-            self._has_warned = True
-            message = "a retry gets a %s that an attempt may have read from. If that is meant, pass rewind=False"
-            telemetry.logger.warning(message, type(self._iterator).__name__)
+        if is_written and not self._cut_back():
+            return False
+        _ask(lambda: file.seek(self._start))
+        return _position(file) == self._start
+
+    def _is_written(self, has_moved: bool) -> bool:
+        if (before := self._contents) is None or (now := _contents(self._file, self._start)) is None:
+            return has_moved
+        is_touched = None not in (before.changed_at, now.changed_at) and before.changed_at != now.changed_at
+        return is_touched or now[:2] != before[:2] or (has_moved and not self._is_readable)
+
+    def _cut_back(self) -> bool:
+        before, now = self._contents, _contents(self._file, self._start)
+        if not self._cuts_writes or before is None or now is None or now.size < before.size:
+            return False
+        try:
+            self._file.truncate(before.size)
+        except Exception:
+            return False
+        self._contents = _contents(self._file, self._start)
         return True
 
 
-class _File(Input):
-    def __init__(self, file: Any, start: int, is_output: bool) -> None:
-        self._file, self._start, self._is_output = file, start, is_output
-        self._users: set[_File] = set()
-        self._is_shared = False
-
-    def take(self, function: object) -> None:
-        self._function, self._strand = function, marks.strand()
-        self._users = _users.setdefault(id(self._file), set())
-        self._users.add(self)
-        for other in self._users - {self}:
-            # Another function on the same thread and task is one that this call is nested in.
-            if other._function is function or (self._is_output and other._strand != self._strand):
-                self._is_shared = other._is_shared = True
-
-    def let_go(self) -> None:
-        self._users.discard(self)
-
-    def rewind(self) -> bool:
-        file = self._file
-        # Calls that overlap on one file find their own places in it. To move or cut it would undo the others' work.
-        if self._is_shared or _position(file) == self._start:
-            return True
-        try:
-            if self._is_output and file.seek(0, os.SEEK_END) > self._start:
-                file.truncate(self._start)
-            file.seek(self._start)
-        except Exception:
-            return False
-        return _position(file) == self._start
+def _never() -> bool:
+    return False
 
 
-def note_file(file: Any, late: bool) -> Input | None:
-    """None for a file that a retry leaves alone: a log, a connection, or one that is closed already."""
-    if getattr(file, "closed", False) is True:
-        return _OneShot() if late else None
-    is_writable = _says(file, "writable")
-    if is_writable and not _says(file, "seekable"):
-        return None
-    start = _position(file)
-    is_output = is_writable and start is not None and _is_at_end(file, start)
-    if is_writable and (not _says(file, "readable") or (is_output and not late)) and _is_a_log(file):
-        return None
-    return _OneShot() if start is None or (late and start) else _File(file, start, is_output)
+def _note_iterator(iterator: Any, late: bool) -> Check | None:
+    """No iterator can be put back, but some can prove that they have not moved."""
+    if inspect.isgenerator(iterator) or inspect.isasyncgen(iterator):
+        return None if _frame(iterator) is None and not late else lambda: _has_not_begun(iterator)
+    if type(iterator) is _LIST_ITERATOR:  # its list may grow as it is read, so its index is compared
+        index = (0,) if late else iterator.__reduce__()[2:]
+        return lambda: bool(iterator.__reduce__()[2:] == index)
+    if type(iterator) in _COUNTED and not late:
+        left = iterator.__length_hint__()
+        return lambda: bool(iterator.__length_hint__() == left)
+    return _never
 
 
-def note_iterator(iterator: Any, late: bool, is_body: bool) -> Input | None:
-    """A body must be unread. Any other iterator only must not have been used up, since a retry would find it empty.
-
-    None for a cursor or a connection, which can be iterated but is not the work's input.
-    """
-    unread = _watch_for_reads(iterator, late)
-    if is_body or unread is None:
-        return unread
-    return None if _is_used_up(iterator) else _MovingOn(iterator, unread)
+def _note_own_iterator(iterator: Any) -> Check | None:
+    """An enclosed iterator may be meant to move on. But a generator that has run to its end has nothing for a retry."""
+    return None if _frame(iterator) is None else lambda: _frame(iterator) is not None
 
 
-def _watch_for_reads(iterator: Any, late: bool) -> Input | None:
+def _frame(iterator: Any) -> Any:
+    """That of a generator which has not ended, or else None."""
     if inspect.isgenerator(iterator):
-        return _OneShot(lambda: inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED)
-    if inspect.isasyncgen(iterator):
-        return _OneShot(lambda: _has_not_begun(iterator))
-    if any(hasattr(iterator, name) for name in ("execute", "send", "send_bytes", "write")):
-        return None
-    left = -1 if late or not hasattr(iterator, "__length_hint__") else operator.length_hint(iterator, -1)
-    return _OneShot(lambda: left >= 0 and operator.length_hint(iterator, -1) == left)
-
-
-def _is_used_up(iterator: Any) -> bool:
-    if inspect.isgenerator(iterator):
-        return iterator.gi_frame is None
-    if inspect.isasyncgen(iterator):
-        return iterator.ag_frame is None
-    return operator.length_hint(iterator, 1) == 0 if hasattr(iterator, "__length_hint__") else False
+        return iterator.gi_frame
+    return iterator.ag_frame if inspect.isasyncgen(iterator) else None
 
 
 def _has_not_begun(generator: Any) -> bool:
-    if (frame := generator.ag_frame) is None:
-        return False
-    if hasattr(generator, "ag_suspended"):  # from Python 3.12
-        return not (generator.ag_suspended or generator.ag_running)
-    return bool(frame.f_code.co_code[frame.f_lasti] == opcode.opmap["RETURN_GENERATOR"])
+    if inspect.isgenerator(generator):
+        return inspect.getgeneratorstate(generator) == inspect.GEN_CREATED
+    if sys.version_info >= (3, 12):
+        return inspect.getasyncgenstate(generator) == inspect.AGEN_CREATED
+    return generator.ag_frame is not None and generator.ag_frame.f_lasti <= 0  # one with a closure cannot prove it
 
 
-def _says(file: Any, question: str) -> bool:
-    with contextlib.suppress(Exception):
-        return bool(getattr(file, question)())
-    return False
+def _ask(question: Callable[..., Any], *args: object) -> Any:
+    """None if it raises. Files and cursors come from any library, and refuse in any way."""
+    try:
+        return question(*args)
+    except Exception:
+        return None
+
+
+def _says(file: Any, question: str, otherwise: bool) -> bool:
+    method = _ask(getattr, file, question)
+    return otherwise if method is None else _call(method) is True
+
+
+def _call(method: Any) -> Any:
+    return None if inspect.iscoroutinefunction(method) else _ask(method)
+
+
+def _is_writable(file: Any) -> bool:
+    return _says(file, "writable", hasattr(file, "write"))
 
 
 def _position(file: Any) -> int | None:
-    with contextlib.suppress(Exception):  # a pipe, a closed file, or text that is being iterated
-        return operator.index(file.tell())
+    """None for a pipe, a closed file, or text that is being iterated."""
+    position: int | None = _ask(operator.index, _call(_ask(getattr, file, "tell")))
+    return position
+
+
+def _innermost(file: Any) -> Any:
+    """Where a spooled, text or compressed file keeps its bytes."""
+    for name in "_file", "file", "buffer", "fileobj":
+        if isinstance(inner := _ask(getattr, file, name), io.IOBase):
+            file = inner
+    return file
+
+
+def _contents(file: Any, position: int) -> _Contents | None:
+    """Enough to tell later whether the file has been written. It is not moved, since another thread may be using it."""
+    file, first = _innermost(file), max(0, position - _SAMPLE)
+    with contextlib.suppress(Exception):
+        if isinstance(file, io.BytesIO | io.StringIO):
+            return _Contents(len(whole := file.getvalue()), whole[first : first + 2 * _SAMPLE], None)
+        file.flush()
+        status = os.fstat(number := file.fileno())
+        sample = _ask(lambda: os.pread(number, 2 * _SAMPLE, first))
+        is_whole = sample is not None and len(sample) == status.st_size
+        return _Contents(status.st_size, sample, None if is_whole else status.st_mtime_ns)
     return None
 
 
-def _is_at_end(file: Any, position: int) -> bool:
-    """Whether the position is the file's end. The file is not moved, since another thread may be using it."""
-    file = getattr(file, "_file", file)  # a spooled file would go to disk if it were asked for its number
-    with contextlib.suppress(Exception):
-        in_memory = isinstance(file, io.BytesIO | io.StringIO)
-        return position >= (len(file.getvalue()) if in_memory else os.fstat(file.fileno()).st_size)
-    return False
-
-
-def _is_a_log(output: Any) -> bool:
-    is_text = getattr(output, "encoding", None) is not None or isinstance(output, io.TextIOBase)
-    appends = str(getattr(output, "mode", "")).startswith("a")
-    return is_text or appends or getattr(output, "name", None) in ("<stdout>", "<stderr>")
+def _is_a_log(file: Any, late: bool) -> bool:
+    """Whether it is a standard output, or is open to append and has nothing left to read."""
+    if not _is_writable(file):
+        return False
+    inner = _innermost(file)
+    if inner is _innermost(sys.stdout) or inner is _innermost(sys.stderr):
+        return True
+    if _ask(getattr, inner, "name") in ("<stdout>", "<stderr>", "/dev/stdout", "/dev/stderr", 1, 2, os.devnull):
+        return True
+    if "a" not in str(_ask(getattr, inner, "mode") or ""):
+        return False
+    if not _says(file, "readable", True):
+        return True
+    position, contents = _position(file), _contents(file, 0)
+    return not late and position is not None and contents is not None and position >= contents.size

@@ -24,23 +24,19 @@ class Work:
         function: Function,
         group: Function | None = None,
         cost: Function | None = None,
-        rewind: bool = True,
+        rewind: inputs.Rewind = True,
     ) -> None:
         self.source, self.options, self.group, self.rewind = source, options, group, rewind
         self.cost = cost
         # Whether even a first attempt needs a `Run`, and so cannot take the short cut.
         self.needs_run = bool(options.read_result or options.settle or options.exposes or cost)
         self.name: str | None = getattr(function, "__qualname__", None)
-        self.function, self.bound = function, _bound_arguments(function)
-        self.is_method, self.underlying = _takes_self(function), _underlying(function)
+        # `bound` stands for what the function carries, in a wrapper's look at the classes of the arguments.
+        self.function, self.bound = function, () if inputs.carries_nothing(function) else (functools.partial(function),)
         self.can_hedge = False
 
     def inputs_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inputs.Inputs | None:
-        if not self.rewind:
-            return None
-        # A method's own object is not its input, even if that is a file.
-        given = [*(args[1:] if self.is_method else args), *kwargs.values(), *self.bound]
-        return inputs.find(self.underlying, given, functools.partial(inputs.by_name, self.function, args, kwargs))
+        return inputs.find(self.function, args, kwargs, self.rewind) if self.rewind else None
 
     def may_have_deadline(self) -> bool:
         return self.source is not self.source.current or plan_of(self.source.current).has_deadline
@@ -54,7 +50,7 @@ class Work:
         """An async call that takes no short cut."""
         run, (args, kwargs) = self.new_run(arguments, given), arguments
         may_hedge = "hedge" in run.policy.gates and self.can_hedge and hedges_here(self.source)
-        if may_hedge and not inputs.holds_any([args, kwargs, self.bound]):
+        if may_hedge and not inputs.holds_any(self.function, args, kwargs):
             from holdoff.drivers.calls.hedged import hedged  # it imports asyncio
 
             function = hedged(run, function)
@@ -101,26 +97,6 @@ def check_function(function: object, user: str) -> None:
     if _is(function, inspect.isgeneratorfunction) or _is(function, inspect.isasyncgenfunction):
         cure = "use holdoff.stream, or put retry above @contextmanager"
         raise TypeError(f"{user} cannot see the errors of a generator function; {cure}")
-
-
-def _bound_arguments(function: Any) -> tuple[Any, ...]:
-    """The arguments that a partial passes on, if they may hold a file."""
-    if not isinstance(function, functools.partial):
-        return ()
-    given = *function.args, *function.keywords.values(), *_bound_arguments(function.func)
-    return tuple(value for value in given if type(value) not in inputs.PLAIN)
-
-
-def _underlying(function: Any) -> object:
-    """What stays the same when a function is bound or decorated afresh for each call."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    return function.__func__ if inspect.ismethod(function) else function
-
-
-def _takes_self(function: Any) -> bool:
-    code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
-    return code is not None and code.co_varnames[:1] == ("self",)
 
 
 def _is(function: Any, test: Callable[[Any], bool]) -> bool:

@@ -7,6 +7,7 @@ They pass no `**kwargs` when there are none, which saves a copy, and so pays for
 
 import inspect
 from collections.abc import Awaitable
+from contextlib import ExitStack, closing
 from typing import Any
 
 from holdoff import clock, marks
@@ -55,7 +56,7 @@ def _wrap_async(function: Function, work: Work) -> Function:
             if type(value) not in inputs.PLAIN:
                 if (given := work.inputs_of(args, kwargs)) is None:
                     break
-                with given:
+                with closing(given):
                     return await work.in_full(function, (args, kwargs), given)
         began, last_mark, admission = clock.current.now() if timed else None, marks.latest, None
         try:
@@ -124,9 +125,13 @@ def _wrap_sync(function: Function, work: Work, is_sync: bool = False) -> Functio
             if type(value) not in inputs.PLAIN:
                 if as_async is not None or (given := work.inputs_of(args, kwargs)) is None:
                     break
-                with given:
+                with ExitStack() as stack:
+                    stack.callback(given.close)
                     value = drive(work.new_run((args, kwargs), given), (args, kwargs))
-                return _using(given, value) if inspect.iscoroutine(value) else value
+                    if inspect.iscoroutine(value):
+                        stack.pop_all()
+                        return _using(given, value)
+                    return value
         policy: Any = source if source is quick else source.current
         if policy is not quick or within.limits.get():
             if as_async is not None:
@@ -186,5 +191,5 @@ def _wrap_sync(function: Function, work: Work, is_sync: bool = False) -> Functio
 
 
 async def _using(given: inputs.Inputs, rest: Awaitable[Any]) -> Any:
-    with given:
+    with closing(given):
         return await rest

@@ -1,6 +1,5 @@
 """One submitted call. It is a run that never sleeps: it says what it waits for, and any thread may take it further."""
 
-import functools
 from collections.abc import Hashable
 from types import CoroutineType
 from typing import Any, NamedTuple
@@ -13,7 +12,6 @@ from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable
 from holdoff.drivers.calls import inputs
 from holdoff.drivers.calls.functions import Arguments, Function, exposed
 from holdoff.drivers.calls.run import Hook, Options, Run
-from holdoff.drivers.calls.work import Work
 from holdoff.drivers.raising import drop_frames
 from holdoff.engine.execution import BACK_OFF, SUCCEEDED, Step
 from holdoff.gates.protocol import Refusal, Wait
@@ -26,7 +24,7 @@ class Job(NamedTuple):
 
     source: PolicySource
     options: Options
-    rewind: bool
+    rewind: inputs.Rewind
 
 
 # The arguments of `Call`, in a plain tuple, which is the quickest thing to make.
@@ -50,7 +48,7 @@ class Call(Run):
         Run.__init__(self, job.source, job.options, getattr(function, "__qualname__", None), group)
         self.host, self.cost = hosts.QUEUE, cost
         self._function, self._arguments = function, arguments
-        self._inputs = _inputs_of(job, function, *arguments) if job.rewind else None
+        self._inputs = inputs.find(function, *arguments, job.rewind) if job.rewind else None
         # A limit of its own, since the submitter's is lifted once its block is over and its time is up.
         self._within = limit and within.Limit(limit.began, limit.seconds)
         if self._within is not None:
@@ -76,8 +74,8 @@ class Call(Run):
         return step
 
     def attempt(self) -> None:
-        if self._inputs is not None:  # before each attempt, since a file keeps track of the thread that uses it
-            self.veto = self._inputs.__enter__().rewind
+        if self._inputs is not None:
+            self.veto = self._inputs.rewind
         self.last = None
         self.last_mark = marks.latest
         try:
@@ -102,7 +100,7 @@ class Call(Run):
     def close(self) -> None:
         self.cancel()
         if self._inputs is not None:
-            self._inputs.__exit__()
+            self._inputs.close()
         if self._within is not None:
             self._within.is_open = False
 
@@ -111,10 +109,3 @@ class Call(Run):
             refuse_awaitable(hook(self.last, decision))
         except Exception as fault:
             telemetry.hook_failed(self.policy.name, fault)
-
-
-def _inputs_of(job: Job, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inputs.Inputs | None:
-    given = (*args, *kwargs.values()) if kwargs else args
-    if inputs.PLAIN.issuperset(map(type, given)) and not isinstance(function, functools.partial):
-        return None
-    return Work(job.source, job.options, function).inputs_of(args, kwargs)

@@ -13,6 +13,7 @@ from holdoff.core.failure import Failure
 from holdoff.core.policy import PolicySource
 from holdoff.drivers import within
 from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
+from holdoff.drivers.calls.inputs import Rewind, rewind_choice
 from holdoff.drivers.calls.run import Hook, Options
 from holdoff.drivers.executor.board import Task
 from holdoff.drivers.executor.call import NEEDS_A_LOOP, Job
@@ -53,7 +54,7 @@ class RetryExecutor(Executor):
         group: Callable[..., Hashable] | None = None,
         cost: Callable[..., float] | None = None,
         settle: Callable[[Any], float | None] | None = None,
-        rewind: bool = True,
+        rewind: Rewind = True,
     ) -> None:
         source = source_of(policy)
         refuse_async_limiter(source.current)
@@ -69,7 +70,7 @@ class RetryExecutor(Executor):
             if function is not None:
                 _check_plain(name, function)
         options = Options(on_retry, on_give_up, recover, read_result, settle, exposes=expose_attempt)
-        self._job = Job(source, options, rewind)
+        self._job = Job(source, options, rewind_choice(rewind))
         self._group_of, self._cost_of = group, cost
         name = thread_name_prefix or f"RetryExecutor-{next(_numbers)}"
         self._pool = Pool(source, max_workers, name, initializer and functools.partial(initializer, *initargs))

@@ -159,7 +159,7 @@ class Worker:
 
     async def _hedged(self, entry: Entry) -> Any:
         execution, handler, item, last_mark = self._execution(entry), self._job.handler, entry.item, marks.latest
-        if not is_hedged(execution) or inputs.holds_any([item]):
+        if not is_hedged(execution) or inputs.holds_any(None, (item,), {}):
             return await handler(item)
 
         def judge(send: Send) -> Failure | None:
