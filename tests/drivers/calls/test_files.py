@@ -331,6 +331,15 @@ def test_a_length_that_stays_the_same_proves_nothing(fail_once):
     assert rule_of(fail_once, next, Pages()) == "body_consumed"
 
 
+def test_an_async_file_that_holdoff_cannot_see_into_is_not_sent_again(fail_once):
+    class Remote:
+        async def read(self, size): ...
+        async def seek(self, position): ...
+        async def tell(self): ...
+
+    assert rule_of(fail_once, bool, Remote()) == "body_consumed"
+
+
 def test_a_cursor_counts_if_it_held_a_result(fail_once):
     with contextlib.closing(sqlite3.connect(":memory:")) as database:
         assert rule_of(fail_once, list, database.execute("select 1")) == "body_consumed"

@@ -247,7 +247,7 @@ def _input_sort(cls: type) -> Sort | None:
     def has(*names: str) -> bool:
         return all(inspect.getattr_static(cls, name, None) is not None for name in names)
 
-    if issubclass(cls, io.IOBase) or (has("read") and any(map(has, ("tell", "readline", "readinto")))):
+    if issubclass(cls, io.IOBase) or (has("read") and any(map(has, ("tell", "readinto")))):
         return "file"
     if has("read") and (size := _only_parameter(cls, "read")) is not None:
         if size.default is not size.empty or size.kind is size.VAR_POSITIONAL:

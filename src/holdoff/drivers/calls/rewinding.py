@@ -7,7 +7,6 @@ is noted `late`, after an attempt, passes only while it stands at its very begin
 import contextlib
 import inspect
 import io
-import operator
 import os
 import sys
 import threading
@@ -15,6 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from types import CoroutineType
 from typing import Any, NamedTuple
 
 Check = Callable[[], bool]
@@ -49,7 +49,7 @@ class Notes:
             elif is_enclosed:
                 check = _note_own_iterator(value)
             elif sort == "cursor":
-                check = _never if late or _ask(getattr, value, "description") is not None else None
+                check = _never if late or _get(value, "description") is not None else None
             else:
                 check = _note_iterator(value, late)
             self._checks[id(value)] = value, check
@@ -65,11 +65,11 @@ class Notes:
             file.users.current.discard(file)
 
     def _note_file(self, file: Any, late: bool) -> Check | None:
-        if _ask(getattr, file, "closed") is True:
+        if _get(file, "closed") is True:
             return _never if late else None
         if _is_a_log(file, late):
             return None
-        start = _position(file) if _says(file, "seekable", hasattr(file, "seek")) else None
+        start = _position(file) if hasattr(file, "seek") and _says(file, "seekable", True) else None
         if start is None or (late and start):
             return _never
         if late:
@@ -130,7 +130,7 @@ class _File:
             return False
         if is_written and not self._cut_back():
             return False
-        _ask(lambda: file.seek(self._start))
+        _ask(file.seek, self._start)
         return _position(file) == self._start
 
     def _is_written(self, has_moved: bool) -> bool:
@@ -189,20 +189,21 @@ def _has_not_begun(generator: Any) -> bool:
 
 
 def _ask(question: Callable[..., Any], *args: object) -> Any:
-    """None if it raises. Files and cursors come from any library, and refuse in any way."""
+    """None if it raises, or would have to be awaited. Files and cursors come from any library."""
     try:
-        return question(*args)
+        answer = question(*args)
     except Exception:
         return None
+    return answer.close() if type(answer) is CoroutineType else answer  # type: ignore[func-returns-value]
+
+
+def _get(file: Any, name: str) -> Any:
+    return _ask(getattr, file, name, None)
 
 
 def _says(file: Any, question: str, otherwise: bool) -> bool:
-    method = _ask(getattr, file, question)
-    return otherwise if method is None else _call(method) is True
-
-
-def _call(method: Any) -> Any:
-    return None if inspect.iscoroutinefunction(method) else _ask(method)
+    method = _get(file, question)
+    return otherwise if method is None else bool(_ask(method))
 
 
 def _is_writable(file: Any) -> bool:
@@ -211,14 +212,14 @@ def _is_writable(file: Any) -> bool:
 
 def _position(file: Any) -> int | None:
     """None for a pipe, a closed file, or text that is being iterated."""
-    position: int | None = _ask(operator.index, _call(_ask(getattr, file, "tell")))
-    return position
+    position = _ask(_get(file, "tell"))
+    return position if isinstance(position, int) else None
 
 
 def _innermost(file: Any) -> Any:
     """Where a spooled, text or compressed file keeps its bytes."""
     for name in "_file", "file", "buffer", "fileobj":
-        if isinstance(inner := _ask(getattr, file, name), io.IOBase):
+        if (inner := _get(file, name)) is not None and isinstance(inner, io.IOBase):
             file = inner
     return file
 
@@ -242,11 +243,11 @@ def _is_a_log(file: Any, late: bool) -> bool:
     if not _is_writable(file):
         return False
     inner = _innermost(file)
-    if inner is _innermost(sys.stdout) or inner is _innermost(sys.stderr):
+    if any(file is each or inner is _get(each, "buffer") for each in (sys.stdout, sys.stderr)):
         return True
-    if _ask(getattr, inner, "name") in ("<stdout>", "<stderr>", "/dev/stdout", "/dev/stderr", 1, 2, os.devnull):
+    if _get(inner, "name") in ("<stdout>", "<stderr>", "/dev/stdout", "/dev/stderr", 1, 2, os.devnull):
         return True
-    if "a" not in str(_ask(getattr, inner, "mode") or ""):
+    if "a" not in str(_get(inner, "mode") or ""):
         return False
     if not _says(file, "readable", True):
         return True
