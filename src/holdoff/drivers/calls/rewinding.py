@@ -194,7 +194,7 @@ def _ask(question: Callable[..., Any], *args: object) -> Any:
         answer = question(*args)
     except Exception:
         return None
-    return answer.close() if type(answer) is CoroutineType else answer  # type: ignore[func-returns-value]
+    return answer.close() if type(answer) is CoroutineType else answer
 
 
 def _get(file: Any, name: str) -> Any:
