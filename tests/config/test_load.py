@@ -282,7 +282,7 @@ def test_a_rule_type_from_an_entry_point(load, tmp_path, monkeypatch):
         ("[polcy.q]", "polcy: unknown key 'polcy'; did you mean 'policy'?"),
         ("[classify]", "classify: belongs to a policy"),
         ("deadline = 30m", "is not valid TOML: Expected newline or end of document after a statement (at line 4"),
-        ("x = " + "[" * 5000, "is nested too deeply"),
+        ("x = " + "[" * 5000, "line 4 is nested too deeply"),
         ("#" * 2**20, "is larger than"),
         (
             "extends = 'p0'\n" + "".join(f"[policy.p{n}]\nextends = 'p{n + 1}'\n" for n in range(999)),

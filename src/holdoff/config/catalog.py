@@ -1,17 +1,16 @@
 """Every policy and named gate that one file and one environment define."""
 
+import functools
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from holdoff.config import aliases, definition, parts, sources
+from holdoff.config import aliases, definition, limits, parts, sources
 from holdoff.config.definition import Definition
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.config.parts import Part
 from holdoff.core import values
 from holdoff.core.policy import Policy
 from holdoff.rules.built_in import BUILT_IN
-
-MAX_EXTENDS = 32
 
 
 class Catalog:
@@ -24,9 +23,7 @@ class Catalog:
         self._tables: dict[str, dict[str, list[Entry]]] = {section: {} for section in sources.SECTIONS}
         for source in [*filter(None, [root]), *sources.read_variables(env)]:
             for section in source.children():
-                for table in self._tables_in(section):
-                    tables = self._tables[values.fold(section.key)]
-                    tables.setdefault(_name_meant(table, tables), []).append(table)
+                self._add_section(section)
         self._shipped = {values.fold(name): name for name in sources.shipped_names()}
         self._built: dict[str, tuple[Policy, Definition]] = {}
         self._gates: dict[tuple[str, str], Part] = {}
@@ -36,8 +33,11 @@ class Catalog:
         return [self._spelling(name) for name in self._tables["policy"]]
 
     def build_all(self) -> None:
+        value_count = 0
         for name in self.names():
-            self.build(name)
+            defined = self.build(name)[1]
+            if (value_count := value_count + defined.value_count) > limits.MAX_VALUES:
+                defined.home.refuse(f"the configuration {limits.TOO_MANY_VALUES}, with what each policy inherits")
         for section in sources.GATE_SECTIONS:
             for name, tables in self._tables[section].items():
                 if tables[0].is_variable and (section, name) not in self._gates:  # no policy uses it: is it a slip?
@@ -79,11 +79,15 @@ class Catalog:
             entry.refuse(problem + advice if section == "gates" else problem)
         return self._gate(section, name)
 
-    def _tables_in(self, section: Entry) -> list[Entry]:
+    def _add_section(self, section: Entry) -> None:
         if values.fold(section.key) in ("classify", *BUILT_IN):
             section.refuse(f"belongs to a policy; put it under [policy.NAME], or write [policy.NAME.{section.key}]")
-        section.known_key(sources.SECTIONS)
-        return section.children()
+        key = section.known_key(sources.SECTIONS)
+        tables, most = self._tables[key], limits.MAX_POLICIES if key == "policy" else limits.MAX_NAMED_GATES
+        for table in section.children():
+            tables.setdefault(_name_meant(table, tables), []).append(table)
+            if len(tables) > most:
+                table.refuse(f"there may be at most {most:,} [{key}.NAME] tables")
 
     def _define(self, name: str, descendants: tuple[str, ...]) -> Definition:
         """Merge a policy's layers, weakest first: what it extends, its file, its aliases, `HOLDOFF_` variables."""
@@ -114,8 +118,8 @@ class Catalog:
         line = (*descendants, name)
         if parent in line:
             entry.refuse(f"policies extend each other in a cycle: {' -> '.join(map(self._spelling, (*line, parent)))}")
-        if len(line) > MAX_EXTENDS:
-            entry.refuse(f"more than {MAX_EXTENDS} policies extend one another")
+        if len(line) > limits.MAX_EXTENDS:
+            entry.refuse(f"more than {limits.MAX_EXTENDS} policies extend one another")
         if parent not in self._tables["policy"] and parent not in self._shipped:
             entry.refuse(self._unknown_policy(entry.parse(_one_name)))
         return self._define(parent, line).child(defined.name, home)
@@ -144,10 +148,15 @@ def _name_meant(table: Entry, known: Collection[str]) -> str:
     name = values.fold(table.key)
     if not table.is_variable or name in known:
         return name
-    meant = [other for other in known if re.sub(r"\W+", "_", other).strip("_") == name]
+    meant = [other for other in known if _in_a_variable(other) == name]
     if len(meant) > 1:
         table.refuse(f"could mean {' or '.join(meant)}")
     return meant[0] if meant else name
+
+
+@functools.lru_cache(limits.MAX_POLICIES)  # each variable asks for every name
+def _in_a_variable(name: str) -> str:
+    return re.sub(r"\W+", "_", name).strip("_")
 
 
 def _with_key(entries: Iterable[Entry], key: str) -> list[Entry]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from holdoff.config import parts
+from holdoff.config import limits, parts
 from holdoff.config.entries import Entry
 from holdoff.config.parts import Part
 from holdoff.core import pattern, values
@@ -37,6 +37,7 @@ class Definition:
     rule_layers: dict[str, tuple[type[Rule] | None, list[Entry]]] = attrs.Factory(dict)  # by folded name
     gate_layers: dict[str, list[Entry]] = attrs.Factory(dict)  # by folded key: a name, or an inline table's layers
     layer_count: int = 0
+    value_count: int = 0  # in all of its layers
     # Filled by `build`.
     rules: dict[str, Part] = attrs.Factory(dict)
     gates: dict[str, Part] = attrs.Factory(dict)
@@ -53,6 +54,7 @@ class Definition:
             {rule: (cls, list(layers)) for rule, (cls, layers) in self.rule_layers.items()},
             {key: list(layers) for key, layers in self.gate_layers.items()},
             self.layer_count,
+            self.value_count,
         )
 
     def add_layer(self, entries: list[Entry]) -> None:
@@ -61,6 +63,9 @@ class Definition:
         self.layer_count += 1
         for entry in (attrs.evolve(each, layer=self.layer_count) for each in entries):
             key = entry.known_key(KEYS)
+            self.value_count += entry.count_values()
+            if self.value_count > limits.MAX_VALUES:
+                self.home.refuse(f"{limits.TOO_MANY_VALUES}, with what it inherits")
             if key in OPTIONS:
                 _option(key, entry)
                 self.options[key] = entry
@@ -76,6 +81,8 @@ class Definition:
                     self._add_gate(gate)
             elif key == "classify":
                 lists = [*(lists or ()), *self._pattern_lists(entry)]
+            if len(self.rule_layers) + len(self.gate_layers) + len(self.custom_kinds) > limits.MAX_PARTS:
+                entry.refuse(f"a policy may have at most {limits.MAX_PARTS} rules, gates and custom kinds")
         if lists is not None:
             self._add_patterns(lists)
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 import attrs
 
+from holdoff.config import limits
 from holdoff.core import values
 from holdoff.core.masking import printable
 
@@ -28,7 +29,7 @@ class Entry:
 
     @property
     def place(self) -> str:
-        return printable(f"{self.origin}: {'.'.join(self.path)}" if self.path else self.origin)
+        return printable(f"{_cut(self.origin)}: {_cut('.'.join(self.path))}" if self.path else self.origin)
 
     @property
     def key(self) -> str:
@@ -45,6 +46,14 @@ class Entry:
 
     def refuse(self, problem: str) -> NoReturn:
         raise ConfigError(f"{self.place}: {printable(problem)}") from None
+
+    def count_values(self) -> int:
+        with self.blamed():
+            return limits.count_values(self.value)
+
+    def within_limits(self) -> "Entry":
+        self.count_values()
+        return self
 
     def children(self) -> list["Entry"]:
         """One level down: the keys of a table, or the next part of a variable's name."""
@@ -83,7 +92,7 @@ class Entry:
             table = None
         if not isinstance(table, dict):
             self.refuse('not a JSON object; write {"a": 1}')
-        return attrs.evolve(self, value=table)
+        return attrs.evolve(self, value=table).within_limits()
 
     def as_list(self) -> "Entry":
         """The entry with a variable's text read as a list, which is written with commas or as JSON."""
@@ -92,9 +101,10 @@ class Entry:
         if not self.value.startswith("["):
             return attrs.evolve(self, value=[part.strip() for part in self.value.split(",") if part.strip()])
         try:
-            return attrs.evolve(self, value=json.loads(self.value))
+            items = json.loads(self.value)
         except (ValueError, RecursionError):
             self.refuse('not a JSON list; write ["a", "b"], or a, b')
+        return attrs.evolve(self, value=items).within_limits()
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -104,6 +114,10 @@ class Entry:
             raise
         except (ValueError, TypeError) as error:
             self.refuse(error.problem if isinstance(error, values.SettingError) else str(error))
+
+
+def _cut(name: str) -> str:
+    return name if len(name) <= 1000 else f"{name[:500]}...{name[-100:]}"
 
 
 def _advice(key: str, valid: list[str]) -> str:

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from holdoff.config import sources
+from holdoff.config import limits, sources
 from holdoff.config.characters import odd_character
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.core import codes, values
@@ -43,11 +43,11 @@ def parse(content: bytes, origin: str) -> Entry:
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError:
-        raise ConfigError(f"{origin}: is nested too deeply") from None
+        raise ConfigError(f"{origin}: {limits.TOO_DEEP}") from None
     except ValueError as error:
         odd = isinstance(error, json.JSONDecodeError) and odd_character(text, error.pos)
         raise ConfigError(f"{origin}: is not valid JSON: {error}{f': {odd}' if odd else ''}") from None
-    return Entry((), _translate(_chosen(Entry((), document, origin))), origin)
+    return Entry((), _translate(_chosen(Entry((), document, origin).within_limits())), origin).within_limits()
 
 
 def _translate(root: Entry) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Reading files and variables into entries."""
 
+import functools
 import json
 import os
 import re
@@ -8,6 +9,9 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
+import attrs
+
+from holdoff.config import limits
 from holdoff.config.characters import odd_character
 from holdoff.config.entries import ConfigError, Entry
 from holdoff.core import values
@@ -15,7 +19,6 @@ from holdoff.core.gate import ROLES
 
 GATE_SECTIONS = (*ROLES, "gates")
 SECTIONS = ("policy", *GATE_SECTIONS)
-MAX_FILE_SIZE = 2**20
 
 _PACKAGE = Path(__file__).parents[1]
 # In a wheel the shipped policies are inside the package. In a checkout they are at the top.
@@ -26,6 +29,7 @@ def shipped_names() -> list[str]:
     return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
 
 
+@functools.cache
 def read_shipped(name: str) -> Entry:
     path = _SHIPPED / f"{name}.toml"
     return parse_toml(path.read_bytes(), f"shipped {path.name}")
@@ -34,11 +38,11 @@ def read_shipped(name: str) -> Entry:
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
     try:
         with open(path, "rb") as file:
-            content = file.read(MAX_FILE_SIZE + 1)
+            content = file.read(limits.MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         raise ConfigError(f"{os.fspath(path)}: cannot be read: {getattr(error, 'strerror', error)}") from None
-    if len(content) > MAX_FILE_SIZE:
-        raise ConfigError(f"{os.fspath(path)}: is larger than {MAX_FILE_SIZE} bytes, which no policy file needs")
+    if len(content) > limits.MAX_BYTES:
+        raise ConfigError(f"{os.fspath(path)}: is larger than {limits.MAX_BYTES} bytes, which no policy file needs")
     return content
 
 
@@ -55,18 +59,18 @@ def decode(content: bytes, origin: str) -> str:
 def parse_toml(content: bytes, origin: str) -> Entry:
     """The file's root table, or `[tool.holdoff]` in a `pyproject.toml`."""
     text = decode(content, origin)
+    if line := limits.line_too_deep(text):
+        raise ConfigError(f"{origin}: line {line} {limits.TOO_DEEP}")
     try:
         document = tomllib.loads(text)
-    except RecursionError:
-        raise ConfigError(f"{origin}: is nested too deeply") from None
     except ValueError as error:
         raise ConfigError(f"{origin}: is not valid TOML: {error}{_advice(text, str(error))}") from None
     tool = document.get("tool")
     if isinstance(tool, dict) and "holdoff" in tool:
-        return Entry(("tool", "holdoff"), tool["holdoff"], origin, depth=2)
+        return Entry(("tool", "holdoff"), tool["holdoff"], origin, depth=2).within_limits()
     if Path(origin).name == "pyproject.toml":
         raise ConfigError(f"{origin}: has no [tool.holdoff] table")
-    return Entry((), document, origin)
+    return Entry((), document, origin).within_limits()
 
 
 def _advice(text: str, error: str) -> str:
@@ -80,10 +84,8 @@ def _advice(text: str, error: str) -> str:
 
 def read_mapping(tables: Mapping[str, object]) -> Entry:
     """The root table of a mapping. It is a copy, so that a later change to the mapping changes no policy."""
-    try:
-        return Entry((), _plain(tables), "the mapping")
-    except RecursionError:
-        raise ConfigError("the mapping: is nested too deeply, or contains itself") from None
+    root = Entry((), tables, "the mapping").within_limits()
+    return attrs.evolve(root, value=_plain(tables))
 
 
 def _plain(value: object) -> object:
@@ -109,6 +111,10 @@ def read_variables(env: Mapping[str, str]) -> list[Entry]:
             warnings.warn(
                 f"{name} is ignored: the parts of a path are joined by two underscores, as in {example}", stacklevel=2
             )
+    if len(entries) > limits.MAX_VARIABLES:
+        raise ConfigError(f"more than {limits.MAX_VARIABLES:,} HOLDOFF_ variables are set; put the settings in a file")
+    if sum(len(entry.origin) + len(entry.value) for entry in entries) > limits.MAX_BYTES:
+        raise ConfigError(f"the HOLDOFF_ variables are larger than {limits.MAX_BYTES} bytes together")
     return types_first(sorted(entries, key=lambda entry: len(entry.path)))
 
 
