@@ -50,3 +50,24 @@ def test_explain_takes_them(policy, error, kind, said):
     explanation = holdoff.explain(policy, error=error, env={})
     assert explanation.to_dict()["error"]["kind"] == kind
     assert said in " ".join(str(explanation).split())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "meant"),
+    [
+        ("python:ConnectionEror", "python:ConnectionError"),
+        ("python:ConnectionErrors", "python:ConnectionError"),
+        ("python:TimeuotError ~ read", "python:TimeoutError"),
+        ("python:builtins.KeyErrar", "python:KeyError"),
+        ("pod:OOMKiled", "pod:OOMKilled"),
+        ("service:SlowDwn", "service:SlowDown"),
+    ],
+)
+def test_a_name_one_slip_from_a_known_one_is_warned_of(pattern, meant):
+    assert f"is one letter from '{meant}'" in warnings_for(pattern)[pattern]
+
+
+def test_real_names_that_are_like_known_ones_are_not():
+    names = "ConnectError APIConnectionError SSLError ReadTimeoutError Timeout connectionerror redis.ConnectionError"
+    assert not warnings_for(*(f"python:{name}" for name in names.split()), type("KeysError", (Exception,), {}))
+    assert not warnings_for("sqlstate:40002", "http:501", "service:Service Unavailable")

@@ -348,7 +348,7 @@ def test_a_limit_written_as_in_other_libraries_is_pointed_to_total(key):
     ("breaker", "ending"),
     [
         (True, "; give its failure_rate, or a table of settings"),
-        (False, '; write "unlimited" to turn it off'),
+        ("on", "; give its failure_rate, or a table of settings"),
         ({"failure_rate": True}, "True is not a number"),
     ],
 )

@@ -143,9 +143,9 @@ def test_aliases(gates):
         ("gates.everything.patience = 1e30", "policy.p.gates.everything.patience: 1e+30 is too large"),
         ('gates.everything.level = "hi"', "policy.p.gates.everything.level: unknown value 'hi'; did you mean 'high'?"),
         ('gates.everything.size = "x"', "policy.p.gates.everything.size: invalid literal for int()"),
-        ("gates.watcher = false", 'policy.p.gates.watcher: this gate has no settings; write true, or "unlimited"'),
+        ("gates.watcher = 5", "policy.p.gates.watcher: this gate has no settings; write true, or false"),
         ('gates.a = "nitely"' + NIGHTLY, "policy.p.gates.a: unknown gate 'nitely'; did you mean 'nightly'?"),
-        ('gates.everything = "us"', "policy.p.gates.everything: unknown gate 'us'; there are none (a word here names"),
+        ('gates.everything = "us"', "policy.p.gates.everything: unknown gate 'us' (a word here names"),
         ('[gates.2am]\ntype = "watcher"', "gates.2am: a policy would read '2am' as a value"),
         ("[gates.unused]", "gates.unused: unknown gate type 'unused'"),
         (

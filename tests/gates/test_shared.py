@@ -80,7 +80,7 @@ def test_a_gate_made_in_python_needs_a_name(url):
     [
         ('limiter = { url = "URL" }', "limiter: needs a value for 'rate'"),
         ('limiter = { rate = 1, url = "URL", fallback = 0 }', "fallback: must be more than 0"),
-        ('limiter = { rate = 1, fallback = "fast" }', "fallback: 'fast' is not a number"),
+        ('limiter = { rate = 1, fallback = "fast" }', "fallback: 'fast' is not a rate"),
         ('limiter = { rate = 1, url = "URL", timeout = 0 }', "timeout: must be longer than 0"),
         ('limiter = { rate = 1, url = "URL", key = "a b" }', "key: must be 1 to 200 letters"),
         ('limiter = { rate = 1, url = "URL", backend = "aiolimiter" }', "aiolimiter works within one process"),
@@ -89,7 +89,7 @@ def test_a_gate_made_in_python_needs_a_name(url):
         ('limiter = { rate = 1, url = ["URL"] }', "url: is not a URL"),
         ('limiter = { rate = 1, uri = "URL" }', "did you mean 'url'"),
         ('limiter = { rate = "URL" }', "is not a rate"),
-        ('limiter = "URL"', "unknown limiter"),
+        ('limiter = "URL"', "is not a rate"),
     ],
 )
 def test_mistakes_are_named_without_the_password(tmp_path, url, table, message):

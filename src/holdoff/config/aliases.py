@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from holdoff.config import parts, sources
 from holdoff.config.definition import KEYS, Definition
-from holdoff.config.entries import Entry
+from holdoff.config.entries import Entry, unquoted
 from holdoff.core import values
 from holdoff.core.classify import ENDING, RETRIED
 from holdoff.core.gate import ROLES
@@ -20,7 +20,7 @@ def read(table: Entry, env: Mapping[str, str], defined: Definition) -> list[Entr
     policy, entries = table.path[: table.depth - 1], []
     for alias, path in targets:
         _check(alias, path, defined, retyped)
-        if str(env.get(alias.key, "")).strip():
+        if unquoted(env.get(alias.key, "")):
             entries.append(sources.variable(alias.key, env[alias.key], (*policy, *path), len(policy) + 1))
     return sources.types_first(entries)
 

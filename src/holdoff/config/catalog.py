@@ -12,6 +12,11 @@ from holdoff.core import values
 from holdoff.core.policy import Policy
 from holdoff.rules.built_in import BUILT_IN
 
+_INSTEAD_OF_A_NAME = {
+    "gates": "a setting that is a word needs its key",
+    "limiter": "write a rate as 100/s, or false for none",
+}
+
 
 class Catalog:
     """Builds each policy and gate once, when it is first asked for. Names are compared in their folded form."""
@@ -60,7 +65,7 @@ class Catalog:
             tables = self._tables[section][name]
             with tables[0].blamed():
                 spelling = values.name(tables[0].key)
-            if section != "gates":
+            if section != "gates" and name not in values.SWITCHES:
                 part = parts.build_gate(section, tables, name=spelling)
             elif definition.is_word(spelling):
                 part = parts.build_gate(name if name in parts.GATES else spelling, tables)
@@ -74,9 +79,11 @@ class Catalog:
     def _named_gate(self, section: str, entry: Entry) -> Part:
         if (name := values.fold(entry.value)) not in self._tables[section]:
             known = [tables[0].key for tables in self._tables[section].values()]
-            problem = values.unknown(section.removesuffix("s"), entry.value, known)
-            advice = " (a word here names a [gates.NAME] table; a setting that is a word needs its key)"
-            entry.refuse(problem + advice if section == "gates" else problem)
+            what, table = section.removesuffix("s"), f"a word here names a [{section}.NAME] table"
+            problem = (
+                values.unknown(what, entry.value, known) if known else f"unknown {what} {values.shown(entry.value)}"
+            )
+            entry.refuse(f"{problem} ({table}; {_INSTEAD_OF_A_NAME.get(section, 'write false for none')})")
         return self._gate(section, name)
 
     def _add_section(self, section: Entry) -> None:

@@ -9,7 +9,7 @@ import attrs
 from holdoff.config import limits, parts
 from holdoff.config.entries import Entry
 from holdoff.config.parts import Part
-from holdoff.core import pattern, values
+from holdoff.core import codes, pattern, values
 from holdoff.core.classify import ENDING, RETRIED, Classify
 from holdoff.core.gate import ROLES, place
 from holdoff.core.pattern import Pattern
@@ -226,7 +226,7 @@ class Definition:
             elif self.patterns is None:
                 entry.refuse('"..." stands for inherited patterns, and this policy inherits none; is extends missing?')
             with entry.blamed():
-                parsed = list(map(pattern.parse, own))
+                parsed = list(map(_pattern, own))
             for found in parsed:
                 if not isinstance(found, Pattern):
                     entry.refuse("a predicate cannot be configured; build the policy with holdoff.Classify")
@@ -241,8 +241,10 @@ class Definition:
 
 def is_word(text: str) -> bool:
     """Whether text under `gates` is a name. It is, if it starts with a letter and is not a value such as `true`."""
-    values_that_are_words = ("true", "false", "yes", "no", "on", "off", "unlimited")
-    return bool(re.fullmatch(r"[^\W\d][\w.-]*", text.strip())) and values.fold(text) not in values_that_are_words
+    return bool(re.fullmatch(r"[^\W\d][\w.-]*", text.strip())) and values.fold(text) not in (
+        *values.SWITCHES,
+        "unlimited",
+    )
 
 
 def _section(key: str) -> str:
@@ -258,11 +260,32 @@ def _is_name(key: str, entry: Entry) -> bool:
         return is_word(entry.value) and values.fold(entry.value) != "learned"
     if _section(key) == "gates":
         return is_word(entry.value)
+    return entry.switch is None and _parses(values.name, entry.value) and not _parses(values.number, entry.value)
+
+
+def _parses(parse: Callable[[str], object], text: str) -> bool:
     try:
-        values.share(entry.value.partition("/")[0])
+        parse(text)
     except ValueError:
-        return True
-    return False
+        return False
+    return True
+
+
+def _is_code(word: str) -> bool:
+    """Whether a word can only be a code. In `service:Service Unavailable`, the last one is not."""
+    return (":" in word or word.isupper()) and _parses(codes.parse, word)
+
+
+def _pattern(written: Any) -> Pattern | pattern.Predicate:
+    """Parse a pattern. A service's code may be any text, so a slip after one would load, and then never match."""
+    if isinstance(written, str):
+        code = written.partition("~")[0]
+        if re.search(r"\s#", code):
+            raise ValueError(f"{values.shown(written)} has a comment in it; put that on a line of its own")
+        first, *others = re.split(r"[\s;|]+", code.strip(), maxsplit=2)
+        if others and _parses(pattern.parse, first) and _is_code(others[0]):
+            raise ValueError(f"{values.shown(written)} is several patterns; write them as a list, with commas")
+    return pattern.parse(written)
 
 
 def _option(key: str, entry: Entry) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -43,6 +44,13 @@ class Entry:
     @property
     def is_unlimited(self) -> bool:
         return not self.is_table and isinstance(self.value, str) and values.fold(self.value) == "unlimited"
+
+    @property
+    def switch(self) -> bool | None:
+        """True or False for a boolean, or a word for one such as `off`. None for anything else, even 0 or 1."""
+        if self.is_table or not isinstance(self.value, bool | str):
+            return None
+        return values.SWITCHES.get(values.fold(str(self.value)))
 
     def refuse(self, problem: str) -> NoReturn:
         raise ConfigError(f"{self.place}: {printable(problem)}") from None
@@ -95,11 +103,13 @@ class Entry:
         return attrs.evolve(self, value=table).within_limits()
 
     def as_list(self) -> "Entry":
-        """The entry with a variable's text read as a list, which is written with commas or as JSON."""
+        """The entry with a variable's text read as a list, which is written with commas, a line each, or as JSON."""
         if not (self.is_variable and isinstance(self.value, str)):
             return self
         if not self.value.startswith("["):
-            return attrs.evolve(self, value=[part.strip() for part in self.value.split(",") if part.strip()])
+            return attrs.evolve(
+                self, value=[item for part in re.split("[,\n]", self.value) if (item := unquoted(part))]
+            )
         try:
             items = json.loads(self.value)
         except (ValueError, RecursionError):
@@ -114,6 +124,13 @@ class Entry:
             raise
         except (ValueError, TypeError) as error:
             self.refuse(error.problem if isinstance(error, values.SettingError) else str(error))
+
+
+def unquoted(variable: object) -> str:
+    """A variable's text, without the quotes that a shell drops and that `docker run --env-file` and the like keep."""
+    text = str(variable).strip()
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" and text[0] not in text[1:-1]
+    return text[1:-1].strip() if is_quoted else text
 
 
 def _cut(name: str) -> str:

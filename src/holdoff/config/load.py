@@ -11,7 +11,7 @@ import attrs
 from holdoff import locks, telemetry
 from holdoff.config import service_config, sources
 from holdoff.config.catalog import Catalog
-from holdoff.config.entries import ConfigError, Entry
+from holdoff.config.entries import ConfigError, Entry, unquoted
 from holdoff.config.reload import Identity, carry_over
 from holdoff.core import values
 from holdoff.core.masking import printable
@@ -37,7 +37,9 @@ def locate(path: Path | Tables | None, env: Mapping[str, str] | None) -> tuple[s
     variables = dict(os.environ if env is None else env)
     if isinstance(path, Mapping):
         return None, variables
-    return os.fspath(path) if path is not None else variables.get("HOLDOFF_CONFIG", "").strip() or None, variables
+    if path is not None:
+        return os.fspath(path), variables
+    return os.path.expanduser(unquoted(variables.get("HOLDOFF_CONFIG", ""))) or None, variables
 
 
 def parse(content: bytes, path: str) -> Entry:

@@ -144,8 +144,10 @@ def build_gate(key: str, layers: list[Entry], *, name: str = "", policy: str = "
     if not name and key not in GATES and values.fold(key) != sort.name:
         with layers[0].blamed():
             name = values.name(key)
+    if is_off_when_false(sort):
+        layers = list(map(_false_as_unlimited, layers))
     given = _settings(layers, sort.settings, extra=sort.other_keys)
-    if sort.name == "hedge":  # `true` turns it on, so `false` must turn it off
+    if sort.name == "hedge":  # `after = true` turns it on, so `after = false` must turn it off
         given = [(key, _false_as_unlimited(entry) if key == "after" else entry) for key, entry in given]
     if sort.name in GATES:
         return _built_in_gate(sort.role, name, given, layers[-1], policy)
@@ -154,9 +156,13 @@ def build_gate(key: str, layers: list[Entry], *, name: str = "", policy: str = "
     return _build(sort.classes[0], name, given, layers[-1])
 
 
+def is_off_when_false(sort: GateType) -> bool:
+    """Whether a bare `false` means no gate. A plug-in's first setting may be one that can itself be false."""
+    return sort.role in GATES or shorthand_of(sort.settings) is None
+
+
 def _false_as_unlimited(entry: Entry) -> Entry:
-    is_false = str(entry.value).strip().lower() in ("false", "no", "off")
-    return attrs.evolve(entry, value="unlimited") if is_false else entry
+    return attrs.evolve(entry, value="unlimited") if entry.switch is False else entry
 
 
 def _lifted(entry: Entry) -> Entry:
@@ -217,8 +223,8 @@ def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Ent
         if key in fields:
             with _hiding_secrets(cls, {key: entry}), _advising_on_switch(cls, key, entry):
                 arguments[key] = _argument(cls, fields[key], entry)
-        elif key == _SWITCH and str(entry.value).strip().lower() != "true":
-            entry.refuse('this gate has no settings; write true, or "unlimited" to turn it off')
+        elif key == _SWITCH and not entry.switch:
+            entry.refuse("this gate has no settings; write true, or false to turn it off")
     if first in entries and entries[first].is_unlimited:
         return Part(None, entries)
     if missing := [key for key, field in fields.items() if field.default is attrs.NOTHING and key not in arguments]:
@@ -234,13 +240,13 @@ def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Ent
 
 @contextlib.contextmanager
 def _advising_on_switch(cls: type[Any], key: str, entry: Entry) -> Iterator[None]:
-    """Say what to write in place of `breaker = true` or `breaker = false`."""
+    """Say what to write in place of `breaker = true`, or of `false` for a plug-in that takes another value."""
     try:
         yield
     except ConfigError as error:
-        if not (issubclass(cls, Gate) and isinstance(entry.value, bool)) or values.fold(entry.key) == key:
+        if not (issubclass(cls, Gate) and entry.switch is not None) or values.fold(entry.key) == key:
             raise
-        cure = f"give its {key}, or a table of settings" if entry.value else 'write "unlimited" to turn it off'
+        cure = f"give its {key}, or a table of settings" if entry.switch else 'write "unlimited" to turn it off'
         raise ConfigError(f"{error}; {cure}") from None
 
 

@@ -127,7 +127,8 @@ def _gate(sort: parts.GateType) -> Schema:
         _described(_table({"type": _type(sort.name, cls), **settings}), _summary(cls))
         for cls, settings in by_class.items()
     ]
-    return _any_of(*tables, _shorthand(first) if parts.shorthand_of(first) else {"enum": [True, "true", "unlimited"]})
+    bare = _shorthand(first) if parts.shorthand_of(first) else {"enum": [True, "true", "unlimited"]}
+    return _any_of(*tables, bare, *[{"const": False}] * parts.is_off_when_false(sort))
 
 
 def _any_gate(sorts: Iterable[parts.GateType]) -> Schema:
@@ -231,7 +232,7 @@ def _number(text: str = "", *examples: str, whole: bool = False, **bounds: float
 _NUMBER = values.NUMBER.replace("e", "[eE]")
 _UNIT = _any_case(values.UNITS)
 _DURATION = rf"(?:{_NUMBER}\s*{_UNIT}\s*)+"
-_RATE = rf"{_NUMBER}\s*/\s*(?:{_UNIT}|{_NUMBER}|{_DURATION})"
+_RATE = rf"{_NUMBER}(?:\s*/\s*|\s+{_any_case(['per'])}\s+)(?:{_UNIT}|{_NUMBER}|{_DURATION})"
 _GRPC = _any_case(name.replace("_", "[-_ ]?") for name in (*codes.GRPC, "CANCELED"))
 _IS_GRPC = rf"{_any_case(['grpc'])}\s*:\s*"
 _WITH_TEXT = r"(?:\s*~\s*\S.*)?"

@@ -13,7 +13,7 @@ import attrs
 
 from holdoff.config import limits
 from holdoff.config.characters import odd_character
-from holdoff.config.entries import ConfigError, Entry
+from holdoff.config.entries import ConfigError, Entry, unquoted
 from holdoff.core import values
 from holdoff.core.gate import ROLES
 
@@ -100,11 +100,13 @@ def read_variables(env: Mapping[str, str]) -> list[Entry]:
     """The `HOLDOFF_` variables, with shorter paths first, so that `..._TOTAL__RETRIES` wins over `..._TOTAL`."""
     entries = []
     for name, value in sorted(env.items()):
-        if not name.upper().startswith("HOLDOFF_") or not str(value).strip():
+        if not name.upper().startswith("HOLDOFF_") or not unquoted(value):
             continue
         path = name[len("HOLDOFF_") :].lower()
         if "__" in path:
             entries.append(variable(name, value, tuple(path.split("__"))))
+        elif path in ("config", "config_file", "config_path") and name != "HOLDOFF_CONFIG":
+            warnings.warn(f"{name} is ignored: the variable that names a file is HOLDOFF_CONFIG", stacklevel=2)
         elif path.startswith(tuple(f"{section}_" for section in SECTIONS)):
             # Anything else may be one of the names that Kubernetes makes up for a Service.
             example = "HOLDOFF_POLICY__POD__TOTAL__RETRIES"
@@ -124,8 +126,4 @@ def types_first(variables: list[Entry]) -> list[Entry]:
 
 
 def variable(name: str, value: str, path: tuple[str, ...], depth: int = 0) -> Entry:
-    text = str(value).strip()
-    # `docker run --env-file` and the like keep the quotes that a shell would drop.
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" and text[0] not in text[1:-1]:
-        text = text[1:-1].strip()
-    return Entry(path, text, name, is_variable=True, depth=depth)
+    return Entry(path, unquoted(value), name, is_variable=True, depth=depth)

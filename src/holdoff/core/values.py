@@ -25,6 +25,8 @@ UNITS = {
     }.items()
     for name in names.split()
 }
+SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_PER = re.compile(r"/|\sper\s", re.IGNORECASE)
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 
 
@@ -169,13 +171,15 @@ def timeout(value: Duration | None) -> float | None:
 
 
 def rate(value: float | str) -> float:
-    """Events a second, from a number or text such as `100/s`, `600/min` or `5/10s`."""
-    if not (isinstance(value, str) and "/" in value):
-        return number(value)
-    amount, _, per = value.partition("/")
+    """Events a second, from a number or text such as `100/s`, `600 per minute` or `5/10s`."""
     try:
+        if not (isinstance(value, str) and _PER.search(value)):
+            return number(value)
+        amount, per = _PER.split(value, maxsplit=1)
         return number(number(amount) / (UNITS.get(per.strip().lower()) or positive_duration(per)))
     except ValueError as error:
+        if not isinstance(value, str):
+            raise
         raise ValueError(f"{shown(value)} is not a rate like 100/s, 600/min or 5/10s: {error}") from None
 
 
@@ -187,9 +191,9 @@ def positive_rate(value: float | str) -> float:
 
 def flag(value: bool | str) -> bool:
     word = str(value).strip().lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+    if word not in (*SWITCHES, "1", "0"):
         raise ValueError(f"{shown(value)} is neither true nor false")
-    return word in ("true", "yes", "on", "1")
+    return SWITCHES.get(word, word == "1")
 
 
 def choice(value: str, options: Iterable[str]) -> str:

@@ -1,18 +1,16 @@
-"""Warnings. Each is proved, so a setting that does nothing for a subtler reason may get none."""
+"""Warnings of settings that do nothing. Each is proved, so one that is idle for a subtler reason may get none."""
 
 from collections.abc import Iterator
 
 import attrs
 
-from holdoff.analysis.check import samples
+from holdoff.analysis.check import samples, spelling
 from holdoff.analysis.check.adversary import Adversary
 from holdoff.analysis.check.caps import least_wait, most_retries
 from holdoff.analysis.check.overruled import overruled_settings
 from holdoff.analysis.check.packing import Cap
 from holdoff.analysis.check.report import Note, quoted
-from holdoff.analysis.unread import why_unread
 from holdoff.analysis.words import counted
-from holdoff.config.characters import odd_character
 from holdoff.core.backoff import Delay, reset_time, wait_range, yields_to_hints
 from holdoff.core.classify import CLEAN_EXIT, ENDING, matcher_of
 from holdoff.core.gate import label, limiters
@@ -33,8 +31,7 @@ def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries
     yield from overruled_settings(policy, adversary)
     yield from _timeouts(policy, adversary)
     yield from _dead_patterns(policy, adversary)
-    yield from _unread_codes(policy)
-    yield from _invisible_characters(policy)
+    yield from spelling.find_warnings(policy)
     yield from _idle_limiters(policy, adversary)
     for kind in adversary.kinds:
         if adversary.is_known(kind) and (reason := _why_no_delay(adversary, kind)):
@@ -104,21 +101,6 @@ def _dead_patterns(policy: Policy, adversary: Adversary) -> Iterator[Note]:
         else:
             continue
         yield Note("dead_pattern", str(pattern), f"The pattern '{pattern}' of kind {kind} can never match: {reason}.")
-
-
-def _unread_codes(policy: Policy) -> Iterator[Note]:
-    for pattern in matcher_of(policy.classify).patterns:
-        if reason := why_unread(pattern.namespace, pattern.name):
-            text = f"The pattern '{pattern}' matches only a Failure that your own code makes: {reason}."
-            yield Note("unread_code", str(pattern), text)
-
-
-def _invisible_characters(policy: Policy) -> Iterator[Note]:
-    for pattern in map(str, matcher_of(policy.classify).patterns):
-        hidden = (at for at, each in enumerate(pattern) if not each.isascii() and not each.isprintable())
-        if (at := next(hidden, None)) is not None:
-            text = f"The pattern {pattern!r} needs a character that few errors have: {odd_character(pattern, at)}."
-            yield Note("odd_character", pattern, text)
 
 
 def _idle_limiters(policy: Policy, adversary: Adversary) -> Iterator[Note]:
