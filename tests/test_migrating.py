@@ -260,14 +260,15 @@ def test_a_list_of_intervals_is_a_schedule_and_a_limit(play):
     assert play(holdoff.retry(BASE.replace(Schedule([1, 2, 5]), TotalLimit(3))), BROKEN) == play(theirs, BROKEN)
 
 
-def test_a_cause_is_retried_unless_the_outer_class_is_fatal(play):
+def test_a_class_matches_the_error_itself_and_a_predicate_its_causes_too(play):
     wrapped = ValueError("outer")
     wrapped.__cause__ = OSError("inner")
     by_cause = play(with_tenacity(retry=tenacity.retry_if_exception_cause_type(OSError)), [wrapped])
     by_type = play(with_tenacity(retry=tenacity.retry_if_exception_type(OSError)), [wrapped])
     assert by_cause != by_type
-    assert play(holdoff.retry(BASE.replace(Classify(transient=OSError))), [wrapped]) == by_cause
-    assert play(holdoff.retry(BASE.replace(Classify(transient=OSError, fatal=ValueError))), [wrapped]) == by_type
+    assert play(holdoff.retry(BASE.replace(Classify(transient=OSError))), [wrapped]) == by_type
+    any_link = Classify(transient=lambda error: isinstance(error, OSError))
+    assert play(holdoff.retry(BASE.replace(any_link)), [wrapped]) == by_cause
 
 
 def test_a_rejected_result_is_retried_like_try_again(play):

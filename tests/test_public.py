@@ -22,7 +22,7 @@ NAMES = {
         TokenBucket RetryBudget GrpcBudget CircuitBreaker ConcurrencyLimit Hedge AdaptiveRate AdaptiveConcurrency
         Gate Request Permit Wait Refusal Outcome Gatekeeper
         SharedTokenBucket SharedRetryBudget SharedGrpcBudget
-        read read_exit register_reader History read_pod read_response why GiveUp
+        read read_exit register_reader gives_codes History read_pod read_response why GiveUp
         call acall current_attempt within
         retry attempts Attempt stream Resume Tracker RetryQueue
         RetryExecutor Reconciler Reconciled Store Stored Launcher Observation Unwanted

@@ -79,6 +79,7 @@ if TYPE_CHECKING:
     from holdoff.readers.http import read_response as read_response
     from holdoff.readers.pod import read_pod as read_pod
     from holdoff.readers.process import read_exit as read_exit
+    from holdoff.readers.registry import gives_codes as gives_codes
     from holdoff.readers.registry import register_reader as register_reader
     from holdoff.rules.limits import ConsecutiveLimit as ConsecutiveLimit
     from holdoff.rules.limits import Deadline as Deadline
@@ -129,7 +130,7 @@ _MODULES = {
     "readers.http": "read_response",
     "readers.pod": "read_pod",
     "readers.process": "read_exit",
-    "readers.registry": "register_reader",
+    "readers.registry": "gives_codes register_reader",
     "rules.limits": "ConsecutiveLimit Deadline TotalLimit WindowLimit",
     "rules.schedule": "Schedule",
 }

@@ -258,7 +258,7 @@ def test_an_error(code, message, kind, pattern, decision, why):
 
 
 def test_an_exception_is_explained_by_its_deciding_link():
-    error = RuntimeError("wrapper")
+    error = holdoff.FailureError(holdoff.Failure("actor:Failed"))
     error.__cause__ = ConnectionError("reset")
     verdict = holdoff.explain(policy(TABLE), error=error)._error
     assert (verdict.kind, verdict.seen_by) == ("transient", ("backoff", "total"))

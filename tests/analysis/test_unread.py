@@ -24,6 +24,13 @@ def test_a_code_that_no_reader_gives_is_warned_of(pattern, advice):
     assert advice in warnings_for(pattern)[pattern]
 
 
+def test_a_reader_declares_its_namespaces(fresh_readers):
+    holdoff.register_reader(KeyError, holdoff.gives_codes("smtp", "imap")(lambda error: None))
+    assert list(warnings_for("smtp:451", "imap:*", "pop:*")) == ["pop:*"]
+    with pytest.raises(ValueError, match="'smtp:451' is not a namespace"):
+        holdoff.gives_codes("smtp:451")
+
+
 def test_the_readers_codes_are_not():
     assert not warnings_for(
         "network:*", "network:tls", "service:X", "sqlstate:08xxx", "sqlstate:08000", "result:*", "*"

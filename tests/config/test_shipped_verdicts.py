@@ -33,6 +33,7 @@ NOT_APART = "it has no limits of its own for throttling"
 LIKE_THE_SDK = "it retries what the SDK retries"
 CLUSTER = "a cluster renews its own certificates, and work should outlast that"
 API_SERVER = "most of an API server's refusals pass, and giving up loses a task"
+STUCK = "a pod that is stuck is counted with the platform's other faults"
 MAY_HAVE_RUN = "the server may have done the work"
 
 
@@ -131,6 +132,15 @@ TABLE = {
         NETWORK,
         on_purpose(MAY_HAVE_RUN, ["grpc", "postgres"], "fatal"),
     ),
+    **{
+        f"holdoff's own {name} time-out": (
+            Failure(f"timeout:{name}"),
+            "transient",
+            set(shipped_names()),
+            on_purpose(MAY_HAVE_RUN, ["grpc", "postgres"], "fatal") | on_purpose(STUCK, PODS, "system"),
+        )
+        for name in ("attempt", "progress")
+    },
     "a bad certificate": (raised(httpx.ConnectError(""), ssl.SSLCertVerificationError()), "fatal", NETWORK, NO_TLS),
     "killed": (Failure("signal:KILL"), "system", PODS, {}),
     "killed, as a shell says it": (Failure("exit:137"), "system", PODS, {}),

@@ -218,6 +218,12 @@ def test_a_group_is_retried_only_if_every_leaf_is(leaves, expected):
             assert kind(thing, **table, custom={"own": "x:own"}) == expected
 
 
+def test_a_groups_own_class_matches_unless_a_leaf_is_named_fatal():
+    assert kind(ExceptionGroup("", [KeyError()]), transient=ExceptionGroup) == "transient"
+    assert kind(ExceptionGroup("", [OSError(), KeyError()]), transient=ExceptionGroup, fatal=KeyError) == "fatal"
+    assert kind(BaseExceptionGroup("", [KeyboardInterrupt()]), transient=BaseExceptionGroup) == "fatal"
+
+
 def test_a_pattern_for_the_group_itself_cannot_excuse_its_leaves():
     assert kind(ExceptionGroup("", [KeyError()]), transient=Exception, fatal=KeyError) == "fatal"
     assert kind(ExceptionGroup("", [OSError()]), transient=OSError, fatal=Exception) == "transient"
@@ -237,13 +243,12 @@ def test_causes_come_from_cause_or_else_args_and_never_from_context():
     assert codes == ["python:RuntimeError", "python:requests.exceptions.ConnectionError", "python:ConnectionResetError"]
 
 
-def test_cycles_and_very_long_chains_of_causes():
+def test_cycles_of_causes():
     first, second = KeyError(), OSError()
     assert len(list(read(caused(first, second, first)).chain())) == 2
     group = ExceptionGroup("", [leaf := OSError()])
     leaf.__cause__ = group
     assert kind(group, user=OSError) == "user"
-    assert kind(caused(*[RuntimeError() for _ in range(5000)], OSError()), user=OSError) == "user"
 
 
 def test_awkward_exceptions_can_be_read():

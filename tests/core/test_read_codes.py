@@ -104,6 +104,7 @@ BY_FAULT = Classify(custom={name: f"network:{name}" for name in NAMES}, transien
         (chain(requests.ConnectionError(), ValueError("a bad header")), "fatal"),
         (all_addresses_failed(ConnectionRefusedError(), ConnectionRefusedError()), "refused"),
         (all_addresses_failed(ConnectionRefusedError(), OSError(errno.EAFNOSUPPORT, "")), "unreachable"),
+        (all_addresses_failed(OSError(errno.ENETUNREACH, ""), OSError(errno.EHOSTUNREACH, "")), "unreachable"),
         (ExceptionGroup("", [ConnectionRefusedError(), ValueError()]), "fatal"),
         (chain(holdoff.FailureError(Failure("sqlstate:08003")), ConnectionRefusedError()), "fatal"),
         (chain(KeyboardInterrupt(), ConnectionRefusedError()), "fatal"),
@@ -123,6 +124,12 @@ def test_two_errors_of_one_class_can_be_different_faults(clock):
     with pytest.raises(OSError, match=str(errno.ENOSPC)) as raised:
         call()
     assert holdoff.why(raised.value).rule == "fatal"
+
+
+def test_a_faults_text_is_read_each_time():
+    classify = Classify(transient="network:broken ~ by peer")
+    kinds = [classify.kind(holdoff.read(ConnectionResetError(text))) for text in ("by peer", "by us")]
+    assert kinds == ["transient", "fatal"]
 
 
 BAD_CERTIFICATE = holdoff.read(chain(httpx.ConnectError(""), ssl.SSLCertVerificationError()))

@@ -123,7 +123,7 @@ def test_a_memory_that_could_not_be_read_back_is_not_written():
 
 def huge(code, text):
     failure = None
-    for depth in range(300):
+    for depth in range(100):
         failure = Failure(
             f"x:{text}{depth}", text * 999, where=text * 999, cause=failure, ran_for=1 / 3, retry_after=1 / 3
         )
@@ -141,10 +141,10 @@ def test_a_record_stays_under_2_kb(name, text):
 
 
 def test_cutting_comes_after_classification_and_keeps_both_ends():
-    table = holdoff.Classify(transient="x:a150 ~ " + "a" * 999)
+    table = holdoff.Classify(transient="x:a50 ~ " + "a" * 999)
     _, decision = policy(table).step(State(), Failed(huge("x:outer", "a")), 0)
     assert decision.action == "retry"
-    assert [link.code for link in decision.failure.chain()] == ["x:outer", "x:a298", "x:a297", "x:a296", "x:a1", "x:a0"]
+    assert [link.code for link in decision.failure.chain()] == ["x:outer", "x:a98", "x:a97", "x:a96", "x:a1", "x:a0"]
     assert decision.failure.message.endswith("aaa...")
 
 

@@ -32,8 +32,8 @@ _GRPC_SPELLINGS = {
 }
 _CLOSED = ("grpc", "http", "exit", "signal", "timeout", "stream")
 _OPEN = ("python", "pod", "actor", "launch", "gave_up")
-# A misspelling of one of the last four gets only a warning, since a program may have its own namespace of that name.
-NAMESPACES = frozenset({*_CLOSED, *_OPEN, "result", "network", "service", "sqlstate"})
+# A misspelling of one of the last five gets only a warning, since a program may have its own namespace of that name.
+NAMESPACES = frozenset({*_CLOSED, *_OPEN, "oversized", "result", "network", "service", "sqlstate"})
 
 
 def parse(code: str) -> tuple[str, str]:

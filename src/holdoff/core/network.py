@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from holdoff.core import codes
+from holdoff.core import bounds, codes
 from holdoff.core.failure import Failure, as_read, origin_of
 from holdoff.core.pattern import classes_named
 
@@ -37,8 +37,9 @@ class Fault(NamedTuple):
     told_by: Failure  # the link of the chain
 
 
-_UNSENT = ("network:refused", "network:unreachable", "network:lookup")
+UNSENT = ("network:refused", "network:unreachable", "network:lookup")
 _NO_ROUTE = "no route"  # `network:unreachable` while connecting, and otherwise `network:broken`
+_HANG_UP = "hang-up"  # `network:broken` under a client's error, and otherwise no fault
 _NO_ROUTE_NUMBERS = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ENETDOWN)
 
 
@@ -115,6 +116,7 @@ _CLASSES: dict[_Sign | _Teller, str] = {
         aiohttp.ServerFingerprintMismatch
     """,
     _Sign(stage=_Stage.CONNECTING): "urllib3.EmptyPoolError",
+    _Sign(_HANG_UP): "anyio.EndOfStream",
     _tls_error: "ssl.SSLError requests.SSLError urllib3.SSLError botocore.SSLError",
     _handshake_error: "aiohttp.ClientSSLError aiohttp.ClientConnectorSSLError",
     _proxy_error: "httpx.ProxyError",
@@ -123,8 +125,6 @@ _CLASSES: dict[_Sign | _Teller, str] = {
 # These wrap all sorts of errors, a bad URL among them. So they count only if there is no cause to say more.
 _WRAPPERS = "httpx.TransportError requests.ConnectionError openai.APIConnectionError anthropic.APIConnectionError"
 _BROKEN_IF_ALONE = _Sign("broken, if alone")
-# And this is no fault by itself, but under a client's error it is a hang-up.
-_END_OF_STREAM = "python:anyio.EndOfStream"
 # A status that was read from one of these is a proxy's refusal of a tunnel, and not the server's answer.
 _FROM_PROXY = frozenset({"aiohttp.client_exceptions.ClientHttpProxyError", "botocore.exceptions.ProxyConnectionError"})
 _SAME_NAMES = {"httpx2": "httpx", "httpcore": "httpx", "httpcore2": "httpx"}
@@ -136,24 +136,39 @@ _SIGNS |= dict.fromkeys(_WRAPPERS.lower().split(), _BROKEN_IF_ALONE)
 class _Story(NamedTuple):
     """What a chain shows, as far as a server's answer or an exception group."""
 
-    code: str  # of the deepest link that shows a fault, or ""
-    told_by: Failure
-    stage: _Stage
-    leaves: tuple[Failure, ...]  # of the group that it ends at
+    code: str = ""  # of the deepest link that shows a fault
+    told_by: Failure | None = None
+    stage: _Stage = _Stage.UNKNOWN
+    leaves: tuple[Failure, ...] = ()  # of the group that it ends at
 
 
-def fault_in(failure: Failure) -> Fault | None:
-    """The fault that the deepest link shows, or None."""
-    code, told_by, _, _ = _story_of(failure)
-    return Fault(as_read(code, told_by.message), told_by) if code else None
+Stories = dict[int, _Story]  # by a link's id, so that a cause which several leaves share is looked at once
+
+
+def fault_in(failure: Failure, known: Stories | None = None) -> Fault | None:
+    """The fault that the deepest link shows, or None. The failure must be within `bounds`."""
+    story = _story_of(failure, {} if known is None else known)
+    if story.told_by is None or not (code := _code_in(story)):
+        return None
+    return Fault(as_read(code, story.told_by.message), story.told_by)
 
 
 def was_never_sent(failure: Failure) -> bool:
     """Whether the chain proves that the request cannot have reached the server. A group must prove it of each leaf."""
-    code, _, stage, leaves = _story_of(failure)
-    if stage is _Stage.CONNECTING or code in (*_UNSENT, "network:certificate"):
-        return True
-    return stage is _Stage.UNKNOWN and not code and bool(leaves) and all(map(was_never_sent, leaves))
+    if bounds.excess(failure):
+        return False
+    known: Stories = {}
+    unproven, groups = [failure], set()
+    while unproven:
+        story = _story_of(unproven.pop(), known)
+        if story.stage is _Stage.CONNECTING or _code_in(story) in (*UNSENT, "network:certificate"):
+            continue
+        if story.code or not story.leaves:
+            return False
+        if id(story.leaves) not in groups:
+            groups.add(id(story.leaves))
+            unproven += story.leaves
+    return True
 
 
 def reads_message(failure: Failure) -> bool:
@@ -161,25 +176,30 @@ def reads_message(failure: Failure) -> bool:
     return callable(_known_of(failure))
 
 
-def _story_of(failure: Failure) -> _Story:
-    code, told_by, stage = "", failure, _Stage.UNKNOWN
-    leaves: tuple[Failure, ...] = ()
-    for link in failure.chain():
-        if (origin := origin_of(link)) and (leaves := origin.leaves):
-            break
-        if link.code.partition(":")[0] in codes.ANSWERS:
-            is_from_proxy = origin is not None and not _FROM_PROXY.isdisjoint(origin.classes)
-            stage = max(stage, _Stage.CONNECTING if is_from_proxy else _Stage.CONNECTED)
-            break
-        sign = _sign_of(link)
-        stage = max(stage, sign.stage)
-        if sign.code or (code and link.code == _END_OF_STREAM):
-            code, told_by = sign.code or "network:broken", link
-    if code == _NO_ROUTE:
-        code = "network:unreachable" if stage is _Stage.CONNECTING else "network:broken"
-    if code in _UNSENT and stage is _Stage.CONNECTED:
+def _story_of(link: Failure, known: Stories) -> _Story:
+    if story := known.get(id(link)):
+        return story
+    if (origin := origin_of(link)) and origin.leaves:
+        return _Story(leaves=origin.leaves)
+    if link.code.partition(":")[0] in codes.ANSWERS:
+        is_from_proxy = origin is not None and not _FROM_PROXY.isdisjoint(origin.classes)
+        return _Story(stage=_Stage.CONNECTING if is_from_proxy else _Stage.CONNECTED)
+    sign = _sign_of(link)
+    code, told_by, stage, leaves = _Story() if link.cause is None else _story_of(link.cause, known)
+    if not code:
+        code, told_by = sign.code, link
+    elif code == _HANG_UP and sign.code not in ("", _HANG_UP):
         code = "network:broken"
-    return _Story(code, told_by, stage, leaves)
+    story = known[id(link)] = _Story(code, told_by, max(stage, sign.stage), leaves)
+    return story
+
+
+def _code_in(story: _Story) -> str:
+    if story.code == _NO_ROUTE:
+        return "network:unreachable" if story.stage is _Stage.CONNECTING else "network:broken"
+    if story.code in UNSENT and story.stage is _Stage.CONNECTED:
+        return "network:broken"
+    return "" if story.code == _HANG_UP else story.code
 
 
 def _sign_of(link: Failure) -> _Sign:

@@ -1,29 +1,18 @@
 """An exception and its causes, as a chain of failures."""
 
+import itertools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import attrs
 
-from holdoff.core import codes
-from holdoff.core.failure import Failure, FailureError, Origin, as_read, first_hint, origin_of, with_origin
+from holdoff.core import bounds, codes
+from holdoff.core.failure import MAX_CAUSES, Failure, FailureError, Origin, as_read, first_hint, origin_of, with_origin
 from holdoff.core.outcome import ATTRIBUTE, GiveUp, own_give_up
 from holdoff.core.policy import Policy, plan_of
-from holdoff.readers.built_in import CARRIERS
-from holdoff.readers.plain import cause_of, deepest_first, text_of
-from holdoff.readers.registry import LAST_RESORT, ErrorClass, about
+from holdoff.readers.plain import cause_of, text_of
+from holdoff.readers.registry import CARRIERS, LAST_RESORT, ErrorClass, about
 
 Inner = Callable[[BaseException], GiveUp | None]
-
-
-class _Reading(NamedTuple):
-    """The arguments of one `read_for`, which every link of the chain needs."""
-
-    predicates: object  # if true, each failure keeps its exception for them
-    inner: Inner
-
-
-_ALONE = _Reading(predicates=False, inner=own_give_up)
 
 
 def read(error: BaseException | Failure) -> Failure:
@@ -40,43 +29,89 @@ def read_for(error: BaseException | Failure, policy: Policy | None, inner: Inner
         if not isinstance(error, Failure):
             raise TypeError(f"expected an exception or a Failure, not {type(error).__name__}")
         return error
-    predicates = policy is None or plan_of(policy).matcher.predicates
-    if not predicates and _is_alone(error) and not isinstance(error, BaseExceptionGroup):
-        return _read_alone(error)
-    return _read_chain(error, _Reading(predicates, inner), set())
+    keeps_errors = policy is None or bool(plan_of(policy).matcher.predicates)
+    if cause_of(error) is None and ATTRIBUTE not in error.__dict__ and not isinstance(error, BaseExceptionGroup):
+        return _read_link(error, None, keeps_errors)
+    try:
+        return _Reading(keeps_errors, inner).read(error, 0)
+    except _Oversized as oversized:
+        return oversized.failure
 
 
-def _is_alone(error: BaseException) -> bool:
-    """Whether it is one link, which no policy has given up on. That is the usual case."""
-    if error.__cause__ is not None or ATTRIBUTE in error.__dict__:
-        return False
-    args = error.args
-    return (len(args) == 1 and type(args[0]) is str) or not cause_of(error)
+class _Oversized(FailureError):
+    """Ends a reading that has passed a limit."""
 
 
-def _read_alone(error: BaseException) -> Failure:
-    return _read_link(error, None, _ALONE, None)
+class _Reading:
+    """One error's causes and leaves. Each is read once, however many others lead to it."""
+
+    def __init__(self, keeps_errors: bool, inner: Inner) -> None:
+        self._keeps_errors, self._inner = keeps_errors, inner
+        self._read: dict[int, Failure] = {}  # by the error's id
+        self._open: set[int] = set()  # the ids of those that are being read, where a cycle is cut
+        self._room = bounds.MAX_LEAVES
+
+    def read(self, error: BaseException, depth: int) -> Failure:
+        if depth > MAX_CAUSES:
+            raise _Oversized(bounds.TOO_DEEP)
+        key = id(error)
+        if (failure := self._read.get(key)) is not None:
+            return failure
+        self._open.add(key)
+        if isinstance(error, BaseExceptionGroup):
+            failure = self._read_group(error, depth)
+        else:
+            under = cause_of(error)
+            cause = None if under is None or id(under) in self._open else self.read(under, depth + 1)
+            failure = _read_link(error, cause, self._keeps_errors)
+        if gave_up := self._inner(error):
+            failure = as_read(f"gave_up:{gave_up.policy}", f"by rule {gave_up.rule}", cause=failure)
+        self._open.discard(key)
+        self._read[key] = failure
+        return failure
+
+    def _read_group(self, group: BaseExceptionGroup[BaseException], depth: int) -> Failure:
+        leaves = [self.read(leaf, depth + 1) for leaf in self._leaves(group)]
+        # A cause that was read before, or a `FailureError`, can make a chain deeper than the reading went.
+        if any(next(itertools.islice(leaf.chain(), MAX_CAUSES - depth, None), None) for leaf in leaves):
+            raise _Oversized(bounds.TOO_DEEP)
+        hints = [first_hint(leaf) for leaf in leaves]
+        known = about(type(group))  # type: ignore[arg-type]
+        return as_read(
+            known.code,
+            ", ".join(dict.fromkeys(leaf.code for leaf in leaves)),
+            Origin(known.origin.classes, tuple(leaves), group if self._keeps_errors else None),
+            cause=leaves[0],
+            retry_after=max((hint.retry_after for hint in hints if hint.retry_after is not None), default=None),
+            no_retry=any(hint.no_retry for hint in hints),
+        )
+
+    def _leaves(self, group: BaseExceptionGroup[BaseException]) -> list[BaseException]:
+        """What the group holds, through the groups in it. One that a policy has given up on stays whole."""
+        leaves: list[BaseException] = []
+        unread: list[BaseException] = [group]
+        seen = set()
+        while unread:
+            error = unread.pop()
+            if id(error) in seen:
+                continue
+            seen.add(id(error))
+            if isinstance(error, BaseExceptionGroup) and (error is group or own_give_up(error) is None):
+                self._room -= len(error.exceptions)
+                if self._room < 0:
+                    raise _Oversized(bounds.TOO_WIDE)
+                unread += reversed(error.exceptions)
+            else:
+                leaves.append(error)
+        return leaves
 
 
-def _read_chain(error: BaseException, reading: _Reading, groups_above: set[int]) -> Failure:
-    failure = None
-    for link in deepest_first(error, groups_above):
-        failure = _read_link(link, failure, reading, groups_above)
-        if gave_up := reading.inner(link):
-            failure = Failure(f"gave_up:{gave_up.policy}", f"by rule {gave_up.rule}", cause=failure)
-    assert failure is not None
-    return failure
-
-
-def _read_link(error: BaseException, cause: Failure | None, reading: _Reading, above: set[int] | None) -> Failure:
+def _read_link(error: BaseException, cause: Failure | None, keeps_error: bool) -> Failure:
     known = about(type(error))  # type: ignore[arg-type]
-    origin = Origin(known.origin.classes, error=error) if reading.predicates else known.origin
+    origin = Origin(known.origin.classes, error=error) if keeps_error else known.origin
     if known.needs_reading or (error.__dict__ and not CARRIERS.isdisjoint(error.__dict__)):
         if isinstance(error, FailureError):
             return _given(error.failure, origin, cause)
-        if isinstance(error, BaseExceptionGroup):
-            above = {*(above or ()), id(error)}
-            return _group(known.code, origin, [_read_chain(leaf, reading, above) for leaf in _leaves(error)])
         if (found := _ask_readers(error, known)) is not None:
             if known.is_answer:
                 return with_origin(found, origin, cause)
@@ -104,26 +139,3 @@ def _ending_in(failure: Failure, cause: Failure | None) -> Failure:
     for link in reversed(list(failure.chain())):
         cause = attrs.evolve(link, cause=cause)
     return cause
-
-
-def _leaves(group: BaseExceptionGroup[BaseException]) -> list[BaseException]:
-    leaves, unread = [], list(reversed(group.exceptions))
-    while unread:
-        error = unread.pop()
-        if isinstance(error, BaseExceptionGroup) and own_give_up(error) is None:
-            unread += reversed(error.exceptions)
-        else:
-            leaves.append(error)
-    return leaves
-
-
-def _group(code: str, origin: Origin, leaves: list[Failure]) -> Failure:
-    hints = [first_hint(leaf) for leaf in leaves]
-    return as_read(
-        code,
-        ", ".join(dict.fromkeys(leaf.code for leaf in leaves)),
-        cause=leaves[0],
-        retry_after=max((hint.retry_after for hint in hints if hint.retry_after is not None), default=None),
-        no_retry=any(hint.no_retry for hint in hints),
-        origin=attrs.evolve(origin, leaves=tuple(leaves)),
-    )

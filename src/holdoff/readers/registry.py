@@ -4,8 +4,9 @@ import functools
 import importlib
 import inspect
 import operator
+import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
@@ -13,11 +14,55 @@ from holdoff import telemetry
 from holdoff.core import pattern, values
 from holdoff.core.failure import Failure, FailureError, Origin
 from holdoff.core.pattern import Pattern
-from holdoff.readers import built_in
 from holdoff.readers.plain import code_of
 
 Reader = Callable[[Any], Failure | None]
+_Reader = TypeVar("_Reader", bound=Reader)
 GROUP, _HOME = "holdoff.readers", "holdoff.readers."
+
+# Errors that are a status and nothing more, so a pattern for the code beats one for the class. Any other error is
+# matched by its class first, so that giving it a reader does not change a policy that names the class.
+_ANSWERS = frozenset(
+    {
+        "grpc.RpcError",
+        "connectrpc.errors.ConnectError",
+        "httpx.HTTPStatusError",
+        "requests.exceptions.HTTPError",
+        "aiohttp.client_exceptions.ClientResponseError",
+        "urllib.error.HTTPError",
+        "monarch._rust_bindings.monarch_hyperactor.supervision.SupervisionError",
+        "subprocess.CalledProcessError",
+    }
+)
+
+# Like those of other packages, each is imported when its error first occurs.
+BUILT_IN = {
+    "aiohttp.ClientResponseError": "http:read_response_error",
+    "anthropic.APIError": "sdks:read_llm_error",
+    "asyncpg.PostgresError": "sql:read_driver_error",
+    "boto3.S3UploadFailedError": "sdks:read_boto3_upload_error",
+    "botocore.BotoCoreError": "sdks:read_botocore_fault",
+    "botocore.ClientError": "sdks:read_botocore_answer",
+    "connectrpc.ConnectError": "grpc:read_connect_error",
+    "google.api_core.GoogleAPICallError": "sdks:read_google_error",
+    "grpc.RpcError": "grpc:read_rpc_error",
+    "grpclib.GRPCError": "grpc:read_grpclib_error",
+    "httpx.HTTPStatusError": "http:read_error_with_response",
+    "httpx2.HTTPStatusError": "http:read_error_with_response",
+    "kubernetes.ApiException": "sdks:read_kubernetes_error",
+    "kubernetes_asyncio.ApiException": "sdks:read_kubernetes_error",
+    "monarch.SupervisionError": "monarch:read_supervision_error",
+    "openai.APIError": "sdks:read_llm_error",
+    "psycopg.Error": "sql:read_driver_error",
+    "psycopg2.Error": "sql:read_driver_error",
+    "requests.HTTPError": "http:read_error_with_response",
+    "sqlalchemy.DBAPIError": "sql:read_sqlalchemy_error",
+    "subprocess.CalledProcessError": "process:read_called_process_error",
+    "urllib.HTTPError": "http:read_response_error",
+    "urllib3.MaxRetryError": "http:read_spent_retries",
+}
+# An error that no reader knows is given to `LAST_RESORT` if it has one of these attributes.
+CARRIERS = frozenset({"response", "resp", "headers"})
 
 
 class Entry:
@@ -53,11 +98,11 @@ class ErrorClass:
     origin: Origin
     entries: tuple[Entry, ...] = ()  # to try in turn
     needs_reading: bool = False  # its class alone does not give its code
-    is_answer: bool = False  # see `built_in.ANSWERS`
+    is_answer: bool = False  # see `_ANSWERS`
 
 
 _registered: list[Entry] = []
-LAST_RESORT = Entry(Pattern("python", "Exception"), _HOME + built_in.UNKNOWN)
+LAST_RESORT = Entry(Pattern("python", "Exception"), _HOME + "sdks:read_carried_response")
 
 
 def register_reader(error_class: type[BaseException] | str, reader: Reader) -> None:
@@ -70,6 +115,19 @@ def register_reader(error_class: type[BaseException] | str, reader: Reader) -> N
         raise TypeError(f"reader: {values.shown(reader)} is not a plain function from an error to a Failure or None")
     _registered.append(Entry(_class_named(error_class), reader))
     about.cache_clear()
+
+
+def gives_codes(*namespaces: str) -> Callable[[_Reader], _Reader]:
+    """Decorate a reader with the namespaces of its codes, so that `check` and `explain` know that such codes occur."""
+    for namespace in namespaces:
+        if not (isinstance(namespace, str) and re.fullmatch(r"\w+", namespace)):
+            raise ValueError(f"namespaces: {values.shown(namespace)} is not a namespace like 'smtp'")
+
+    def declare(reader: _Reader) -> _Reader:
+        reader.namespaces = namespaces  # type: ignore[attr-defined]
+        return reader
+
+    return declare
 
 
 def _imported(address: str) -> Any:
@@ -99,13 +157,13 @@ def about(cls: type) -> ErrorClass:
     # Finding what is installed is slow, and a program whose errors are all Python's own is spared it.
     known = [*reversed(_registered), *(() if cls.__module__ == "builtins" else (*installed(), *_built_in()))]
     entries = tuple(entry for name in classes for entry in known if entry.error_class.names_class(name))
-    needs_reading = bool(entries) or any(hasattr(cls, name) for name in built_in.CARRIERS)
-    return ErrorClass(code_of(cls), Origin(classes), entries, needs_reading, not built_in.ANSWERS.isdisjoint(classes))
+    needs_reading = bool(entries) or any(hasattr(cls, name) for name in CARRIERS)
+    return ErrorClass(code_of(cls), Origin(classes), entries, needs_reading, not _ANSWERS.isdisjoint(classes))
 
 
 @functools.cache
 def _built_in() -> tuple[Entry, ...]:
-    return tuple(Entry(_class_named(name), _HOME + path) for name, path in built_in.READERS.items())
+    return tuple(Entry(_class_named(name), _HOME + path) for name, path in BUILT_IN.items())
 
 
 @functools.cache
@@ -131,7 +189,7 @@ def _entry_points() -> Iterator[Entry]:
 
 
 def declared_namespaces() -> set[str]:
-    """What the readers of other packages say that they give, in an attribute `namespaces`. It imports them all."""
+    """What the readers of other packages declare with `gives_codes`. It imports them all."""
     found: set[str] = set()
     for entry in (*_registered, *installed()):
         try:

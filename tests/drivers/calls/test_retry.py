@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from urllib.error import URLError
 
 import attrs
 import pytest
@@ -98,8 +99,8 @@ def test_interrupts_pass_through_whatever_the_policy_says(run, interrupt, first)
 
 
 def test_groups_wrapped_errors_and_cycles_are_classified(run):
-    wrapped, looped = RuntimeError(ConnectionError()), RuntimeError()
-    looped.__cause__ = ConnectionError(looped)
+    wrapped, looped = URLError(ConnectionError()), ConnectionError()
+    looped.__cause__ = RuntimeError(looped)
     assert run(Flaky(ExceptionGroup("", [ConnectionError()]), wrapped, looped, "ok")) == "ok"
 
 
