@@ -12,7 +12,7 @@ from holdoff import Failed, FailureError, Observation, Progress, State, Stored, 
 from holdoff.analysis.trace import parse_event
 from holdoff.cli import main
 from holdoff.config.catalog import Catalog
-from holdoff.config.entries import Entry
+from holdoff.config.entries import ConfigEntry
 from tests.support import ROOT
 
 FILES = sorted((ROOT / "tests" / "scenarios").glob("*.toml"))
@@ -23,7 +23,7 @@ class Scenario:
         document = tomllib.loads(path.read_text())
         self.records = document.pop("events")
         self.tables = path.read_text().partition("\n]\n")[2]
-        self.policy, _ = Catalog(Entry((), document, path.name), {}).build("case")
+        self.policy, _ = Catalog(ConfigEntry((), document, path.name), {}).build("case")
         self.events = [parse_event(record) for record in self.records]
         self.expected = [record.get("expect", "none") for record in self.records]
 

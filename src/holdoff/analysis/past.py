@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from holdoff.core import codes, failure
-from holdoff.core.history import Entry
+from holdoff.core.history import HistoryEntry
 from holdoff.core.state import State
 
 Line = dict[str, Any]
 
 
-def entries_of(state: State) -> tuple[Entry, ...]:
+def entries_of(state: State) -> tuple[HistoryEntry, ...]:
     return state.history.entries if state.history else ()
 
 
@@ -52,7 +52,7 @@ def _beginning(attempt: int, started_at: float | None, progress_at: float | None
             yield {"at": at, "event": event, "attempt": attempt}
 
 
-def _ending(entry: Entry) -> Iterator[Line]:
+def _ending(entry: HistoryEntry) -> Iterator[Line]:
     decided = {"kind": entry.kind, "delay": entry.delay, "rule": entry.rule, "reason": entry.reason}
     if entry.failure is None:
         attempt = entry.attempt if entry.event == "succeeded" else None

@@ -20,7 +20,7 @@ from holdoff.cli.common import print_error
 from holdoff.cli.stores.opening import FINDING, add_store_arguments, with_store
 from holdoff.cli.stores.view import View
 from holdoff.cli.table import Table
-from holdoff.core.history import Entry
+from holdoff.core.history import HistoryEntry
 from holdoff.core.state import State, StateError
 from holdoff.core.values import shown, spell
 
@@ -65,12 +65,12 @@ def _print_table(state: State) -> None:
         print(f"The last decision: {state.decision}" if past.is_partial(state) else "No attempt has ended yet.")
 
 
-def _event(entry: Entry) -> str:
+def _event(entry: HistoryEntry) -> str:
     event = "launch failed" if entry.event == "failed" and entry.started_at is None else entry.event
     return event if entry.first_at is None else f"{event} {entry.times} times in {_lasted(entry.first_at, entry.at)}"
 
 
-def _decided(entry: Entry) -> str:
+def _decided(entry: HistoryEntry) -> str:
     if entry.delay is not None:
         return f"retry in {spell(entry.delay)}"
     return f"gave up by rule {entry.rule}" if entry.rule and entry.event != "aborted" else "-"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from holdoff.config import parts, sources
 from holdoff.config.definition import KEYS, Definition
-from holdoff.config.entries import Entry, unquoted
+from holdoff.config.entries import ConfigEntry, unquoted
 from holdoff.core import values
 from holdoff.core.classify import ENDING, RETRIED
 from holdoff.core.gate import ROLES
@@ -13,7 +13,7 @@ from holdoff.rules.built_in import BUILT_IN
 Path = tuple[str, ...]
 
 
-def read(table: Entry, env: Mapping[str, str], defined: Definition) -> list[Entry]:
+def read(table: ConfigEntry, env: Mapping[str, str], defined: Definition) -> list[ConfigEntry]:
     """The entries for those variables that are set. A misspelt path is refused even while its variable is unset."""
     targets = [(alias, path) for alias in table.children() for path in _paths(alias)]
     retyped = {values.fold(path[-2]) for _, path in targets if len(path) > 1 and values.fold(path[-1]) == "type"}
@@ -25,14 +25,14 @@ def read(table: Entry, env: Mapping[str, str], defined: Definition) -> list[Entr
     return sources.types_first(entries)
 
 
-def _paths(alias: Entry) -> list[Path]:
+def _paths(alias: ConfigEntry) -> list[Path]:
     paths = alias.parse(values.listed)
     if not all(isinstance(path, str) for path in paths):
         alias.refuse('expected the path of a setting, such as "total.retries", or a list of paths')
     return [tuple(part.strip() for part in path.split(".")) for path in paths]
 
 
-def _check(alias: Entry, path: Path, defined: Definition, retyped: set[str]) -> None:
+def _check(alias: ConfigEntry, path: Path, defined: Definition, retyped: set[str]) -> None:
     """Refuse a path that leads to no setting. The settings of a `retyped` gate are not known until its type is."""
     _require(alias, path[:1], [key for key in KEYS if key not in ("extends", "env")])
     if (first := values.fold(path[0])) == "rules" or len(path) == 1:
@@ -47,7 +47,7 @@ def _check(alias: Entry, path: Path, defined: Definition, retyped: set[str]) -> 
         _require(alias, path[1:], [*ENDING, *RETRIED, "custom"] if first == "classify" else [])
 
 
-def _gate_keys(alias: Entry, key: str, defined: Definition) -> list[str]:
+def _gate_keys(alias: ConfigEntry, key: str, defined: Definition) -> list[str]:
     if key not in ROLES and (name := defined.shared_name(key)):
         alias.refuse(f"this policy shares the gate {name.value!r}, so it cannot change that gate's settings")
     layers = defined.gate_layers.get(key)
@@ -55,6 +55,6 @@ def _gate_keys(alias: Entry, key: str, defined: Definition) -> list[str]:
     return [*sort.settings, *sort.other_keys]
 
 
-def _require(alias: Entry, path: Path, valid: list[str]) -> None:
+def _require(alias: ConfigEntry, path: Path, valid: list[str]) -> None:
     if path and values.fold(path[0]) not in valid:
         alias.refuse(values.unknown("key", path[0], valid))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from holdoff.config import aliases, definition, limits, parts, sources
 from holdoff.config.definition import Definition
-from holdoff.config.entries import ConfigError, Entry
+from holdoff.config.entries import ConfigEntry, ConfigError
 from holdoff.config.parts import Part
 from holdoff.core import values
 from holdoff.core.policy import Policy
@@ -21,11 +21,11 @@ _INSTEAD_OF_A_NAME = {
 class Catalog:
     """Builds each policy and gate once, when it is first asked for. Names are compared in their folded form."""
 
-    def __init__(self, root: Entry | None, env: Mapping[str, str], *, allow_endless: bool = False) -> None:
+    def __init__(self, root: ConfigEntry | None, env: Mapping[str, str], *, allow_endless: bool = False) -> None:
         self._env, self._allow_endless = env, allow_endless
         self._origin = root.origin if root else None
         # Section -> name -> its tables: the file's first, then the variables'.
-        self._tables: dict[str, dict[str, list[Entry]]] = {section: {} for section in sources.SECTIONS}
+        self._tables: dict[str, dict[str, list[ConfigEntry]]] = {section: {} for section in sources.SECTIONS}
         for source in [*filter(None, [root]), *sources.read_variables(env)]:
             for section in source.children():
                 self._add_section(section)
@@ -76,7 +76,7 @@ class Catalog:
             self._gates[section, name] = part
         return self._gates[section, name]
 
-    def _named_gate(self, section: str, entry: Entry) -> Part:
+    def _named_gate(self, section: str, entry: ConfigEntry) -> Part:
         if (name := values.fold(entry.value)) not in self._tables[section]:
             known = [tables[0].key for tables in self._tables[section].values()]
             what, table = section.removesuffix("s"), f"a word here names a [{section}.NAME] table"
@@ -86,7 +86,7 @@ class Catalog:
             entry.refuse(f"{problem} ({table}; {_INSTEAD_OF_A_NAME.get(section, 'write false for none')})")
         return self._gate(section, name)
 
-    def _add_section(self, section: Entry) -> None:
+    def _add_section(self, section: ConfigEntry) -> None:
         if values.fold(section.key) in ("classify", *BUILT_IN):
             section.refuse(f"belongs to a policy; put it under [policy.NAME], or write [policy.NAME.{section.key}]")
         key = section.known_key(sources.SECTIONS)
@@ -113,7 +113,9 @@ class Catalog:
             home.refuse(f"{values.unknown('policy', home.key, others)} (to define it, set its classify or extends too)")
         return defined
 
-    def _inherit(self, name: str, home: Entry, keys: list[Entry], descendants: tuple[str, ...]) -> Definition:
+    def _inherit(
+        self, name: str, home: ConfigEntry, keys: list[ConfigEntry], descendants: tuple[str, ...]
+    ) -> Definition:
         defined = Definition(self._spelling(name), home)
         if not (extends := _with_key(keys, "extends")):
             return defined
@@ -131,12 +133,12 @@ class Catalog:
             entry.refuse(self._unknown_policy(entry.parse(_one_name)))
         return self._define(parent, line).child(defined.name, home)
 
-    def _add_file(self, defined: Definition, written: list[Entry]) -> None:
+    def _add_file(self, defined: Definition, written: list[ConfigEntry]) -> None:
         defined.add_layer(written)
         for table in _with_key(written, "env"):
             defined.add_layer(aliases.read(table, self._env, defined))
 
-    def _shipped_table(self, name: str) -> Entry | None:
+    def _shipped_table(self, name: str) -> ConfigEntry | None:
         if name not in self._shipped:
             return None
         (section,) = sources.read_shipped(self._shipped[name]).children()
@@ -150,7 +152,7 @@ class Catalog:
         return values.unknown("policy", name, {*self.names(), *self._shipped.values()})
 
 
-def _name_meant(table: Entry, known: Collection[str]) -> str:
+def _name_meant(table: ConfigEntry, known: Collection[str]) -> str:
     """The folded name that a table is for. In a variable's name, `PKG_SERVICE_GET` stands for `pkg.Service/Get`."""
     name = values.fold(table.key)
     if not table.is_variable or name in known:
@@ -166,7 +168,7 @@ def _in_a_variable(name: str) -> str:
     return re.sub(r"\W+", "_", name).strip("_")
 
 
-def _with_key(entries: Iterable[Entry], key: str) -> list[Entry]:
+def _with_key(entries: Iterable[ConfigEntry], key: str) -> list[ConfigEntry]:
     return [entry for entry in entries if values.fold(entry.key) == key]
 
 

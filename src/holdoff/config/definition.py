@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from holdoff.config import limits, parts
-from holdoff.config.entries import Entry
+from holdoff.config.entries import ConfigEntry
 from holdoff.config.parts import Part
 from holdoff.core import codes, pattern, values
 from holdoff.core.classify import ENDING, RETRIED, Classify
@@ -29,13 +29,17 @@ class Definition:
     """A policy as configured, which remembers where each setting was written. Layers are added weakest first."""
 
     name: str
-    home: Entry  # blamed for what is no one setting's fault
-    options: dict[str, Entry] = attrs.Factory(dict)
-    patterns: dict[Pattern, tuple[str, Entry]] | None = None  # each with its kind; None without `classify`
-    dropped: dict[Pattern, tuple[str, Entry]] = attrs.Factory(dict)  # each with its kind, and the list that left it out
+    home: ConfigEntry  # blamed for what is no one setting's fault
+    options: dict[str, ConfigEntry] = attrs.Factory(dict)
+    patterns: dict[Pattern, tuple[str, ConfigEntry]] | None = None  # each with its kind; None without `classify`
+    dropped: dict[Pattern, tuple[str, ConfigEntry]] = attrs.Factory(
+        dict
+    )  # each with its kind, and the list that left it out
     custom_kinds: set[str] = attrs.Factory(set)
-    rule_layers: dict[str, tuple[type[Rule] | None, list[Entry]]] = attrs.Factory(dict)  # by folded name
-    gate_layers: dict[str, list[Entry]] = attrs.Factory(dict)  # by folded key: a name, or an inline table's layers
+    rule_layers: dict[str, tuple[type[Rule] | None, list[ConfigEntry]]] = attrs.Factory(dict)  # by folded name
+    gate_layers: dict[str, list[ConfigEntry]] = attrs.Factory(
+        dict
+    )  # by folded key: a name, or an inline table's layers
     layer_count: int = 0
     value_count: int = 0  # in all of its layers
     # Filled by `build`.
@@ -43,7 +47,7 @@ class Definition:
     gates: dict[str, Part] = attrs.Factory(dict)
     gate_keys: dict[str, str] = attrs.Factory(dict)  # by place in `policy.gates`
 
-    def child(self, name: str, home: Entry) -> "Definition":
+    def child(self, name: str, home: ConfigEntry) -> "Definition":
         return Definition(
             name,
             home,
@@ -57,9 +61,9 @@ class Definition:
             self.value_count,
         )
 
-    def add_layer(self, entries: list[Entry]) -> None:
+    def add_layer(self, entries: list[ConfigEntry]) -> None:
         """Lay entries over those so far. Each stands at one of the policy's keys."""
-        lists: list[tuple[str, Entry]] | None = None
+        lists: list[tuple[str, ConfigEntry]] | None = None
         self.layer_count += 1
         for entry in (attrs.evolve(each, layer=self.layer_count) for each in entries):
             key = entry.known_key(KEYS)
@@ -86,7 +90,7 @@ class Definition:
         if lists is not None:
             self._add_patterns(lists)
 
-    def build(self, named_gate: Callable[[str, Entry], Part], *, allow_endless: bool = False) -> Policy:
+    def build(self, named_gate: Callable[[str, ConfigEntry], Part], *, allow_endless: bool = False) -> Policy:
         if self.patterns is None:
             self.home.refuse(
                 "has no classify table, so it would retry nothing; add one, or extend a policy that has one"
@@ -117,7 +121,7 @@ class Definition:
     def declared_endless(self) -> bool | frozenset[str]:
         return _option("endless", self.options["endless"]) if "endless" in self.options else False
 
-    def shared_name(self, key: str) -> Entry | None:
+    def shared_name(self, key: str) -> ConfigEntry | None:
         """The entry that names a shared gate at this key, if the gate there is not the policy's own."""
         layers = self.gate_layers.get(key, [])
         return layers[0] if len(layers) == 1 and _is_name(key, layers[0]) else None
@@ -128,7 +132,7 @@ class Definition:
             return _section(key), values.fold(name.value)
         return place, "inline", values.fold(self.name)
 
-    def _build_gate(self, key: str, named_gate: Callable[[str, Entry], Part]) -> Part:
+    def _build_gate(self, key: str, named_gate: Callable[[str, ConfigEntry], Part]) -> Part:
         layers = self.gate_layers[key]
         if name := self.shared_name(key):
             return named_gate(_section(key), name)
@@ -143,7 +147,7 @@ class Definition:
                 f"a policy takes one {place}, and this one has another at {self.gate_layers[first][-1].place}"
             )
 
-    def _entry_for(self, setting: str) -> Entry:
+    def _entry_for(self, setting: str) -> ConfigEntry:
         for name, part in self.rules.items():
             written = f"rules.{part.value.name}" if part.value else None
             if setting == written:
@@ -153,7 +157,7 @@ class Definition:
                     return entry
         return self.options.get(setting, self.home)
 
-    def _add_rule(self, entry: Entry) -> None:
+    def _add_rule(self, entry: ConfigEntry) -> None:
         name = values.fold(entry.key)
         cls, layers = self.rule_layers.get(name, (BUILT_IN.get(name), []))
         for child in entry.children() if entry.is_table else ():
@@ -161,7 +165,7 @@ class Definition:
                 cls, layers = new, layers if cls is None else []  # another type's settings do not carry over
         self.rule_layers[name] = cls, [*layers, entry]
 
-    def _add_gate(self, entry: Entry) -> None:
+    def _add_gate(self, entry: ConfigEntry) -> None:
         key = values.fold(entry.key)
         if key == "limiter" and self._add_limiters(entry):
             return
@@ -175,7 +179,7 @@ class Definition:
             layers = []
         self.gate_layers[key] = [entry] if _is_name(key, entry) else [*layers, entry]
 
-    def _add_limiters(self, entry: Entry) -> bool:
+    def _add_limiters(self, entry: ConfigEntry) -> bool:
         """Drop an inherited list of limiters. If the entry is a list, give each name in it a key, and return True."""
         inherited = [self.gate_layers.pop(key)[0] for key in list(self.gate_layers) if key.startswith(_LISTED)]
         if inherited and entry.is_variable and entry.is_table:
@@ -195,7 +199,7 @@ class Definition:
                 entry.refuse(f"{name.value!r} is listed twice")
         return True
 
-    def _pattern_lists(self, classify: Entry) -> list[tuple[str, Entry]]:
+    def _pattern_lists(self, classify: ConfigEntry) -> list[tuple[str, ConfigEntry]]:
         lists = []
         for entry in classify.children():
             kind = values.fold(entry.key)
@@ -214,10 +218,10 @@ class Definition:
                 entry.refuse(f"{problem} (a kind of your own goes under classify.custom)")
         return lists
 
-    def _add_patterns(self, lists: list[tuple[str, Entry]]) -> None:
+    def _add_patterns(self, lists: list[tuple[str, ConfigEntry]]) -> None:
         """Replace or add to each listed kind's patterns, and take each new one from any kind that had it."""
-        layer: dict[Pattern, tuple[str, Entry]] = {}
-        replaced: dict[str, Entry] = {}
+        layer: dict[Pattern, tuple[str, ConfigEntry]] = {}
+        replaced: dict[str, ConfigEntry] = {}
         for kind, entry in lists:
             written = entry.as_list().parse(values.listed)
             own = [item for item in written if not (isinstance(item, str) and item.strip() in INHERITED)]
@@ -252,7 +256,7 @@ def _section(key: str) -> str:
     return key if key in ROLES else "limiter" if key.startswith(_LISTED) else "gates"
 
 
-def _is_name(key: str, entry: Entry) -> bool:
+def _is_name(key: str, entry: ConfigEntry) -> bool:
     """Whether a gate's value names a shared one, as `"api"` does and `"100/s"` does not."""
     if entry.is_table or entry.is_unlimited or not isinstance(entry.value, str):
         return False
@@ -288,7 +292,7 @@ def _pattern(written: Any) -> Pattern | pattern.Predicate:
     return pattern.parse(written)
 
 
-def _option(key: str, entry: Entry) -> Any:
+def _option(key: str, entry: ConfigEntry) -> Any:
     if key != "endless":
         parse = attrs.fields_dict(Policy)[key].metadata["parse"]
         return None if entry.is_unlimited and key not in CHOICES else entry.parse(parse)

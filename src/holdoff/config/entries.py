@@ -20,7 +20,9 @@ class ConfigError(ValueError):
 
 
 @attrs.frozen
-class Entry:
+class ConfigEntry:
+    """A value or a table, and where it was written, so that an error can name the place."""
+
     path: tuple[str, ...]  # from the root, as written
     value: Any = attrs.field(repr=False)  # it may be a URL with a password
     origin: str  # a file or a variable
@@ -59,11 +61,11 @@ class Entry:
         with self.blamed():
             return limits.count_values(self.value)
 
-    def within_limits(self) -> "Entry":
+    def within_limits(self) -> "ConfigEntry":
         self.count_values()
         return self
 
-    def children(self) -> list["Entry"]:
+    def children(self) -> list["ConfigEntry"]:
         """One level down: the keys of a table, or the next part of a variable's name."""
         if self.depth < len(self.path):
             return [attrs.evolve(self, depth=self.depth + 1)]
@@ -90,7 +92,7 @@ class Entry:
         with self.blamed():
             return parser(self.value)
 
-    def as_table(self) -> "Entry":
+    def as_table(self) -> "ConfigEntry":
         """The entry with a variable's text read as a JSON object."""
         if not (self.is_variable and isinstance(self.value, str)) or self.is_table:
             return self
@@ -102,7 +104,7 @@ class Entry:
             self.refuse('not a JSON object; write {"a": 1}')
         return attrs.evolve(self, value=table).within_limits()
 
-    def as_list(self) -> "Entry":
+    def as_list(self) -> "ConfigEntry":
         """The entry with a variable's text read as a list, which is written with commas, a line each, or as JSON."""
         if not (self.is_variable and isinstance(self.value, str)):
             return self

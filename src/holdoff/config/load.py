@@ -11,7 +11,7 @@ import attrs
 from holdoff import locks, telemetry
 from holdoff.config import service_config, sources
 from holdoff.config.catalog import Catalog
-from holdoff.config.entries import ConfigError, Entry, unquoted
+from holdoff.config.entries import ConfigEntry, ConfigError, unquoted
 from holdoff.config.reload import Identity, carry_over
 from holdoff.core import values
 from holdoff.core.masking import printable
@@ -42,7 +42,7 @@ def locate(path: Path | Tables | None, env: Mapping[str, str] | None) -> tuple[s
     return os.path.expanduser(unquoted(variables.get("HOLDOFF_CONFIG", ""))) or None, variables
 
 
-def parse(content: bytes, path: str) -> Entry:
+def parse(content: bytes, path: str) -> ConfigEntry:
     return service_config.parse(content, path) if _is_json(path) else sources.parse_toml(content, path)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from holdoff.config import annotations, plugins
-from holdoff.config.entries import ConfigError, Entry
+from holdoff.config.entries import ConfigEntry, ConfigError
 from holdoff.core import values
 from holdoff.core.backoff import Backoff
 from holdoff.core.masking import described
@@ -45,7 +45,7 @@ class Part:
     """A rule or a gate, with the entry behind each setting that was given. `value` is None if it is turned off."""
 
     value: Any
-    entries: dict[str, Entry]
+    entries: dict[str, ConfigEntry]
 
 
 def fields_of(cls: type[Any]) -> "dict[str, attrs.Attribute[Any]]":
@@ -64,7 +64,7 @@ def parser_of(field: "attrs.Attribute[Any]") -> Any:
     return field.metadata.get("parse") or field.converter
 
 
-def rule_type(entry: Entry) -> type[Rule]:
+def rule_type(entry: ConfigEntry) -> type[Rule]:
     name = entry.parse(values.name)
     return BUILT_IN.get(values.fold(name)) or plugins.RULES.load(name, entry, BUILT_IN)
 
@@ -89,7 +89,7 @@ class GateType:
         return ("type", "backend") if self.name == "limiter" else ("type",)
 
 
-def gate_type(written: str, entry: Entry, advice: str = "", role: str = "") -> GateType:
+def gate_type(written: str, entry: ConfigEntry, advice: str = "", role: str = "") -> GateType:
     if (name := values.fold(written)) in GATES:
         return GateType(name, GATES[name])
     if name == "adaptive":
@@ -104,9 +104,9 @@ def gate_type(written: str, entry: Entry, advice: str = "", role: str = "") -> G
     return GateType(name, (cls,))
 
 
-def typed_layers(key: str, layers: list[Entry]) -> tuple[GateType, list[Entry]]:
+def typed_layers(key: str, layers: list[ConfigEntry]) -> tuple[GateType, list[ConfigEntry]]:
     """The type of the gate written at `key`, and the layers that count. Another type's settings do not carry over."""
-    found, kept = None, list[Entry]()
+    found, kept = None, list[ConfigEntry]()
     for layer in layers:
         for entry in layer.children() if layer.is_table else ():
             if values.fold(entry.key) == "type":
@@ -120,7 +120,7 @@ def typed_layers(key: str, layers: list[Entry]) -> tuple[GateType, list[Entry]]:
     return found or gate_type(key, layers[0], " (a gate that gives no type has the type that its key names)"), kept
 
 
-def build_rule(name: str, cls: type[Rule], layers: list[Entry]) -> Part:
+def build_rule(name: str, cls: type[Rule], layers: list[ConfigEntry]) -> Part:
     given = _settings(layers, list(fields_of(cls)), extra=("type",))
     if cls.paces and (off := next((entry for _, entry in given if entry.is_unlimited), None)):
         off.refuse('only a limit can be "unlimited"; 0 turns waiting off')
@@ -138,7 +138,7 @@ def _is_capped_by_a_weaker_layer(part: Part) -> bool:
     return rule.initial > rule.max and entries["initial"].layer > entries["max"].layer
 
 
-def build_gate(key: str, layers: list[Entry], *, name: str = "", policy: str = "") -> Part:
+def build_gate(key: str, layers: list[ConfigEntry], *, name: str = "", policy: str = "") -> Part:
     """The gate written at `key`, which is its name too unless that is its type's. An inline one belongs to `policy`."""
     sort, layers = typed_layers(key, layers)
     if not name and key not in GATES and values.fold(key) != sort.name:
@@ -161,15 +161,15 @@ def is_off_when_false(sort: GateType) -> bool:
     return sort.role in GATES or shorthand_of(sort.settings) is None
 
 
-def _false_as_unlimited(entry: Entry) -> Entry:
+def _false_as_unlimited(entry: ConfigEntry) -> ConfigEntry:
     return attrs.evolve(entry, value="unlimited") if entry.switch is False else entry
 
 
-def _lifted(entry: Entry) -> Entry:
+def _lifted(entry: ConfigEntry) -> ConfigEntry:
     return attrs.evolve(entry, value=None) if entry.is_unlimited else entry
 
 
-def _built_in_gate(role: str, name: str, given: list[tuple[str, Entry]], table: Entry, policy: str) -> Part:
+def _built_in_gate(role: str, name: str, given: list[tuple[str, ConfigEntry]], table: ConfigEntry, policy: str) -> Part:
     used = {key for key, _ in given} - {"type", "backend"}
     cls = next((cls for cls in GATES[role] if used <= fields_of(cls).keys()), None)
     if cls is None:
@@ -194,7 +194,7 @@ def _built_in_gate(role: str, name: str, given: list[tuple[str, Entry]], table: 
     return Part(AsyncLimiter(part.value.burst, part.value.burst / part.value.rate), part.entries)
 
 
-def _in_process(role: str, shared: type[Any], given: list[tuple[str, Entry]]) -> type[Any]:
+def _in_process(role: str, shared: type[Any], given: list[tuple[str, ConfigEntry]]) -> type[Any]:
     """The in-process class for a table that has a shared gate's settings but no url, which a variable often gives."""
     fields = fields_of(shared)
     for key, entry in given:
@@ -203,7 +203,7 @@ def _in_process(role: str, shared: type[Any], given: list[tuple[str, Entry]]) ->
     return next(cls for cls in GATES[role] if fields_of(cls).keys() <= fields.keys())
 
 
-def _settings(layers: Iterable[Entry], keys: list[str], extra: tuple[str, ...]) -> list[tuple[str, Entry]]:
+def _settings(layers: Iterable[ConfigEntry], keys: list[str], extra: tuple[str, ...]) -> list[tuple[str, ConfigEntry]]:
     """Each key that the layers set, weakest first. A bare value is shorthand for the first key."""
     given = []
     for layer in layers:
@@ -214,7 +214,9 @@ def _settings(layers: Iterable[Entry], keys: list[str], extra: tuple[str, ...]) 
     return given
 
 
-def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Entry, **arguments: Any) -> Part:
+def _build(
+    cls: type[Any], name: str, given: list[tuple[str, ConfigEntry]], table: ConfigEntry, **arguments: Any
+) -> Part:
     fields, entries = fields_of(cls), dict(given)
     first = shorthand_of(fields) or _SWITCH
     for key, entry in given:  # overridden ones too: a mistake must not lie hidden until a variable is unset
@@ -239,7 +241,7 @@ def _build(cls: type[Any], name: str, given: list[tuple[str, Entry]], table: Ent
 
 
 @contextlib.contextmanager
-def _advising_on_switch(cls: type[Any], key: str, entry: Entry) -> Iterator[None]:
+def _advising_on_switch(cls: type[Any], key: str, entry: ConfigEntry) -> Iterator[None]:
     """Say what to write in place of `breaker = true`, or of `false` for a plug-in that takes another value."""
     try:
         yield
@@ -250,7 +252,7 @@ def _advising_on_switch(cls: type[Any], key: str, entry: Entry) -> Iterator[None
         raise ConfigError(f"{error}; {cure}") from None
 
 
-def _argument(cls: type[Any], field: "attrs.Attribute[Any]", entry: Entry) -> Any:
+def _argument(cls: type[Any], field: "attrs.Attribute[Any]", entry: ConfigEntry) -> Any:
     """The value to construct with. It is parsed here too, so that an error names the entry."""
     hint, is_gate = annotations.type_of(cls, field), issubclass(cls, Gate)
     if annotations.takes_list(hint):
@@ -268,7 +270,7 @@ def _argument(cls: type[Any], field: "attrs.Attribute[Any]", entry: Entry) -> An
 
 
 @contextlib.contextmanager
-def _hiding_secrets(cls: type[Any], entries: dict[str, Entry]) -> Iterator[None]:
+def _hiding_secrets(cls: type[Any], entries: dict[str, ConfigEntry]) -> Iterator[None]:
     """Replace an error that quotes a plug-in gate's setting that has `repr=False`."""
     try:
         yield
@@ -283,7 +285,7 @@ def _hiding_secrets(cls: type[Any], entries: dict[str, Entry]) -> Iterator[None]
 
 
 @contextlib.contextmanager
-def _calling(cls: type[Any], entry: Entry) -> Iterator[None]:
+def _calling(cls: type[Any], entry: ConfigEntry) -> Iterator[None]:
     """Blame an entry for whatever a class's own code raises, so that a reload survives it."""
     try:
         with entry.blamed():

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 import attrs
 
-from holdoff.config.entries import Entry
+from holdoff.config.entries import ConfigEntry
 from holdoff.core import values
 from holdoff.core.masking import described
 from holdoff.core.rule import Rule
@@ -30,7 +30,7 @@ class Group(Generic[T]):
 
         return {values.fold(point.name): point for point in entry_points(group=f"holdoff.{self.what}s")}
 
-    def load(self, written: str, entry: Entry, built_in: Iterable[str] = (), advice: str = "") -> type[T]:
+    def load(self, written: str, entry: ConfigEntry, built_in: Iterable[str] = (), advice: str = "") -> type[T]:
         """The class of a type that `entry` names. The error for an unknown one offers `built_in`, and adds `advice`."""
         name, installed = values.fold(written), self.installed()
         if (point := installed.get(name)) is None:

@@ -15,7 +15,7 @@ import attrs
 
 from holdoff.config import annotations, parts, plugins
 from holdoff.config.definition import CHOICES, INHERITED, KEYS, OPTIONS
-from holdoff.config.entries import ConfigError, Entry
+from holdoff.config.entries import ConfigEntry, ConfigError
 from holdoff.config.sources import shipped_names
 from holdoff.core import backoff, codes, policy, rule, values
 from holdoff.core.classify import ENDING, RETRIED
@@ -172,11 +172,11 @@ def _value(cls: type[Any], field: "attrs.Attribute[Any]") -> Schema:
     return _BY_PARSER.get(annotations.parser_for(hint), {})
 
 
-def _installed(group: plugins.Group[Any], load: Callable[[Entry], T]) -> dict[str, T]:
+def _installed(group: plugins.Group[Any], load: Callable[[ConfigEntry], T]) -> dict[str, T]:
     types = {}
     for name in group.installed():
         try:
-            types[name] = load(Entry((), name, "left out of the schema"))
+            types[name] = load(ConfigEntry((), name, "left out of the schema"))
         except ConfigError as error:
             warnings.warn(str(error), stacklevel=2)
     return types

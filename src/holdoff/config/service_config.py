@@ -12,7 +12,7 @@ from typing import Any
 
 from holdoff.config import limits, sources
 from holdoff.config.characters import odd_character
-from holdoff.config.entries import ConfigError, Entry
+from holdoff.config.entries import ConfigEntry, ConfigError
 from holdoff.core import codes, values
 from holdoff.gates.budget import thousandths
 
@@ -38,7 +38,7 @@ def names_methods(policy_name: str) -> bool:
     return "/" in policy_name or policy_name == DEFAULT
 
 
-def parse(content: bytes, origin: str) -> Entry:
+def parse(content: bytes, origin: str) -> ConfigEntry:
     text = sources.decode(content, origin)
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
@@ -47,10 +47,12 @@ def parse(content: bytes, origin: str) -> Entry:
     except ValueError as error:
         odd = isinstance(error, json.JSONDecodeError) and odd_character(text, error.pos)
         raise ConfigError(f"{origin}: is not valid JSON: {error}{f': {odd}' if odd else ''}") from None
-    return Entry((), _translate(_chosen(Entry((), document, origin).within_limits())), origin).within_limits()
+    return ConfigEntry(
+        (), _translate(_chosen(ConfigEntry((), document, origin).within_limits())), origin
+    ).within_limits()
 
 
-def _translate(root: Entry) -> dict[str, Any]:
+def _translate(root: ConfigEntry) -> dict[str, Any]:
     if isinstance(root.value, dict) and "policy" in root.value:
         root.refuse("a .json file is read as a gRPC service config; write holdoff's own policies in TOML")
     fields = _fields(root, ("methodConfig", "retryThrottling"), _CHANNEL_KEYS)
@@ -70,7 +72,7 @@ def _translate(root: Entry) -> dict[str, Any]:
     return document
 
 
-def _chosen(root: Entry) -> Entry:
+def _chosen(root: ConfigEntry) -> ConfigEntry:
     """The config itself, which DNS records wrap in a choice or a list of choices."""
     choices = _items(root) if isinstance(root.value, list) else [root]
     if not choices or not any(_plain(key.key) == "serviceconfig" for key in _keys(choices[0])):
@@ -85,7 +87,7 @@ def _chosen(root: Entry) -> Entry:
     return config
 
 
-def _policy(method_config: Entry, settings: dict[str, Entry]) -> dict[str, Any]:
+def _policy(method_config: ConfigEntry, settings: dict[str, ConfigEntry]) -> dict[str, Any]:
     policy: dict[str, Any] = {"total": 0, "classify": {}}
     if hedging := settings.get("hedgingPolicy"):
         if "retryPolicy" in settings:
@@ -98,7 +100,7 @@ def _policy(method_config: Entry, settings: dict[str, Entry]) -> dict[str, Any]:
     return policy
 
 
-def _retries(retry: Entry) -> dict[str, Any]:
+def _retries(retry: ConfigEntry) -> dict[str, Any]:
     fields = _fields(retry, _RETRY_KEYS)
     retried = [code.parse(_status) for code in _items(fields.get("retryableStatusCodes"))]
     if not retried:
@@ -117,7 +119,7 @@ def _retries(retry: Entry) -> dict[str, Any]:
     }
 
 
-def _hedges(hedging: Entry) -> dict[str, Any]:
+def _hedges(hedging: ConfigEntry) -> dict[str, Any]:
     fields = _fields(hedging, _HEDGING_KEYS)
     non_fatal = [code.parse(_status) for code in _items(fields.get("nonFatalStatusCodes"))]
     delay = fields["hedgingDelay"].parse(_duration) if "hedgingDelay" in fields else 0.0
@@ -129,7 +131,7 @@ def _hedges(hedging: Entry) -> dict[str, Any]:
     return {"hedge": hedge, "max_hint": "unlimited", "classify": {"transient": non_fatal}}
 
 
-def _attempts(retry: Entry, given: Entry | None) -> int:
+def _attempts(retry: ConfigEntry, given: ConfigEntry | None) -> int:
     if given is None:
         _warn(retry, f"has no maxAttempts; using {MAX_ATTEMPTS}")
         return MAX_ATTEMPTS
@@ -141,7 +143,7 @@ def _attempts(retry: Entry, given: Entry | None) -> int:
     return min(attempts, MAX_ATTEMPTS)
 
 
-def _budget(throttling: Entry) -> dict[str, float]:
+def _budget(throttling: ConfigEntry) -> dict[str, float]:
     fields = _fields(throttling, ("maxTokens", "tokenRatio"))
     most = _required(throttling, fields, "maxTokens").parse(thousandths)
     # No success can earn more than the counter holds.
@@ -149,7 +151,7 @@ def _budget(throttling: Entry) -> dict[str, float]:
     return {"max_tokens": most, "token_ratio": ratio}
 
 
-def _policy_name(entry: Entry) -> str:
+def _policy_name(entry: ConfigEntry) -> str:
     fields = _fields(entry, ("service", "method"), strict=True)  # a misspelt key would widen what is retried
     service, method = (fields[key].parse(_identifier) if key in fields else "" for key in ("service", "method"))
     if method and not service:
@@ -186,11 +188,11 @@ def _positive(value: Any) -> float:
 
 
 def _fields(
-    table: Entry, applied: Iterable[str], for_grpc: Iterable[str] = (), *, strict: bool = False
-) -> dict[str, Entry]:
+    table: ConfigEntry, applied: Iterable[str], for_grpc: Iterable[str] = (), *, strict: bool = False
+) -> dict[str, ConfigEntry]:
     """The keys of an object that holdoff applies, each under its usual spelling."""
     spellings = {_plain(key): key for key in (*applied, *for_grpc)}
-    found: dict[str, Entry] = {}
+    found: dict[str, ConfigEntry] = {}
     for entry in _keys(table):
         if (key := spellings.get(_plain(entry.key))) is None:
             problem = values.unknown("key", entry.key, spellings.values())
@@ -206,23 +208,25 @@ def _fields(
     return found
 
 
-def _keys(table: Entry) -> list[Entry]:
+def _keys(table: ConfigEntry) -> list[ConfigEntry]:
     if not isinstance(table.value, dict):
         table.refuse(f"expected a JSON object, not {_sort_of(table.value)}")
     return [entry for entry in table.children() if entry.value is not None]
 
 
-def _items(entry: Entry | None) -> list[Entry]:
+def _items(entry: ConfigEntry | None) -> list[ConfigEntry]:
     if entry is None:
         return []
     if not isinstance(entry.value, list):
         entry.refuse(f"expected a list, not {_sort_of(entry.value)}")
     *parents, last = entry.path or ("",)
     paths = ((*parents, f"{last}[{index}]") for index in range(len(entry.value)))
-    return [Entry(path, item, entry.origin, depth=len(path)) for path, item in zip(paths, entry.value, strict=True)]
+    return [
+        ConfigEntry(path, item, entry.origin, depth=len(path)) for path, item in zip(paths, entry.value, strict=True)
+    ]
 
 
-def _required(table: Entry, fields: dict[str, Entry], key: str) -> Entry:
+def _required(table: ConfigEntry, fields: dict[str, ConfigEntry], key: str) -> ConfigEntry:
     return fields.get(key) or table.refuse(f"needs {key}")
 
 
@@ -244,5 +248,5 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def _warn(entry: Entry, problem: str) -> None:
+def _warn(entry: ConfigEntry, problem: str) -> None:
     warnings.warn(f"{entry.place}: {problem}", stacklevel=2)

@@ -13,7 +13,7 @@ import attrs
 
 from holdoff.config import limits
 from holdoff.config.characters import odd_character
-from holdoff.config.entries import ConfigError, Entry, unquoted
+from holdoff.config.entries import ConfigEntry, ConfigError, unquoted
 from holdoff.core import values
 from holdoff.core.gate import ROLES
 
@@ -30,7 +30,7 @@ def shipped_names() -> list[str]:
 
 
 @functools.cache
-def read_shipped(name: str) -> Entry:
+def read_shipped(name: str) -> ConfigEntry:
     path = _SHIPPED / f"{name}.toml"
     return parse_toml(path.read_bytes(), f"shipped {path.name}")
 
@@ -56,7 +56,7 @@ def decode(content: bytes, origin: str) -> str:
     return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
 
 
-def parse_toml(content: bytes, origin: str) -> Entry:
+def parse_toml(content: bytes, origin: str) -> ConfigEntry:
     """The file's root table, or `[tool.holdoff]` in a `pyproject.toml`."""
     text = decode(content, origin)
     if line := limits.line_too_deep(text):
@@ -67,10 +67,10 @@ def parse_toml(content: bytes, origin: str) -> Entry:
         raise ConfigError(f"{origin}: is not valid TOML: {error}{_advice(text, str(error))}") from None
     tool = document.get("tool")
     if isinstance(tool, dict) and "holdoff" in tool:
-        return Entry(("tool", "holdoff"), tool["holdoff"], origin, depth=2).within_limits()
+        return ConfigEntry(("tool", "holdoff"), tool["holdoff"], origin, depth=2).within_limits()
     if Path(origin).name == "pyproject.toml":
         raise ConfigError(f"{origin}: has no [tool.holdoff] table")
-    return Entry((), document, origin).within_limits()
+    return ConfigEntry((), document, origin).within_limits()
 
 
 def _advice(text: str, error: str) -> str:
@@ -82,9 +82,9 @@ def _advice(text: str, error: str) -> str:
     return '; text needs quotes, as in "500ms"' if re.search("Invalid value|after a statement|Unclosed", error) else ""
 
 
-def read_mapping(tables: Mapping[str, object]) -> Entry:
+def read_mapping(tables: Mapping[str, object]) -> ConfigEntry:
     """The root table of a mapping. It is a copy, so that a later change to the mapping changes no policy."""
-    root = Entry((), tables, "the mapping").within_limits()
+    root = ConfigEntry((), tables, "the mapping").within_limits()
     return attrs.evolve(root, value=_plain(tables))
 
 
@@ -96,7 +96,7 @@ def _plain(value: object) -> object:
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
-def read_variables(env: Mapping[str, str]) -> list[Entry]:
+def read_variables(env: Mapping[str, str]) -> list[ConfigEntry]:
     """The `HOLDOFF_` variables, with shorter paths first, so that `..._TOTAL__RETRIES` wins over `..._TOTAL`."""
     entries = []
     for name, value in sorted(env.items()):
@@ -120,10 +120,10 @@ def read_variables(env: Mapping[str, str]) -> list[Entry]:
     return types_first(sorted(entries, key=lambda entry: len(entry.path)))
 
 
-def types_first(variables: list[Entry]) -> list[Entry]:
+def types_first(variables: list[ConfigEntry]) -> list[ConfigEntry]:
     """Put those that set a `type` first. A new type drops earlier settings, and these others are meant for it."""
     return sorted(variables, key=lambda entry: values.fold(entry.path[-1]) != "type")
 
 
-def variable(name: str, value: str, path: tuple[str, ...], depth: int = 0) -> Entry:
-    return Entry(path, unquoted(value), name, is_variable=True, depth=depth)
+def variable(name: str, value: str, path: tuple[str, ...], depth: int = 0) -> ConfigEntry:
+    return ConfigEntry(path, unquoted(value), name, is_variable=True, depth=depth)

@@ -11,7 +11,7 @@ EVENTS = ("failed", "succeeded", "aborted", "expired", "revived")
 
 
 @attrs.frozen(slots=False)  # frozen classes are built faster without slots
-class Entry:
+class HistoryEntry:
     """How one attempt ended, or that the key was aborted, passed its deadline (`expired`), or was revived."""
 
     event: str
@@ -33,7 +33,7 @@ class Entry:
 class History:
     """A key's recent attempts, oldest first, and how it stood against its policy when it was last saved."""
 
-    entries: tuple[Entry, ...] = ()  #: The attempts, and any aborts and revivals.
+    entries: tuple[HistoryEntry, ...] = ()  #: The attempts, and any aborts and revivals.
     dropped: int = 0  #: How many older entries are no longer kept.
     policy: str | None = None  #: The policy's name.
     failing_since: float | None = None  #: The time of the first failure that it has not yet recovered from.
@@ -53,18 +53,18 @@ def from_dict(data: object) -> History:
     return History(**record.read(data, _HISTORY_FIELDS, required=["entries"]))
 
 
-def _given(part: History | Entry) -> dict[str, Any]:
+def _given(part: History | HistoryEntry) -> dict[str, Any]:
     fields = attrs.fields(type(part))
     return {field.name: value for field in fields if (value := getattr(part, field.name)) != field.default}
 
 
-def _failure_of(entry: Entry) -> dict[str, Any]:
+def _failure_of(entry: HistoryEntry) -> dict[str, Any]:
     return {"failure": failure.to_dict(entry.failure)} if entry.failure else {}
 
 
-def _entry(data: object) -> Entry:
+def _entry(data: object) -> HistoryEntry:
     needs = ["failure"] if record.table(data).get("event") == "failed" else []
-    return Entry(**record.read(data, _ENTRY_FIELDS, required=["event", "at", "attempt", *needs]))
+    return HistoryEntry(**record.read(data, _ENTRY_FIELDS, required=["event", "at", "attempt", *needs]))
 
 
 _ENTRY_FIELDS: record.Fields = {

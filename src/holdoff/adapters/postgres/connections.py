@@ -29,7 +29,7 @@ class Connections:
 
         `work` must be safe to repeat: a connection that broke while it was idle is found out only by using it.
         """
-        call = Call()
+        call = AbandonableCall()
         try:
             async with asyncio.timeout(self._timeout):
                 return await asyncio.get_running_loop().run_in_executor(self._threads, self._in_thread, work, call)
@@ -48,7 +48,7 @@ class Connections:
         except IndexError:
             return None
 
-    def _in_thread(self, work: Callable[[Connection], T], call: "Call") -> T:
+    def _in_thread(self, work: Callable[[Connection], T], call: "AbandonableCall") -> T:
         try:
             if (db := self._take_idle()) is not None:
                 try:
@@ -64,7 +64,7 @@ class Connections:
         raise failure
 
     @contextlib.contextmanager
-    def _lent(self, db: Connection, call: "Call", is_new: bool = False) -> Iterator[None]:
+    def _lent(self, db: Connection, call: "AbandonableCall", is_new: bool = False) -> Iterator[None]:
         is_prepared = not is_new
         try:
             with call.using(db):
@@ -79,7 +79,7 @@ class Connections:
                 db.close()
 
 
-class Call:
+class AbandonableCall:
     """Lets whoever has stopped waiting for a thread end its wait for the server too."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from holdoff.adapters import reporting
 from holdoff.adapters.postgres.address import Address, DriverError
-from holdoff.adapters.postgres.connections import Call, Connections
+from holdoff.adapters.postgres.connections import AbandonableCall, Connections
 from holdoff.adapters.postgres.table import Table
 from holdoff.core import values
 from holdoff.drivers.reconciler.ports import Stored, key_text
@@ -67,7 +67,7 @@ class PostgresStore:
                 yield key, Stored(data, version)
 
     async def load(self, key: str) -> Stored | None:
-        """Loads that are asked for in one turn of the event loop share a query."""
+        """Loads that are asked for in one pass of the event loop share a query."""
         if not _can_hold(key):
             return None
         loop = asyncio.get_running_loop()
@@ -86,7 +86,7 @@ class PostgresStore:
 
     async def changes(self) -> AsyncGenerator[str | None, None]:
         """None once it is listening, and then each key that anyone adds, saves or deletes."""
-        call = Call()
+        call = AbandonableCall()
 
         def listen(report: reporting.Report, closed: threading.Event) -> None:
             try:

@@ -9,7 +9,7 @@ import attrs
 from holdoff.analysis.check import hedges, layers, waits
 from holdoff.analysis.check.adversary import Adversary, Run, length
 from holdoff.analysis.check.caps import find_caps, or_infinity
-from holdoff.analysis.check.endless import Loop, Undecided, find_loop
+from holdoff.analysis.check.endless import EndlessRun, Undecided, find_loop
 from holdoff.analysis.check.lint import find_warnings
 from holdoff.analysis.check.longest import find_longest
 from holdoff.analysis.check.report import Cycle, Note, Report, quoted
@@ -84,7 +84,7 @@ def analyse(policy: Policy, declared: Collection[str]) -> Report:
     )
 
 
-def _find_loops(adversary: Adversary, declared: Collection[str]) -> tuple[dict[str, Loop], list[str]]:
+def _find_loops(adversary: Adversary, declared: Collection[str]) -> tuple[dict[str, EndlessRun], list[str]]:
     """The endless kinds, the undeclared and the fastest first, and the kinds that may or may not be."""
     loops, undecided = [], []
     for kind in adversary.kinds:
@@ -101,7 +101,7 @@ def _find_loops(adversary: Adversary, declared: Collection[str]) -> tuple[dict[s
     return {loop.move.kind: loop for loop in loops}, undecided
 
 
-def _describe(adversary: Adversary, loop: Loop, declared: bool, sends: int) -> Cycle:
+def _describe(adversary: Adversary, loop: EndlessRun, declared: bool, sends: int) -> Cycle:
     kind, ran_for = loop.move
     clauses = []
     if ran_for is not None:

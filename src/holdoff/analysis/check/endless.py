@@ -26,7 +26,7 @@ class Undecided(Exception):
 
 
 @attrs.frozen
-class Loop:
+class EndlessRun:
     """`move`, then `period - 1` failures without progress, over and over."""
 
     move: Move
@@ -36,11 +36,11 @@ class Loop:
 
     def run(self) -> Run:
         period = min(self.period, TABLE_SIZE)  # more frequent progress loops just as well
-        turn = [(self.move, 1), (Move(self.move.kind), period - 1)]
-        return self.prefix + turn * max(2, math.ceil(WITNESS_RETRIES / period))
+        lap = [(self.move, 1), (Move(self.move.kind), period - 1)]
+        return self.prefix + lap * max(2, math.ceil(WITNESS_RETRIES / period))
 
 
-def find_loop(adversary: Adversary, kind: str) -> Loop | None:
+def find_loop(adversary: Adversary, kind: str) -> EndlessRun | None:
     """The fastest way to repeat the kind for ever, or None if there is none. May raise `Undecided`."""
     if adversary.seeing(kind, TotalLimit):
         return None
@@ -50,16 +50,16 @@ def find_loop(adversary: Adversary, kind: str) -> Loop | None:
     for find_prefix in (_repeat, _search):
         for move in moves:
             if (prefix := find_prefix(adversary, move)) is not None:
-                return Loop(move, 1, 0.0, prefix)
+                return EndlessRun(move, 1, 0.0, prefix)
     return None
 
 
-def _loops(adversary: Adversary, kind: str) -> Iterator[Loop]:
+def _loops(adversary: Adversary, kind: str) -> Iterator[EndlessRun]:
     """The loops of one kind with one running time. They differ in which delay rules they reset, and how often."""
     counters, paces = adversary.seeing(kind, ConsecutiveLimit), adversary.paces(kind)
     window_gap = max((rule.per / rule.retries for rule in adversary.seeing(kind, WindowLimit)), default=0.0)
     if not counters:
-        yield Loop(Move(kind), 1, max([window_gap, *(pace.last for pace in paces)]))
+        yield EndlessRun(Move(kind), 1, max([window_gap, *(pace.last for pace in paces)]))
     longest = min((rule.retries for rule in counters), default=TABLE_SIZE)
     listed = min(longest, max((len(pace.waits) for pace in paces), default=1))
     for ran_for in adversary.reset_times([kind]):
@@ -69,9 +69,11 @@ def _loops(adversary: Adversary, kind: str) -> Iterator[Loop]:
         for earlier in range(listed):
             wait = max((pace.wait(earlier) if pace.reset_after <= ran_for else pace.last for pace in paces), default=0)
             spent += wait
-            yield Loop(Move(kind, ran_for), earlier + 1, max(window_gap, spent / (earlier + 1)))
+            yield EndlessRun(Move(kind, ran_for), earlier + 1, max(window_gap, spent / (earlier + 1)))
         if counters and spent > wait * listed:  # the last wait is below the mean, so more of them lower it
-            yield Loop(Move(kind, ran_for), longest, max(window_gap, (spent + wait * (longest - listed)) / longest))
+            yield EndlessRun(
+                Move(kind, ran_for), longest, max(window_gap, (spent + wait * (longest - listed)) / longest)
+            )
 
 
 def _can_become_free(adversary: Adversary, move: Move) -> bool:

@@ -14,7 +14,7 @@ from holdoff.analysis import words
 from holdoff.analysis.explain import sentences
 from holdoff.config import annotations, parts
 from holdoff.config.definition import OPTIONS, Definition
-from holdoff.config.entries import Entry
+from holdoff.config.entries import ConfigEntry
 from holdoff.core import values
 from holdoff.core.classify import ENDING, RETRIED, Classify, matcher_of
 from holdoff.core.gate import AsyncLimiter, rank
@@ -153,7 +153,7 @@ def _turned_off(configured: Mapping[str, parts.Part]) -> list[Item]:
     ]
 
 
-def _aiolimiter_settings(limiter: AsyncLimiter, entries: Mapping[str, Entry] | None) -> tuple[Setting, ...]:
+def _aiolimiter_settings(limiter: AsyncLimiter, entries: Mapping[str, ConfigEntry] | None) -> tuple[Setting, ...]:
     rate, burst = limiter.max_rate / limiter.time_period, limiter.max_rate
     return (
         Setting("rate", rate, words.rate(rate), _source("rate", entries)),
@@ -162,7 +162,7 @@ def _aiolimiter_settings(limiter: AsyncLimiter, entries: Mapping[str, Entry] | N
     )
 
 
-def _settings(part: Any, entries: Mapping[str, Entry] | None) -> tuple[Setting, ...]:
+def _settings(part: Any, entries: Mapping[str, ConfigEntry] | None) -> tuple[Setting, ...]:
     settings = []
     for key, field in parts.fields_of(type(part)).items():
         value = getattr(part, field.name)
@@ -181,7 +181,7 @@ def _is_default(part: Any, field: "attrs.Attribute[Any]") -> bool:
     return bool(getattr(part, field.name) == default)
 
 
-def _source(key: str, entries: Mapping[str, Entry] | None, *, is_default: bool = False) -> str:
+def _source(key: str, entries: Mapping[str, ConfigEntry] | None, *, is_default: bool = False) -> str:
     if entries is None:
         return DEFAULT if is_default else GIVEN
     return entries[key].origin if key in entries else DEFAULT

@@ -27,7 +27,7 @@ _RESYNC = 3600.0
 ROUTINE_LOOKS = 10  # a second, at most, so that the cost of idle keys does not grow with their number
 
 
-class Loop:
+class ReconcileLoop:
     """One `Reconciler.run`. `look(key, patience)` reconciles a key, whose live attempt may then rest that long."""
 
     def __init__(

@@ -26,7 +26,7 @@ from holdoff.drivers.arguments import check_functions, source_of, warn_of_hedge
 from holdoff.drivers.gatekeeper import Gatekeeper
 from holdoff.drivers.reconciler import claims, records
 from holdoff.drivers.reconciler.feeds import changes_of
-from holdoff.drivers.reconciler.loop import Loop
+from holdoff.drivers.reconciler.loop import ReconcileLoop
 from holdoff.drivers.reconciler.ports import (
     Launcher,
     Observation,
@@ -88,7 +88,7 @@ class Reconciler:
         self._poll: float = values.named("poll", values.positive_duration)(poll)
         self._kept: int = values.named("history", _history_length)(history)
         self._place = claims.place_of(launcher)
-        self._loops: list[Loop] = []  # one for each `run` under way
+        self._loops: list[ReconcileLoop] = []  # one for each `run` under way
         self._wake = functools.partial(_wake, self._loops)  # not a method, which would keep a dropped one alive
         self._gates = Gatekeeper(self._source, poll=poll, on_wake=self._wake)
         check_functions(cost=cost)
@@ -146,7 +146,7 @@ class Reconciler:
         store: Any = self._store
         if (for_ever := keys is None) and not (hasattr(store, "keys") and changes_of(store)):
             raise TypeError(f"give run the keys: a {type(store).__name__} has no keys() and changes() to list them")
-        loop, listed = Loop(self._look, self._store, self._launcher, workers, on_end), list[str]()
+        loop, listed = ReconcileLoop(self._look, self._store, self._launcher, workers, on_end), list[str]()
         self._loops.append(loop)
         try:
             if not isinstance(keys, AsyncIterable):
@@ -349,7 +349,7 @@ class Reconciler:
         return True
 
 
-def _wake(runs: list[Loop], key: Any) -> None:
+def _wake(runs: list[ReconcileLoop], key: Any) -> None:
     for loop in list(runs):
         loop.wake(key)
 

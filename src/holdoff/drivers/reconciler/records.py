@@ -8,7 +8,7 @@ import attrs
 
 from holdoff.core.decision import DONE, GIVE_UP
 from holdoff.core.failure import for_storage
-from holdoff.core.history import Entry, History
+from holdoff.core.history import History, HistoryEntry
 from holdoff.core.masking import for_log
 from holdoff.core.policy import Policy, give_up, plan_of
 from holdoff.core.state import State, StateError
@@ -95,11 +95,11 @@ def nearness(state: State, policy: Policy, now: float) -> float:
     return min(1.0, max([0.0, *shares]))
 
 
-def _entry(before: State, after: State, now: float, reason: str) -> Entry | None:
+def _entry(before: State, after: State, now: float, reason: str) -> HistoryEntry | None:
     decision, n = after.decision, before.attempt
     said = _bounded(reason) or None
     if before.decision.final:
-        return Entry("revived", now, n, reason=said)
+        return HistoryEntry("revived", now, n, reason=said)
     if decision.action is DONE:
         event = "succeeded"
     elif decision.attempts > before.decision.attempts:
@@ -109,7 +109,7 @@ def _entry(before: State, after: State, now: float, reason: str) -> Entry | None
     else:
         return None
     failure = decision.failure if event in ("failed", "succeeded") else None
-    return Entry(
+    return HistoryEntry(
         event,
         now,
         n,
@@ -130,7 +130,7 @@ def _bounded(reason: str) -> str:
     return said
 
 
-def _with_entry(history: History, entry: Entry, kept: int) -> History:
+def _with_entry(history: History, entry: HistoryEntry, kept: int) -> History:
     entries, since = list(history.entries), history.failing_since
     if entries and _is_same_failed_launch(entries[-1], entry):
         last = entries.pop()
@@ -144,14 +144,14 @@ def _with_entry(history: History, entry: Entry, kept: int) -> History:
     return attrs.evolve(history, entries=tuple(entries[excess:]), dropped=history.dropped + excess, failing_since=since)
 
 
-def _is_same_failed_launch(last: Entry, entry: Entry) -> bool:
-    def gist(each: Entry) -> object:
+def _is_same_failed_launch(last: HistoryEntry, entry: HistoryEntry) -> bool:
+    def gist(each: HistoryEntry) -> object:
         return each.event, each.attempt, each.started_at, each.kind, each.failure and each.failure.code
 
     return entry.event == "failed" and entry.started_at is None and gist(last) == gist(entry)
 
 
-def _ran_for(entry: Entry) -> float:
+def _ran_for(entry: HistoryEntry) -> float:
     if entry.failure and entry.failure.ran_for is not None:
         return entry.failure.ran_for
     return 0.0 if entry.progress_at is None else entry.at - entry.progress_at
