@@ -22,8 +22,8 @@ import sys
 import attrs
 
 from holdoff.analysis.check.check import analyse, enforce_max_attempts
-from holdoff.analysis.check.dropped import newly_retried
 from holdoff.analysis.check.layers import stack
+from holdoff.analysis.check.patterns import newly_retried
 from holdoff.analysis.check.report import Report, as_data, as_text
 from holdoff.analysis.trace import format_event
 from holdoff.cli.common import add_config_option

@@ -64,7 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if os.name != "posix":
         raise ValueError("holdoff run needs Linux or another POSIX system")
-    from holdoff.cli.supervisor import Child, Supervisor
+    from holdoff.cli.child import Child
+    from holdoff.cli.supervisor import Supervisor
 
     policy = load(args.config).policy(args.policy)
     if "hedge" in policy.gates and not getattr(policy.gates["hedge"], "optional", False):

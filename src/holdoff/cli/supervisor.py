@@ -1,74 +1,23 @@
-"""What `holdoff run` adds to a `Reconciler` and a `ProcessLauncher`: a store of one file, and signals."""
+"""What `holdoff run` adds to a `Reconciler`: a store of one file, and signals."""
 
 import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import attrs
 
-from holdoff.adapters.process import KeyFolder, ProcessLauncher
 from holdoff.adapters.process_keeper import ENDING_SIGNALS
-from holdoff.cli.command_record import CommandRecord
+from holdoff.cli.child import KEY, Child, HungUp
 from holdoff.cli.common import print_error
-from holdoff.cli.standard_input import StandardInput
 from holdoff.cli.state_file import read_state, write_state
 from holdoff.core.policy import Policy
 from holdoff.core.state import State
-from holdoff.drivers.reconciler.ports import Observation, Stored
+from holdoff.drivers.reconciler.ports import Stored
 from holdoff.drivers.reconciler.reconciler import Reconciler
 
-_KEY = "command"  # the same whatever the command, so that a changed one still finds the child of the old
 _FORWARDED = (*ENDING_SIGNALS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 _POLL = 0.5  # the end of a child of our own is handled at once, by SIGCHLD
-
-
-class _HungUp(Exception):
-    """The child died of a SIGHUP that we forwarded. That was a terminal closing, not a request to reload."""
-
-
-class Child(ProcessLauncher):
-    """A launcher of the one command, which gets our standard input and whose exit status is kept."""
-
-    _stdin = None
-    status: int | None = None  # of the last attempt that was discarded, as a shell would give it
-    hung_up = 0  # the last attempt that was sent SIGHUP
-
-    def __init__(self, directory: str, command: Sequence[str], **settings: Any) -> None:
-        super().__init__(directory, command, **settings)
-        self.local_to = None  # the directory goes wherever the state file goes, and the two have one lock
-        self.command = CommandRecord(directory, command)
-        self._input = StandardInput()
-
-    @property
-    def folder(self) -> KeyFolder:
-        return self._folder(_KEY)
-
-    async def launch(self, key: str, attempt: int) -> None:
-        self.status = None
-        if not self.folder.record(attempt).exists():  # or an earlier holdoff run has started it
-            self.command.save()
-            self._input.prepare()
-        await super().launch(key, attempt)
-
-    async def observe(self, key: str, attempt: int) -> Observation | None:
-        seen = await super().observe(key, attempt)
-        if attempt == self.hung_up and seen and seen.failure and seen.failure.code == "signal:HUP":
-            raise _HungUp
-        return seen
-
-    def is_alive(self, attempt: int) -> bool:
-        seen = self._observe(self.folder, attempt)
-        return seen is not None and seen.phase in ("pending", "running")
-
-    def _remove(self, file: Path) -> None:
-        if file.suffix == ".json":
-            code = self.folder.returncode(int(file.stem))
-            self.status = code if code is None or code >= 0 else 128 - code
-        super()._remove(file)
 
 
 class Supervisor:
@@ -121,7 +70,7 @@ class Supervisor:
                 if (wait := await self._reconcile()) is None:
                     return
                 await self._pause(wait)
-        except _HungUp:
+        except HungUp:
             self.stopped_by = signal.SIGHUP
         await self._stop()
 
@@ -132,7 +81,7 @@ class Supervisor:
         reported = False
         while True:
             try:
-                return (await self._reconciler.reconcile(_KEY)).requeue_after
+                return (await self._reconciler.reconcile(KEY)).requeue_after
             except OSError as error:
                 # A full disk is no reason to walk away from a child that still runs.
                 if not self._child.is_alive(self.state.attempt):
@@ -155,7 +104,7 @@ class Supervisor:
         await self._discard(n if state.decision.final else self.state.counted)
 
     async def _discard(self, through: int | None) -> None:
-        while not await self._child.discard(_KEY, through=through):
+        while not await self._child.discard(KEY, through=through):
             await self._pause(_POLL)
 
     async def _pause(self, seconds: float) -> None:

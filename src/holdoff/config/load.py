@@ -12,16 +12,17 @@ from holdoff import locks, telemetry
 from holdoff.config import service_config, sources
 from holdoff.config.catalog import Catalog
 from holdoff.config.entries import ConfigEntry, ConfigError, unquoted
-from holdoff.config.reload import Identity, carry_over
 from holdoff.core import values
-from holdoff.core.masking import printable
+from holdoff.core.gate import label
+from holdoff.core.masking import described, printable
 from holdoff.core.policy import Policy, with_gates
 from holdoff.engine.admission import in_order
-from holdoff.gates.protocol import Gate, lock_of
+from holdoff.gates.protocol import Gate, lock_of, retune, settings_of
 from holdoff.gates.shared.gate import only_settings
 
 Path = str | os.PathLike[str]
 Tables = Mapping[str, Any]  # as a file would have them
+Identity = tuple[str, ...]
 
 
 def load(path: Path | Tables | None = None, *, env: Mapping[str, str] | None = None) -> "Config":
@@ -148,7 +149,7 @@ class Config:
             if in_use := sorted(dropped.intersection(self._live)):
                 raise ConfigError(f"{self._shown_path}: no longer has the policy {in_use[0]!r}, which is in use")
             of_methods = {values.fold(policy.name) for policy in self._by_method.values() if policy is not None}
-            self._gates |= carry_over(self._gates, _gates_of(catalog, [*self._live, *sorted(of_methods - dropped)]))
+            self._gates |= _carry_over(self._gates, _gates_of(catalog, [*self._live, *sorted(of_methods - dropped)]))
         except ConfigError as error:
             if (content or str(error)) != self._seen:
                 telemetry.logger.error("keeping the last good policies: %s", printable(str(error)))
@@ -180,7 +181,7 @@ class Config:
         if folded not in self._policies:
             for identity, gate in _gates_of(self._catalog, [name]).items():
                 try:
-                    self._gates |= carry_over(self._gates, {identity: gate})
+                    self._gates |= _carry_over(self._gates, {identity: gate})
                 except ConfigError as error:  # nothing followed it at the reload, and the edit is in force by now
                     telemetry.logger.error("replacing a gate, which loses its counts: %s", printable(str(error)))
                     self._gates[identity] = gate
@@ -200,3 +201,36 @@ def _gates_of(catalog: Catalog, names: Iterable[str]) -> dict[Identity, Any]:
 def is_for_methods(config: Config) -> bool:
     """Whether a configuration gives policies to gRPC methods."""
     return _is_json(config._path) or any(map(service_config.names_methods, config.names))
+
+
+def _carry_over(in_use: Mapping[Identity, Any], fresh: Mapping[Identity, Any]) -> dict[Identity, Any]:
+    """For each fresh gate, the one to use: the old one with the new settings, or else the fresh one itself.
+
+    If a gate raises as it takes its settings, every gate gets its old ones back, and this raises `ConfigError`.
+    """
+    kept = {identity: in_use[identity] for identity, new in fresh.items() if _can_become(in_use.get(identity), new)}
+    changes = [(old, fresh[identity]) for identity, old in kept.items() if isinstance(old, Gate)]
+    # Plug-ins go first, since only they may raise, and a slot that a wider limit has handed out cannot be taken back.
+    _retune_all(sorted(changes, key=lambda change: type(change[0]).__module__.startswith("holdoff.")))
+    return {**fresh, **kept}
+
+
+def _can_become(old: Any, new: Any) -> bool:
+    if old is new or type(old) is not type(new):
+        return False
+    # An AsyncLimiter's settings are fixed.
+    return isinstance(old, Gate) or (old.max_rate, old.time_period) == (new.max_rate, new.time_period)
+
+
+def _retune_all(changes: Iterable[tuple[Gate, Gate]]) -> None:
+    undo: list[tuple[Gate, dict[str, Any]]] = []
+    for gate, new in changes:
+        try:
+            before = settings_of(gate)
+            retune(gate, settings_of(new))
+            undo.append((gate, before))
+        except Exception as error:
+            for changed, settings in reversed(undo):
+                with contextlib.suppress(Exception):
+                    retune(changed, settings)
+            raise ConfigError(f"the gate {label(gate)} raised {described(error)} at its new settings") from error

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Self
 
 from holdoff.core import values
-from holdoff.drivers.reconciler.feeds import changes_of
+from holdoff.drivers.reconciler.ports import changes_of
 
 
 def require(holds: object, promise: str, *got: object) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import attrs
 
-from holdoff.analysis.check import hedges, layers, waits
+from holdoff.analysis.check import layers, waits
 from holdoff.analysis.check.adversary import Adversary, Run, length
 from holdoff.analysis.check.caps import find_caps, or_infinity
 from holdoff.analysis.check.endless import EndlessRun, Undecided, find_loop
@@ -60,7 +60,7 @@ def analyse(policy: Policy, declared: Collection[str]) -> Report:
         run, bound = longest.run, longest.bound
         if not all(map(adversary.is_known, adversary.occurring)):
             run = None
-    retries, sends = or_infinity(bound), hedges.sends_per_attempt(policy)
+    retries, sends = or_infinity(bound), layers.sends_per_attempt(policy)
     knows_waits = all(map(adversary.is_known, adversary.kinds))
     return Report(
         name=policy.name,
@@ -76,7 +76,6 @@ def analyse(policy: Policy, declared: Collection[str]) -> Report:
         cycles=tuple(_describe(adversary, loop, kind in declared, sends) for kind, loop in loops.items()),
         warnings=(
             *find_warnings(policy, adversary, caps, retries),
-            *hedges.find_warnings(policy),
             *_refusals(policy, [*declared, *loops, *undecided]),
         ),
         problems=_problems(loops, undecided, declared),

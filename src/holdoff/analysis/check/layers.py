@@ -1,16 +1,21 @@
-"""Policies stacked on each other: each attempt of one runs the whole of the next."""
+"""What multiplies a policy's attempts: its hedge, and the policies that each of its attempts runs the whole of."""
 
 import itertools
 import math
 from collections.abc import Sequence
 
 from holdoff.analysis.check.adversary import Adversary
-from holdoff.analysis.check.hedges import sends_per_attempt
 from holdoff.analysis.check.report import Note, Report
 from holdoff.analysis.words import counted
 from holdoff.core.classify import ENDING, matcher_of
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy
+from holdoff.gates.hedge import Hedge
+
+
+def sends_per_attempt(policy: Policy) -> int:
+    """The most sends in one attempt. The hedge's budget is ignored, since one key may spend all that it has saved."""
+    return 1 + hedge.copies if isinstance(hedge := policy.gates.get("hedge"), Hedge) else 1
 
 
 def stack(policies: Sequence[Policy], reports: Sequence[Report]) -> Report:

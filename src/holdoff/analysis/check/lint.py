@@ -1,25 +1,28 @@
 """Warnings of settings that do nothing. Each is proved, so one that is idle for a subtler reason may get none."""
 
 from collections.abc import Iterator
+from math import inf
 
 import attrs
 
-from holdoff.analysis.check import samples, spelling
+from holdoff.analysis.check import patterns
 from holdoff.analysis.check.adversary import Adversary
 from holdoff.analysis.check.caps import least_wait, most_retries
-from holdoff.analysis.check.overruled import overruled_settings
 from holdoff.analysis.check.packing import Cap
 from holdoff.analysis.check.report import Note, quoted
-from holdoff.analysis.words import counted
-from holdoff.core.backoff import Delay, reset_time, wait_range, yields_to_hints
-from holdoff.core.classify import CLEAN_EXIT, ENDING, matcher_of
+from holdoff.analysis.words import counted, listing
+from holdoff.core.backoff import Backoff, Delay, reset_time, wait_range, yields_to_hints
+from holdoff.core.classify import matcher_of
 from holdoff.core.gate import label, limiters
-from holdoff.core.matcher import INTERRUPT, names_interrupt
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
 from holdoff.core.values import spell
 from holdoff.gates.adaptive_rate import AdaptiveRate
+from holdoff.gates.concurrency import ConcurrencyLimit
+from holdoff.gates.hedge import Hedge
 from holdoff.rules.limits import ConsecutiveLimit, CountLimit, Deadline, WindowLimit
+
+_GRPC_JITTER_REACH = 1.2
 
 
 def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries: float) -> Iterator[Note]:
@@ -28,15 +31,15 @@ def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries
     for rule in policy.rules:
         if rule not in adversary.unknown_rules and (reason := _why_idle(adversary, rule, caps, retries)):
             yield Note("idle_rule", rule.name, f"`{rule.name}` can never fire: {reason}.")
-    yield from overruled_settings(policy, adversary)
+    yield from _overruled_settings(policy, adversary)
     yield from _timeouts(policy, adversary)
-    yield from _dead_patterns(policy, adversary)
-    yield from spelling.find_warnings(policy)
+    yield from patterns.find_warnings(policy, adversary)
     yield from _idle_limiters(policy, adversary)
     for kind in adversary.kinds:
         if adversary.is_known(kind) and (reason := _why_no_delay(adversary, kind)):
             brake = " Only the limiter slows it." if limiters(policy.gates.values()) else ""
             yield Note("no_delay", kind, f"A failure of kind {kind} can be retried with no delay: {reason}.{brake}")
+    yield from _idle_hedge(policy)
 
 
 def _unseen_parts(policy: Policy, adversary: Adversary) -> Iterator[Note]:
@@ -90,19 +93,6 @@ def _timeouts(policy: Policy, adversary: Adversary) -> Iterator[Note]:
             yield Note("timeout", rule.name, f"`{rule.name}` never starts its waits again {where}: {needs}.")
 
 
-def _dead_patterns(policy: Policy, adversary: Adversary) -> Iterator[Note]:
-    for pattern, kind in matcher_of(policy.classify).patterns.items():
-        if names_interrupt(pattern) and kind not in ENDING:
-            reason = INTERRUPT.reason
-        elif pattern.text and attrs.evolve(pattern, text="") == CLEAN_EXIT:
-            reason = "a clean exit has no message"
-        elif samples.for_pattern(adversary.policy.classify, pattern) is None:
-            reason = "more specific patterns take every failure that it fits"
-        else:
-            continue
-        yield Note("dead_pattern", str(pattern), f"The pattern '{pattern}' of kind {kind} can never match: {reason}.")
-
-
 def _idle_limiters(policy: Policy, adversary: Adversary) -> Iterator[Note]:
     for gate in policy.gates.values():
         if isinstance(gate, AdaptiveRate) and "throttled" not in adversary.occurring:
@@ -121,3 +111,52 @@ def _why_no_delay(adversary: Adversary, kind: str) -> str | None:
     if jittered := [rule for rule in rules if rule.jitter == "full" and wait_range(rule)[1]]:
         return f"the full jitter of {quoted(jittered)} can draw 0"
     return f"{quoted(rules)} can wait 0s"
+
+
+def _overruled_settings(policy: Policy, adversary: Adversary) -> Iterator[Note]:
+    """Settings that another one overrules, often one that was inherited and is not in sight."""
+    for rule in policy.rules:
+        if rule not in adversary.unknown_rules:
+            for setting, reason in _overruled_in(rule):
+                yield _overruled(f"{rule.name}.{setting}", reason)
+            if isinstance(rule, Delay) and (longer := _always_longer(rule, adversary)):
+                yield _overruled(rule.name, f"the longest wait wins, and that of `{longer.name}` is always longer")
+    if policy.long_hint == "give_up" and policy.max_hint is None:
+        yield _overruled("long_hint", "max_hint is unlimited, so no hint is too long")
+
+
+def _overruled(setting: str, reason: str) -> Note:
+    return Note("overruled", setting, f"`{setting}` is overruled: {reason}.")
+
+
+def _overruled_in(rule: Rule) -> Iterator[tuple[str, str]]:
+    if both := sorted(rule.exempt & (rule.only or frozenset())):
+        yield "only", f"exempt lists {listing(both)} too, and exempt wins"
+    if not isinstance(rule, Backoff):
+        return
+    if rule.initial > rule.max:
+        yield "initial", f"it is {spell(rule.initial)}, and max cuts every wait to {spell(rule.max)}"
+    if rule.jitter == "decorrelated" and rule.factor != attrs.fields(Backoff).factor.default:
+        yield "factor", "decorrelated jitter lets each wait grow by up to 3 times"
+
+
+def _always_longer(rule: Delay, adversary: Adversary) -> Rule | None:
+    """A rule that sees all that this one does, and whose shortest wait is above this one's longest."""
+    seen = adversary.seen_by(rule)
+    longest = wait_range(rule)[1] * (_GRPC_JITTER_REACH if rule.jitter == "grpc" else 1)
+    longer = (pace.rule for pace in adversary.all_paces if pace.floors[0] > longest)
+    return next((other for other in longer if seen and all(map(other.sees, seen))), None)
+
+
+def _idle_hedge(policy: Policy) -> Iterator[Note]:
+    hedge, slots = policy.gates.get("hedge"), policy.gates.get("concurrency")
+    if not isinstance(hedge, Hedge) or hedge.on_failure == "grpc":  # which also sends a copy after a failure
+        return
+    timeout = min(policy.attempt_timeout or inf, policy.progress_timeout or inf)
+    if hedge.after is not None and hedge.after >= timeout:
+        reason = f"it waits {spell(hedge.after)}, and an attempt with no answer times out after {spell(timeout)}"
+    elif isinstance(slots, ConcurrencyLimit) and slots.limit == 1:
+        reason = "the first send holds the only slot of the concurrency limit"
+    else:
+        return
+    yield Note("idle_hedge", "hedge", f"The hedge can never send a copy: {reason}.")

@@ -14,8 +14,7 @@ from holdoff.core.policy import Policy
 from holdoff.core.state import StateError
 from holdoff.drivers.arguments import settle
 from holdoff.drivers.queue.queue import RetryQueue, leave_out_of_gauges
-from holdoff.drivers.reconciler.feeds import Feed
-from holdoff.drivers.reconciler.ports import Launcher, Reconciled, key_text, only_our_own_cancels
+from holdoff.drivers.reconciler.ports import Launcher, Reconciled, changes_of, key_text, only_our_own_cancels
 from holdoff.drivers.reconciler.records import state_of
 
 # For the controller's own troubles, such as a store that is down. They are no key's fault, and may outlast any cap.
@@ -25,6 +24,7 @@ _CONTROLLER_ERRORS = Policy(
 # While changes are reported, a live attempt is looked at only in case a report was lost.
 _RESYNC = 3600.0
 ROUTINE_LOOKS = 10  # a second, at most, so that the cost of idle keys does not grow with their number
+_FIRST_WAIT, _LONGEST_WAIT = 0.1, 30.0  # before a feed that broke off is started again
 
 
 class ReconcileLoop:
@@ -39,7 +39,7 @@ class ReconcileLoop:
         on_end: Callable[[str, Decision], object] | None,
     ) -> None:
         self._look, self._store, self._on_end = look, store, on_end
-        self._records, self._attempts = Feed("store", store), Feed("launcher", launcher)
+        self._records, self._attempts = _Feed("store", store), _Feed("launcher", launcher)
         self._queue: RetryQueue[str, None] = RetryQueue(
             _CONTROLLER_ERRORS, self._handle, workers, on_retry=_warn, on_give_up=self._leave_alone
         )
@@ -171,3 +171,33 @@ class ReconcileLoop:
 
 def _warn(key: str, error: Exception, decision: Decision) -> None:
     telemetry.logger.warning("could not reconcile %r: %s", key, str(decision))
+
+
+class _Feed:
+    """Keeps the optional `changes()` of a store or a launcher going. `is_live` while no change can be missed."""
+
+    def __init__(self, role: str, port: object) -> None:
+        self._role, self._changes, self.is_live = role, changes_of(port), False
+
+    async def follow(self, on_key: Callable[[str], None], on_any: Callable[[], Awaitable[None]]) -> None:
+        """For ever. `on_any` is called when a change may have been missed: as the feed starts, and as it breaks."""
+        wait = _FIRST_WAIT
+        while self._changes is not None:
+            try:
+                with only_our_own_cancels():
+                    async with contextlib.aclosing(self._changes()) as changes:
+                        async for key in changes:
+                            if key is None:
+                                self.is_live = True
+                                await on_any()
+                            else:
+                                wait = _FIRST_WAIT
+                                on_key(key_text(key))
+            except Exception as error:
+                telemetry.logger.warning("the %s's changes broke off, so keys are polled: %s", self._role, error)
+            if self.is_live:
+                self.is_live = False
+                with contextlib.suppress(Exception):  # the next start calls it again
+                    await on_any()
+            await asyncio.sleep(wait)
+            wait = min(2 * wait, _LONGEST_WAIT)

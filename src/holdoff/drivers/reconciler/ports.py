@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from datetime import datetime
 from typing import Any, Protocol
 
@@ -28,6 +28,11 @@ def optional_method(port: object, name: str) -> Any:
     """None unless the port really has it. A proxy or a mock that answers to any name does not."""
     method = getattr(port, name, None)
     return method if inspect.ismethod(method) or inspect.getattr_static(port, name, None) is not None else None
+
+
+def changes_of(port: object) -> Callable[[], AsyncGenerator[str | None, None]] | None:
+    changes = getattr(port, "changes", None)
+    return changes if inspect.isasyncgenfunction(changes) else None
 
 
 @contextlib.contextmanager

@@ -25,7 +25,6 @@ from holdoff.core.state import State
 from holdoff.drivers.arguments import check_functions, source_of, warn_of_hedge
 from holdoff.drivers.gatekeeper import Gatekeeper
 from holdoff.drivers.reconciler import claims, records
-from holdoff.drivers.reconciler.feeds import changes_of
 from holdoff.drivers.reconciler.loop import ReconcileLoop
 from holdoff.drivers.reconciler.ports import (
     Launcher,
@@ -34,6 +33,7 @@ from holdoff.drivers.reconciler.ports import (
     Store,
     Stored,
     Unwanted,
+    changes_of,
     key_text,
     only_our_own_cancels,
     optional_method,

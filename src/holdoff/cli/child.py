@@ -1,0 +1,110 @@
+"""The launcher of `holdoff run`: one command, whose attempts share our standard input."""
+
+import errno
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from holdoff.adapters.process import KeyFolder, ProcessLauncher
+from holdoff.cli.common import print_error
+from holdoff.cli.state_file import replace_file
+from holdoff.drivers.reconciler.ports import Observation
+
+KEY = "command"  # the same whatever the command, so that a changed one still finds the child of the old
+
+
+class HungUp(Exception):
+    """The child died of a SIGHUP that we forwarded. That was a terminal closing, not a request to reload."""
+
+
+class Child(ProcessLauncher):
+    """A launcher of the one command, which gets our standard input and whose exit status is kept."""
+
+    _stdin = None
+    status: int | None = None  # of the last attempt that was discarded, as a shell would give it
+    hung_up = 0  # the last attempt that was sent SIGHUP
+
+    def __init__(self, directory: str, command: Sequence[str], **settings: Any) -> None:
+        super().__init__(directory, command, **settings)
+        self.local_to = None  # the directory goes wherever the state file goes, and the two have one lock
+        self.command = _CommandRecord(directory, command)
+        self._input = _StandardInput()
+
+    @property
+    def folder(self) -> KeyFolder:
+        return self._folder(KEY)
+
+    async def launch(self, key: str, attempt: int) -> None:
+        self.status = None
+        if not self.folder.record(attempt).exists():  # or an earlier holdoff run has started it
+            self.command.save()
+            self._input.prepare()
+        await super().launch(key, attempt)
+
+    async def observe(self, key: str, attempt: int) -> Observation | None:
+        seen = await super().observe(key, attempt)
+        if attempt == self.hung_up and seen and seen.failure and seen.failure.code == "signal:HUP":
+            raise HungUp
+        return seen
+
+    def is_alive(self, attempt: int) -> bool:
+        seen = self._observe(self.folder, attempt)
+        return seen is not None and seen.phase in ("pending", "running")
+
+    def _remove(self, file: Path) -> None:
+        if file.suffix == ".json":
+            code = self.folder.returncode(int(file.stem))
+            self.status = code if code is None or code >= 0 else 128 - code
+        super()._remove(file)
+
+
+class _CommandRecord:
+    """Which command the last attempt ran, so that its success is not taken for another command's.
+
+    The file holds only a digest, since arguments may hold a secret.
+    """
+
+    def __init__(self, directory: str, command: Sequence[str]) -> None:
+        self._path = Path(directory, "command.sha256")
+        self._digest = hashlib.sha256(b"\0".join(map(os.fsencode, command))).hexdigest()
+
+    def save(self) -> None:
+        if self._saved() != self._digest:
+            replace_file(str(self._path), self._digest)
+
+    def is_of_another(self) -> bool:
+        """Whether a different command is recorded. A state that `holdoff replay` wrote has none."""
+        return self._saved() not in (None, self._digest)
+
+    def _saved(self) -> str | None:
+        try:
+            return self._path.read_text("ascii", "replace").strip()
+        except FileNotFoundError:
+            return None
+
+
+class _StandardInput:
+    """Rewinds descriptor 0 before each retry, since every attempt shares it and so its position."""
+
+    def __init__(self) -> None:
+        self._start: int | None = None
+        self._needs_warning = False
+        self._is_used = False
+        try:
+            self._start = os.lseek(0, 0, os.SEEK_CUR)  # not 0: a shell may have read some of the file
+        except OSError as error:
+            self._needs_warning = error.errno == errno.ESPIPE and not os.isatty(0)
+
+    def prepare(self) -> None:
+        """Call before each attempt starts."""
+        if self._is_used and self._start is not None:
+            os.lseek(0, self._start, os.SEEK_SET)
+        elif self._is_used and self._needs_warning:
+            self._needs_warning = False
+            print_error(
+                "warning: standard input is a pipe or socket, which cannot be rewound, so a retry gets only what"
+                " earlier attempts left unread; give it a file with < FILE, or nothing with < /dev/null"
+            )
+        self._is_used = True
