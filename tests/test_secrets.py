@@ -5,6 +5,8 @@ import json
 import logging
 import pickle
 import socket
+import subprocess
+import sys
 import traceback
 import urllib.request
 
@@ -17,7 +19,9 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import holdoff
 from holdoff import Classify, Failed, Failure, State
+from holdoff.adapters.httpx import RetryTransport
 from holdoff.adapters.sqlite import SqliteStore
+from holdoff.readers.http import answer
 from holdoff.testing import MemoryLauncher, MemoryStore
 from tests.servers.http_server import HttpServer
 from tests.support import Flaky, policy
@@ -58,11 +62,14 @@ def errors():
     with HttpServer() as server, socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         server.answer(503)
-        query = f"v1?alt=json&key={SECRET}"
+        query = f"bot{SECRET}/v1?alt=json&key={SECRET}"
         closed, busy = f"http://127.0.0.1:{refusing.getsockname()[1]}/{query}", server.url + query
         login = busy.replace("//", f"//app:{SECRET}@")
         pasted = {"Authorization": f"Bearer {SECRET}\n"}
+        command = [sys.executable, "-c", "import time; time.sleep(60)", "--login", SECRET]
         return {
+            "a command's time-out": raised(subprocess.run, command, timeout=0.01),
+            "a command's status": wrapped(subprocess.CalledProcessError(1, command)),
             "requests, refused": raised(with_requests, closed),
             "requests, status": wrapped(raised(with_requests, login)),
             "requests, no scheme": raised(with_requests, login.removeprefix("http://")),
@@ -82,6 +89,7 @@ def errors():
     params=[
         *("requests, refused", "requests, status", "requests, no scheme", "urllib3", "urllib", "httpx"),
         *("aiohttp, status", "aiohttp, bad URL", "aiohttp, repr", "a failure"),
+        *("a command's time-out", "a command's status"),
     ]
 )
 def error(request, errors):
@@ -109,11 +117,73 @@ def in_queue(clock, under, handler, **hooks):
     clock.run(main())
 
 
-def test_a_calls_logs_note_and_give_up_are_masked(error, logged, clock):
+def test_a_call_reveals_no_secret_in_its_logs_note_or_give_up(error, logged, clock):
     assert raised(holdoff.retry(policy(ANYTHING))(Flaky(error))) is error
-    assert_masked(logged())
-    assert_masked(error.__notes__[-1])
+    assert "gave up" in logged()
+    assert SECRET not in logged() + error.__notes__[-1]
     assert_masked(pickle.dumps(holdoff.why(error)).decode("latin-1"))
+
+
+def by_call(clock, work):
+    raised(holdoff.retry(policy())(work))
+
+
+def by_submit(clock, work):
+    async def main():
+        async with holdoff.RetryQueue(policy(), work.later) as queue:
+            await queue.submit("item")
+
+    raised(clock.run, main())
+
+
+def by_fallback(clock, work):
+    holdoff.retry(policy(), fallback=lambda error: None)(work)()
+
+
+def by_add(clock, work):
+    in_queue(clock, policy(), work.later)
+
+
+@pytest.mark.parametrize(
+    ("drive", "is_lost"), [(by_call, False), (by_submit, False), (by_fallback, True), (by_add, True)]
+)
+def test_an_errors_text_is_logged_only_at_a_give_up_that_no_caller_receives(drive, is_lost, logged, clock, caplog):
+    drive(clock, Flaky(error := ConnectionError("the ledger is locked")))
+    assert ["ledger" in message for message in caplog.messages] == [False, False, False, is_lost]
+    assert all("python:ConnectionError" in message for message in caplog.messages)
+    assert "ledger" not in f"{error.__notes__} {holdoff.why(error)}"
+    assert holdoff.why(error).failure.message == "the ledger is locked"
+
+
+ECHO = f"overloaded, so {SECRET} was not saved"
+BUSY = Classify(transient="http:503 ~ overloaded")
+
+
+def test_a_body_is_matched_but_not_logged(logged):
+    sent = []
+    server = httpx.MockTransport(lambda request: sent.append(request) or httpx.Response(503, text=ECHO))
+    with httpx.Client(transport=RetryTransport(policy(BUSY, wait=0), server)) as client:
+        assert client.get(f"http://server.invalid/{SECRET}").text == ECHO
+    assert len(sent) == 4
+    assert "http:503" in logged()
+    assert SECRET not in logged()
+
+
+@pytest.mark.parametrize("wrap", [lambda error: error, RuntimeError], ids=["alone", "as a cause"])
+def test_a_body_is_neither_stored_nor_logged_when_nobody_gets_the_error(wrap, logged):
+    response = httpx.Response(503, text=ECHO, request=httpx.Request("GET", "http://server.invalid/"))
+    error = wrap(raised(response.raise_for_status))
+    state, decision = policy(ANYTHING).step(State(), Failed(holdoff.read(error)), 0)
+    holdoff.Tracker(policy(ANYTHING, retries=0)).failed("key", error)
+    assert SECRET in repr(holdoff.read(error))
+    for text in (state.to_json(), repr(decision), str(holdoff.read(error)), logged()):
+        assert "http:503" in text
+        assert SECRET not in text
+
+
+def test_a_huge_body_stays_out_too():
+    failure = answer(503, ECHO * 10_000)
+    assert policy(ANYTHING).step(State(), Failed(failure), 0)[1].failure == Failure("http:503")
 
 
 def test_a_stored_record_is_masked(error, tmp_path, logged, clock):

@@ -85,7 +85,7 @@ def mark(error: BaseException, policy: str, decision: Decision, by: object = Non
     # One exception object can be raised by many calls. It keeps the latest note from each policy.
     prefix, notes = f"holdoff: policy {policy} ", attributes.get("__notes__")
     others = [note for note in notes if not str(note).startswith(prefix)] if notes else []
-    attributes["__notes__"] = [*others, f"{prefix}{decision}"]
+    attributes["__notes__"] = [*others, f"holdoff: {attributes[ATTRIBUTE]}"]
 
 
 def inner_give_up(error: BaseException, since: int, asker: object) -> GiveUp | None:

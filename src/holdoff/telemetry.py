@@ -9,15 +9,15 @@ import logging
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from holdoff.core import codes
-from holdoff.core.decision import Decision
+from holdoff.core.decision import Decision, without_text
 from holdoff.core.failure import Failure
 from holdoff.core.gate import GateBase, group_of, label
-from holdoff.core.masking import described, for_log
+from holdoff.core.masking import LONGEST_SHOWN, described, for_log, printable, shortened
 from holdoff.core.mutable_state import MutableState
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ def retried(policy: str, retry: Decision | MutableState, subject: object = None)
         instruments.retries.add(1, attributes)
         instruments.delay.record(retry.delay or 0.0, attributes)
     if instruments.current_context() or logger.isEnabledFor(logging.INFO):  # an empty context has no span
-        _tell("holdoff.retry", logging.INFO, policy, retry, subject)
+        _tell("holdoff.retry", logging.INFO, policy, retry, subject, without_text)
 
 
 def gave_up(policy: str, decision: Decision, subject: object = None, is_awaited: bool = False) -> None:
@@ -128,7 +128,8 @@ def gave_up(policy: str, decision: Decision, subject: object = None, is_awaited:
     if instruments.probe._real_instrument is not None:
         instruments.give_ups.add(1, _attributes(policy, decision.failure, decision.kind, decision.rule))
     if instruments.current_context() or logger.isEnabledFor(level):
-        _tell("holdoff.give_up", level, policy, decision, subject)
+        # An error's text may hold anything, so it is logged only if it would otherwise be lost.
+        _tell("holdoff.give_up", level, policy, decision, subject, without_text if is_awaited else str)
 
 
 def held_back(policy: str, gate: GateBase, request: object) -> None:
@@ -209,7 +210,14 @@ def unwatch(queue: Queue) -> None:
     _queues.discard(queue)
 
 
-def _tell(event: str, level: int, policy: str, decided: Decision | MutableState, subject: object) -> None:
+def _tell(
+    event: str,
+    level: int,
+    policy: str,
+    decided: Decision | MutableState,
+    subject: object,
+    say: Callable[[Decision], str],
+) -> None:
     span = _instruments().current_span()
     recording, logged = span.is_recording(), logger.isEnabledFor(level)
     if not (recording or logged):
@@ -225,7 +233,9 @@ def _tell(event: str, level: int, policy: str, decided: Decision | MutableState,
     if recording:
         span.add_event(event, fields)  # and no status: only the caller knows whether the operation failed
     if logged:
-        logger.log(level, "policy %s%s: %s", policy, about, str(decision), extra=fields)
+        # Its parts are masked already. A line with no arguments is not masked again.
+        line = f"policy {policy}{about}: {shortened(say(decision), LONGEST_SHOWN)}"
+        logger.log(level, printable(line), extra=fields)
 
 
 def _attributes(policy: str, failure: Failure | None, kind: str | None, rule: str | None = None) -> dict[str, str]:

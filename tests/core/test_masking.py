@@ -1,24 +1,40 @@
 """What is taken out of a text, and what is left. tests/test_secrets.py follows real clients' errors to each outlet."""
 
-import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import tracemalloc
 
-from holdoff.core.masking import described, for_log, masked, may_hold_secret
+import pytest
+
+from holdoff.core.masking import MAX_MESSAGE, described, for_log, masked
 
 MASKED = [
-    ("with url: /v1/x?key=hunter2&alt=json (Caused by X)", "with url: /v1/x?key=***&alt=*** (Caused by X)"),
-    ("for url 'https://h/x?key=hunter2'\nMore", "for url 'https://h/x?key=***'\nMore"),
-    ("url=URL('http://h/?a[]=hun'ter)2&b=&c=1'), x", "url=URL('http://h/?a[]=***&b=&c=***'), x"),
+    ("with url: /bot1:hunter2/send?alt=json (Caused by X)", "with url: /*** (Caused by X)"),
+    ("for url 'https://h/hooks/hunter2'\nMore", "for url 'https://h/***'\nMore"),
+    ("for url: http://h:8080/users/me@example.org", "for url: http://h:8080/***"),
+    ("cannot open wss://[::1]:80/@scope/hunter2.", "cannot open wss://[::1]:80/***."),
+    ("url=URL('http://h/?a[]=hun'ter)2&b=&c=1'), x", "url=URL('http://h/***'), x"),
+    ("Invalid URL 'h/hunter2': No scheme supplied", "Invalid URL 'h/***': No scheme supplied"),
+    ("No adapters were found for 'h:80/hunter2'", "No adapters were found for 'h:80/***'"),
+    ("URL can't contain control characters. '/hunter2\\n'", "URL can't contain control characters. '/***'"),
+    ('Get \\"http://h?a=1\\u0026key=hunter2\\": EOF', 'Get \\"http://h?***\\": EOF'),
+    ("https://h#access_token=hunter2", "https://h#***"),
+    ("https://h/x?password='hun ter2' failed", "https://h/*** failed"),
+    ("GET /x?a[]=hun'ter)2&b=&c=1", "GET /x?a[]=***&b=&c=***"),
     ("'/x?q=a b&key=hunter2' (found ' ')", "'/x?q=*** b&key=***' (found ' ')"),
     ('{"url":"/x?key=hunter2","error":"quota"}', '{"url":"/x?key=***","error":"quota"}'),
-    ('Get \\"http://h?a=1\\u0026key=hunter2\\": EOF', 'Get \\"http://h?a=***\\": EOF'),
     ("<Url>/x?a=1&amp;sig=hunter2</Url>", "<Url>/x?a=***&amp;sig=***</Url>"),
     ("/x?next=https://u:hunter2@h/?k=hunter2", "/x?next=***"),
-    ("https://h/back#access_token=hunter2", "https://h/back#access_token=***"),
-    ("https://h/x?hunter2hunter2hunter2 failed", "https://h/x?*** failed"),
-    ("https://h/x?hunter2hunter2hunter2== failed", "https://h/x?*** failed"),
-    ("https://h/x?X-Amz-Security-Token=hunter2", "https://h/x?X-Amz-Security-Token=***"),
+    (
+        "Command '['a', \"' died with\", 'hunter2']' timed out after 1 seconds",
+        "Command '***' timed out after 1 seconds",
+    ),
+    ("Command 'a\nhunter2' returned non-zero exit status 1.", "Command '***' returned non-zero exit status 1."),
+    ("Command 'a --pass hunt...", "Command '***..."),
+    ("Error code: 400 - {'input': 'hunter2'}", "Error code: 400 - ***"),
+    ("(422)\nHTTP response headers: {}\nHTTP response body: hunter2", "(422)\nHTTP response headers: ***"),
+    ("Endpoint=sb://h/;AccountKey=hunter2;a=b then", "Endpoint=sb://h/;AccountKey=*** then"),
+    ("Client(client_secret='hun ter2', region='eu')", "Client(client_secret=***, region='eu')"),
+    ('{"password": "hunter2", "access_token":"hunter2"}', '{"password": ***, "access_token":***}'),
+    ("sent Authorization: Bearer hunter2\nHost: h", "sent Authorization: ***\nHost: h"),
     ("postgresql+asyncpg://app:hunter2@db:5432/shop", "postgresql+asyncpg://app:***@db:5432/shop"),
     ("redis://:hunter2@[::1]:6379", "redis://:***@[::1]:6379"),
     ("postgres://me@corp:hun/t#e?r=2@db/shop", "postgres://me@corp:***@db/shop"),
@@ -26,8 +42,8 @@ MASKED = [
     ("mysql://app:@hunter2@db", "mysql://app:***@db"),
     ("mysql://app:1234@db", "mysql://app:***@db"),
     ("amqp://a:hunter2@one;amqp://b:hunter2@two", "amqp://a:***@one;amqp://b:***@two"),
-    ("https://u:hunter2@h/x?to=a@b.org", "https://u:***@h/x?to=***"),
-    ("https://hunter2@h/repo.git and https://hunter2:@h", "https://***@h/repo.git and https://***@h"),
+    ("https://u:hunter2@h/x?to=a@b.org", "https://u:***@h/***"),
+    ("https://hunter2@h/repo.git and https://hunter2:@h", "https://***@h/*** and https://***@h"),
     ("cannot reach postgres://app:hunt", "cannot reach postgres://app:***"),
     ("no adapter for 'me:hunter2@proxy:3128'", "no adapter for 'me:***@proxy:3128'"),
     ("app:hunter2@tcp(db:3306)/shop", "app:***@tcp(db:3306)/shop"),
@@ -44,11 +60,13 @@ KEPT = [
     "",
     "Is the server running? Try again.",
     "HTTPConnectionPool(host='127.0.0.1', port=80): Read timed out. (read timeout=5)",
-    "http://h:8080/users/me@example.org",
-    "http://[::1]:80/@scope/name",
+    "[Errno 2] No such file or directory: '/etc/app/key.pem'",
+    "cannot reach postgresql://db:5432/shop",
+    "Command 'frob' not found",
+    "duplicate key: name",
     "cannot reach http://h:8080",
     "(cannot reach http://h:8080).",
-    "https://h/bucket?uploads",
+    "cannot reach https://h/",
     'cannot pull "registry:5000/app:1.2@sha256:0123abcd"',
     "user:me@example.org may not do that",
     'password authentication failed for user "app"',
@@ -73,12 +91,17 @@ def test_masking_again_changes_nothing_even_after_a_cut_or_escapes(shown):
     assert [masked(text) for text in texts] == texts
 
 
-PIECES = ["?", "&", "=", ":", "://", "@", "/", " ", "'", '"', "{", "\\", ".", "a", "1", "a" * 16, "pwd", "cookie"]
-
-
-@given(st.lists(st.sampled_from(PIECES)).map("".join))
-def test_the_quick_test_passes_over_nothing(text):
-    assert may_hold_secret(text) or masked(text) == text
+@pytest.mark.parametrize("start", ["password=", "password='", "'cookie': '", "https://h/", "x://app:", "Command '"])
+def test_a_huge_secret_is_masked_in_little_memory(start):
+    text = start + "x" * 50 * MAX_MESSAGE
+    masked(text[:100])  # compiles the expressions
+    tracemalloc.start()
+    try:
+        shown, peak = masked(text), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert "xx" not in shown
+    assert peak < 10 * MAX_MESSAGE
 
 
 def test_a_text_is_cut_after_it_is_masked_and_escaped():

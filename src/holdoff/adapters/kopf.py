@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from holdoff import clock, extras, telemetry
-from holdoff.core.decision import DONE, GIVE_UP, Decision
+from holdoff.core.decision import DONE, GIVE_UP, Decision, without_text
 from holdoff.core.events import Failed, Started
 from holdoff.core.policy import Policy, PolicySource, give_up, plan_of
 from holdoff.core.state import State, StateError
@@ -124,7 +124,7 @@ class _Call:
             telemetry.gave_up(self.policy.name, decision, self._subject)
             return kopf.PermanentError(str(decision))
         telemetry.retried(self.policy.name, decision, self._subject)
-        return kopf.TemporaryError(str(decision), delay=decision.delay)
+        return kopf.TemporaryError(without_text(decision), delay=decision.delay)
 
     def _load(self) -> State:
         try:

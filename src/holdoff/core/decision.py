@@ -1,10 +1,11 @@
 """What a policy decided, as data."""
 
 import enum
+from collections.abc import Callable
 
 import attrs
 
-from holdoff.core.failure import Failure
+from holdoff.core.failure import Failure, brief
 from holdoff.core.values import spell
 
 
@@ -17,13 +18,23 @@ class Action(enum.StrEnum):
 
 RETRY, GIVE_UP, DONE = Action.RETRY, Action.GIVE_UP, Action.DONE
 
+# By the name of a rule that gives up to protect the user: what would allow the retry.
+_REMEDIES = {
+    "after_items": 'give the stream position=, identity= or after_items="reconnect"',
+    "body_consumed": 'pass rewind="writes" to cut a written file back, or rewind=False to leave files and iterators'
+    " to the function, or in an HTTP adapter give the body as bytes",
+    "committed": 'set resend="any" in the policy, though nothing can retry a stream that has delivered a message',
+    "not_idempotent": 'set resend="any" in the policy, or send an Idempotency-Key header',
+    "server": "give a policy with a larger max_hint=",
+}
+
 
 @attrs.frozen(slots=False)  # frozen classes are built faster without slots
 class Decision:
     """What a policy says should happen next."""
 
     action: Action = Action.NONE  #: `retry`, `give_up`, `done` or `none`. It compares equal to that text.
-    failure: Failure | None = None  #: The last failure, with its causes.
+    failure: Failure | None = None  #: The last failure, with its causes, masked and cut as a record keeps it.
     kind: str | None = None  #: The kind that the policy gave that failure.
     attempts: int = 0  #: How many attempts have failed.
     delay: float | None = None  #: On a retry, the seconds to wait.
@@ -38,17 +49,33 @@ class Decision:
         return self.action is GIVE_UP or self.action is DONE
 
     def __str__(self) -> str:
-        because = f": {self.failure}" if self.failure else ""
-        if self.action is RETRY:
-            return f"retry in {spell(self.delay or 0)} after failure {self.attempts} ({self.kind}){because}"
-        if self.action is not GIVE_UP:
-            return "done" if self.action is DONE else "nothing to do"
-        tally = ""
-        if self.count is not None and self.limit is not None:
-            show = spell if isinstance(self.limit, float) and isinstance(self.count, float) else str
-            tally = f" (reached {show(self.count)}, limit {show(self.limit)})"
-        failures = f"{self.attempts} failed attempt{'' if self.attempts == 1 else 's'}"
-        return f"gave up by rule {self.rule}{tally} after {failures}{because}"
+        return _sentence(self, str)
 
 
 NOTHING = Decision()
+
+
+def without_text(decision: Decision) -> str:
+    """As `str(decision)`, but with no error's text: for when someone else will see the error, or it is retried."""
+    return _sentence(decision, brief)
+
+
+def _sentence(decision: Decision, show_failure: Callable[[Failure], str]) -> str:
+    because = f": {show_failure(decision.failure)}" if decision.failure else ""
+    if decision.action is RETRY:
+        return f"retry in {spell(decision.delay or 0)} after failure {decision.attempts} ({decision.kind}){because}"
+    if decision.action is GIVE_UP:
+        return give_up_sentence(decision.rule, decision.attempts, decision.count, decision.limit, because)
+    return "done" if decision.action is DONE else "nothing to do"
+
+
+def give_up_sentence(rule: str | None, attempts: int, count: float | None, limit: float | None, because: str) -> str:
+    tally, remedy = "", _REMEDIES.get(rule or "")
+    if count is not None and limit is not None:
+        show = spell if isinstance(limit, float) and isinstance(count, float) else str
+        tally = f" (reached {show(count)}, limit {show(limit)})"
+    elif rule == "server":
+        remedy = None  # it said not to retry at all, which no keyword overrules
+    failures = f"{attempts} failed attempt{'' if attempts == 1 else 's'}"
+    advice = f"; to allow a retry, {remedy}" if remedy else ""
+    return f"gave up by rule {rule}{tally} after {failures}{because}{advice}"

@@ -7,13 +7,19 @@ from typing import Any
 import attrs
 
 from holdoff.core import values
-from holdoff.core.masking import masked, may_hold_secret, printable
+from holdoff.core.masking import MAX_MESSAGE, masked, may_hold_secret, printable, shortened
 
-MAX_CAUSES = 100  # in JSON that we read
+MAX_CAUSES = 100  # in JSON that we read, and under an error that `why` is asked about
 STORED_BYTES = 1300  # keeps a whole record under 2 KB
 _STORED_OUTER, _STORED_INNER = 4, 2
 _SURELY_SMALL = STORED_BYTES // 14  # JSON writes a character in up to 12 bytes
 _SMALL_IF_ASCII = STORED_BYTES // 7  # and an ASCII one in up to 6
+
+
+class Body(str):
+    """A message that quotes a response's body, which may echo the request. It is matched, but never shown or stored."""
+
+    __slots__ = ()
 
 
 @attrs.frozen(slots=False)  # frozen classes are built faster without slots
@@ -21,7 +27,7 @@ class Failure:
     """What went wrong, as plain data that a policy can classify and a store can keep."""
 
     code: str  #: A code with a namespace, such as `grpc:UNAVAILABLE`.
-    message: str = ""  #: The error's text.
+    message: str = ""  #: The error's text, cut to 65,536 characters.
     cause: "Failure | None" = attrs.field(default=None, kw_only=True)  #: The failure that led to this one.
     where: str = attrs.field(default="", kw_only=True)  #: The host, pod or other place that failed.
     retry_after: float | None = attrs.field(default=None, kw_only=True)  #: The seconds that the server asked for.
@@ -38,6 +44,8 @@ class Failure:
             raise ValueError("message and where must be text")
         if not (self.cause is None or isinstance(self.cause, Failure)):
             raise ValueError(f"cause: {values.shown(self.cause)} is not a Failure; holdoff.read makes one")
+        if len(self.message) > MAX_MESSAGE:
+            vars(self)["message"] = _within_limit(self.message)
         if self.retry_after is not None:
             vars(self)["retry_after"] = values.named("retry_after", values.duration)(self.retry_after)
         if self.ran_for is not None:
@@ -51,12 +59,31 @@ class Failure:
             link = link.cause
 
     def __str__(self) -> str:
-        """The whole chain on one line, with secrets masked and control characters escaped."""
-        return printable(self._text() if self.cause is None else ", caused by ".join(map(Failure._text, self.chain())))
+        """The whole chain on one line, with secrets masked, no response's body, and control characters escaped."""
+        return printable(", caused by ".join(map(_with_message, self.chain())))
 
-    def _text(self) -> str:
-        text = f"{masked(self.code)} in {masked(self.where)}" if self.where else masked(self.code)
-        return f"{text} ({masked(self.message)})" if self.message else text
+
+def brief(failure: Failure) -> str:
+    """As `str(failure)`, but with only the codes and places."""
+    return printable(
+        _heading(failure) if failure.cause is None else ", caused by ".join(map(_heading, failure.chain()))
+    )
+
+
+def _heading(link: Failure) -> str:
+    return f"{masked(link.code)} in {masked(link.where)}" if link.where else masked(link.code)
+
+
+def _with_message(link: Failure) -> str:
+    return f"{_heading(link)} ({message})" if (message := _safe_message(link)) else _heading(link)
+
+
+def _safe_message(link: Failure) -> str:
+    return "" if type(link.message) is Body else masked(link.message)
+
+
+def _within_limit(message: str) -> str:
+    return Body(shortened(message)) if type(message) is Body else shortened(message)
 
 
 @attrs.frozen(eq=False)  # hashed by identity: the errors of one class share one, which makes a quick cache key
@@ -67,7 +94,7 @@ class Origin:
     leaves: tuple[Failure, ...] = ()  # of an exception group
     error: object = None  # for predicates
     # The exception's own text, if patterns are to see it as a plain Python error too, beside what a reader made of it.
-    text: str | None = None
+    text: str | None = attrs.field(default=None, converter=attrs.converters.optional(shortened))
 
     @property
     def is_shared(self) -> bool:
@@ -93,7 +120,7 @@ def as_read(
     failure = _new(Failure)
     fields = {
         "code": code,
-        "message": message,
+        "message": message if len(message) <= MAX_MESSAGE else _within_limit(message),
         "cause": cause,
         "where": where,
         "retry_after": retry_after,
@@ -116,6 +143,8 @@ class FailureError(Exception):
     """A failure that is not already an exception. Raise one to give a policy a code of your own."""
 
     def __init__(self, failure: Failure) -> None:
+        if not isinstance(failure, Failure):
+            raise TypeError(f"FailureError takes a Failure, such as Failure('app:busy'), not {type(failure).__name__}")
         super().__init__(failure)
         self.failure = failure  #: What went wrong.
 
@@ -128,41 +157,41 @@ def first_hint(failure: Failure) -> Failure:
 
 
 def for_storage(failure: Failure, size: int = STORED_BYTES) -> Failure:
-    """The failure masked and cut to a bounded size, holding on to no exception. Both ends of a long chain are kept."""
-    origin, is_lone = failure._origin, failure.cause is None and type(failure) is Failure
-    if is_lone and size >= STORED_BYTES and (origin is None or origin.is_shared):
-        text = failure.code + failure.message + failure.where
-        is_small = len(text) <= _SURELY_SMALL or (len(text) <= _SMALL_IF_ASCII and text.isascii())
-        if is_small and not (may_hold_secret(text) and _has_secret(failure)):
-            return failure
+    """The failure masked and cut to a bounded size, with no body or exception. Both ends of a long chain are kept."""
+    if size >= STORED_BYTES and failure.cause is None and (small := _if_small(failure)):
+        return small
     links = list(failure.chain())
     del links[_STORED_OUTER:-_STORED_INNER]
-    texts = [(link, masked(link.code), masked(link.message), masked(link.where)) for link in reversed(links)]
+    texts = [(link, masked(link.code), _safe_message(link), masked(link.where)) for link in reversed(links)]
     room = size
     while True:
         cut = None
         for link, code, message, where in texts:
-            cut = Failure(
-                _cut(code, max(room, 48)),
-                _cut(message, room),
-                cause=cut,
-                where=_cut(where, room),
-                retry_after=link.retry_after,
-                no_retry=link.no_retry,
-                ran_for=link.ran_for,
-            )
+            code, message, where = _cut(code, max(room, 48)), _cut(message, room), _cut(where, room)
+            cut = as_read(code, message, None, cut, where, link.retry_after, link.no_retry, link.ran_for)
         assert cut is not None
         if room < 8 or _json_size(to_dict(cut)) <= size:
             return cut
         room = room * 3 // 4
 
 
-def _has_secret(link: Failure) -> bool:
-    return any(masked(text) != text for text in (link.code, link.message, link.where))
+def _if_small(link: Failure) -> Failure | None:
+    """The link as it is stored, if it surely fits. This spares the usual failure the work of measuring its JSON."""
+    given = code, message, where = link.code, link.message, link.where
+    if may_hold_secret(text := code + message + where) or type(message) is Body:
+        code, message, where = masked(code), _safe_message(link), where and masked(where)
+        text = code + message + where
+    if len(text) > _SURELY_SMALL and not (len(text) <= _SMALL_IF_ASCII and text.isascii()):
+        return None
+    if (code, message, where) == given and type(link) is Failure and (link._origin is None or link._origin.is_shared):
+        return link
+    return as_read(code, message, None, None, where, link.retry_after, link.no_retry, link.ran_for)
 
 
 def _cut(text: str, size: int) -> str:
     """`text`, shortened until JSON writes it in `size` bytes."""
+    if len(text) * 12 <= size:
+        return text
     kept = text[:size]
     while (written := _json_size(kept) - 2) > size:
         kept = kept[: len(kept) * size // written]

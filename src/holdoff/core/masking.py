@@ -1,4 +1,4 @@
-"""Taking secrets out of a text before it is logged or stored. Patterns are matched first, on the whole text.
+"""Taking secrets out of a text before it is logged or stored. Patterns are matched first, on the text as it came.
 
 A server chooses these texts, so each search must be linear: a repeat stops wherever another match could begin, or
 else it cannot fail. The expressions are compiled on first use, which keeps the import quick.
@@ -6,12 +6,13 @@ else it cannot fail. The expressions are compiled on first use, which keeps the 
 
 import re
 
+MAX_MESSAGE = 65_536  # characters. No more of a text is read, matched or masked.
 LONGEST_SHOWN = 2000  # characters, which is room for a stored failure and the words around it
 
 _MASK = "***"
 _CLOSERS = "'\")]},.;:\\"  # at the end of a value, these belong to the sentence around it
 _MASKED = r"(?:\*\*\*|\*{0,2}\.\.\.)"  # a text may come here again, perhaps cut in the middle of a mask
-_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)"""
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)"""
 
 # What follows `://`. A password should be percent-encoded, but a DSN that an error quotes is often one where it is not.
 _USER = r"[^\s:/?#\[]*"
@@ -25,43 +26,67 @@ _LOGIN = (
 _CUT_LOGIN = rf"(?P<user>{_USER}:)(?=\d*[^\W\d])[^\s/]*\Z"  # whoever cut the text took the `@`
 _LOGIN_WITHOUT_SCHEME = rf"(?<![\w.%-])([\w.%-]+:)(?!{_MASKED})[^\s@:/]+(?=@(?!sha\d+:)[\w.-]+(?::\d|[/(]))"
 
-# No host is needed, since urllib3 writes only the path. Nor is a `?`, since a space may have come between.
+# urllib3 writes a path with no host, and other clients quote a URL that they refuse, which may have no scheme.
+_BEFORE_HOST = r"(?:http|ws)s?://|(?:\burl: |(?:\burl|found for|characters\.) ')(?!\w+://)"
+_URL_PATH = rf"(?i)((?:{_BEFORE_HOST})[^\s/?#'\"<>]*+[/?#])(?!{_MASKED})([^\s\"<>]+)"
+# No `?` is needed, since a space may have come between.
 _QUERY_VALUE = rf"([?&#][^\s?&#=\"<>]*=)(?!{_MASKED})([^\s&\"<>]+)"
-_QUERY_THAT_IS_A_TOKEN = r"(?<=\S\?)[\w%+/~.-]{16,}+(?<!\.\.\.)=*+(?![^\s'\")])"
-_PASSWORD = rf"(?i)((?:password|passwd|pwd) ?= ?)(?!{_MASKED})(?:{_QUOTED}|\{{[^}}]*\}}?|((?:[^\s&]|&(?!\w+=))+))"
-_HEADER = rf"(?i)((?:authorization|cookie|api-?key|-token)['\"]: ?)b?{_QUOTED}"
+
+_SECRET_NAMES = ("password", "passwd", "pwd", "secret", "token", "key", "signature", "authorization", "cookie")
+_SECRET_NAME = f"(?:{'|'.join(_SECRET_NAMES)})"  # how a name ends, as in `AccountKey`
+_BARE_VALUE = r'(?:[^\s&"]|&(?!\w+=)|"(?![,}]))++'  # up to the next parameter, or the end of a JSON string
+_SETTING = rf"(?i)({_SECRET_NAME} ?= ?)(?!{_MASKED})(?:{_QUOTED}|\{{[^}}]*\}}?|({_BARE_VALUE}))"
+_ENTRY = rf"(?i)({_SECRET_NAME}['\"]: ?)b?{_QUOTED}"
+_HEADER = rf"(?i)((?:authorization|cookie|api-?key|-token): )(?!{_MASKED}).+"
 # Clients quote a header's value when they refuse it, and the usual one is a token that was read with its newline.
 _REFUSED_HEADER = rf"(header value:? )b?{_QUOTED}"
-_SQL_PARAMETERS = r"(?s)(\[parameters: ).*"  # SQLAlchemy's, which end its message
+
+# `subprocess` does not escape a command's own quotes, so it runs to the last of these endings, or to a cut.
+_AFTER_COMMAND = r"' (?:timed out after|returned non-zero|died with)|\.\.\.\Z"
+_COMMAND = rf"(?s)\A((?>.*?Command '))(?!{_MASKED}\Z).*(?={_AFTER_COMMAND})"
+# These end their messages: SQLAlchemy's parameters, and a response as the LLM and Kubernetes clients print it.
+_SQL_PARAMETERS = rf"(?s)(\[parameters: )(?!{_MASKED}).*"
+_RESPONSE = rf"(?s)(Error code: \d+ - |HTTP response (?:headers|body): )(?!{_MASKED}).*"
 
 
 def may_hold_secret(text: str) -> bool:
-    """A quick check, which is False for most texts. If it is False, `masked` would change nothing."""
-    if "=" in text or "?" in text or "@" in text or "://" in text:
-        return True
-    return "':" in text or '":' in text or "header value" in text or "[parameters: " in text
+    """A quick check, which is False for most texts. If it is False, `masked` would hide nothing."""
+    return "=" in text or "@" in text or ": " in text or "'" in text or '"' in text or "://" in text
 
 
 def masked(text: str) -> str:
-    """The text without query values, passwords in URLs and DSNs, or credentials in printed headers."""
-    if "[parameters: " in text:
+    """The text without credentials, URLs' paths and queries, command lines, or printed responses."""
+    if len(text) > MAX_MESSAGE:
+        text = shortened(text)
+    if not may_hold_secret(text):
+        return text
+    lower = text.lower()
+    if "command '" in lower:
+        text = re.sub(_COMMAND, _without_rest, text)
+    if "[parameters: " in lower:
         text = re.sub(_SQL_PARAMETERS, rf"\1{_MASK}]", text)
-    if "header value" in text:
-        text = re.sub(_REFUSED_HEADER, rf"\1{_MASK}", text)
+    if "error code: " in lower or "http response " in lower:
+        text = re.sub(_RESPONSE, _without_rest, text)
+    if "header value" in lower:
+        text = re.sub(_REFUSED_HEADER, _without_rest, text)
     if "://" in text:
         first, *rest = text.split("://")
         text = "://".join([first, *map(_without_login, rest[:-1]), _without_login(rest[-1], is_last=True)])
     if "@" in text:
-        text = re.sub(_LOGIN_WITHOUT_SCHEME, rf"\1{_MASK}", text)
-    if "':" in text or '":' in text:
-        text = re.sub(_HEADER, rf"\1{_MASK}", text)
-    if "?" in text:
-        text = re.sub(_QUERY_THAT_IS_A_TOKEN, _MASK, text)
-    if "=" in text:
-        if "passw" in (lower := text.lower()) or "pwd" in lower:
-            text = re.sub(_PASSWORD, _without_value, text)
-        text = re.sub(_QUERY_VALUE, _without_value, text)
-    return text
+        text = re.sub(_LOGIN_WITHOUT_SCHEME, _without_rest, text)
+    for name in _SECRET_NAMES:
+        if name in lower:
+            text = re.sub(_ENTRY, _without_rest, text)
+            text = re.sub(_HEADER, _without_rest, text)
+            text = re.sub(_SETTING, _without_value, text)
+            break
+    if "://" in text or "url" in lower or "found for '" in lower:
+        text = re.sub(_URL_PATH, _without_value, text)
+    return re.sub(_QUERY_VALUE, _without_value, text) if "=" in text else text
+
+
+def shortened(text: str, longest: int = MAX_MESSAGE) -> str:
+    return text if len(text) <= longest else text[: longest - 3] + "..."
 
 
 def printable(text: str) -> str:
@@ -71,8 +96,7 @@ def printable(text: str) -> str:
 
 def for_log(text: str, longest: int = LONGEST_SHOWN) -> str:
     """The text masked, on one line, and cut. Cutting comes last, as half a URL may not be recognised."""
-    text = printable(masked(text)[: longest + 1])
-    return text if len(text) <= longest else text[: longest - 3] + "..."
+    return shortened(printable(masked(text)[: longest + 1]), longest)
 
 
 def described(error: BaseException) -> str:
@@ -87,6 +111,10 @@ def described(error: BaseException) -> str:
 def _without_login(rest: str, is_last: bool = False) -> str:
     found = re.match(_LOGIN, rest) or (is_last and re.match(_CUT_LOGIN, rest))
     return (found["user"] or "") + _MASK + rest[found.end() :] if found else rest
+
+
+def _without_rest(found: re.Match[str]) -> str:
+    return found[1] + _MASK
 
 
 def _without_value(found: re.Match[str]) -> str:

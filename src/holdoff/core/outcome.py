@@ -1,8 +1,11 @@
 """A give-up, carried on the caller's own exception. Stored pickles name this module."""
 
+from collections.abc import Callable
+
 import attrs
 
-from holdoff.core.failure import Failure
+from holdoff.core.decision import give_up_sentence
+from holdoff.core.failure import MAX_CAUSES, Failure, brief
 
 ATTRIBUTE = "_holdoff_gave_up"
 
@@ -14,14 +17,30 @@ class GiveUp:
     policy: str  #: The policy's name.
     rule: str  #: The name of the rule that gave up.
     attempts: int  #: How many attempts failed.
-    failure: Failure | None  #: The last failure, with its causes.
+    failure: Failure | None  #: The last failure, with its causes, masked and cut as a record keeps it.
     count: float | None = None  #: What the rule had counted: failures, or seconds.
     limit: float | None = None  #: The most that the rule allows.
 
+    def __str__(self) -> str:
+        """One sentence, with codes and counts but no error's text."""
+        return sentence(self, brief)
+
+
+def sentence(gave_up: GiveUp, show_failure: Callable[[Failure], str]) -> str:
+    because = f": {show_failure(gave_up.failure)}" if gave_up.failure else ""
+    said = give_up_sentence(gave_up.rule, gave_up.attempts, gave_up.count, gave_up.limit, because)
+    return f"policy {gave_up.policy} {said}"
+
 
 def why(error: object) -> GiveUp | None:
-    """The give-up that ended with this error, or None if no policy gave up on it."""
-    return own_give_up(error) if isinstance(error, BaseException) else None
+    """The give-up that ended with this error, or with the nearest of its causes. None if no policy gave up on them."""
+    for _ in range(1 + MAX_CAUSES):  # which also ends a chain that loops
+        if not isinstance(error, BaseException):
+            break
+        if gave_up := own_give_up(error):
+            return gave_up
+        error = error.__cause__
+    return None
 
 
 def own_give_up(error: BaseException) -> GiveUp | None:

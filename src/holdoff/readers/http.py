@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from holdoff.core.failure import Failure, as_read
+from holdoff.core.failure import Body, Failure, as_read
 from holdoff.readers.hints import read_hint
 from holdoff.readers.plain import first_of, service_code
 
@@ -13,8 +13,8 @@ _BODY_BYTES = 4096
 def read_response(response: Any) -> Failure | None:
     """`http:STATUS` for a response of 400 or above, otherwise None. Fits `retry(..., read_result=)`.
 
-    The message is the reason phrase, and the start of the body if that has been read. The URL is left out,
-    since it may hold a secret.
+    The message is the reason phrase, and the start of the body if that has been read. Patterns match it, but it
+    is never logged or stored.
     """
     status = first_of(response, "status_code", "status")
     if not isinstance(status, int):
@@ -44,7 +44,7 @@ def answer(status: int, message: str, headers: Any = None, service: object = Non
     if status == 413 and retry_after is not None:  # RFC 9110: only then is it temporary, and a policy must tell
         message = f"{message} (with Retry-After)"
     cause = service_code(service) if service else None
-    return as_read(f"http:{int(status)}", message, cause=cause, retry_after=retry_after, no_retry=no_retry)
+    return as_read(f"http:{int(status)}", Body(message), cause=cause, retry_after=retry_after, no_retry=no_retry)
 
 
 def message_of(response: Any, body: object = None) -> str:

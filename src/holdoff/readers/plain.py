@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from holdoff.core import pattern
-from holdoff.core.failure import Failure, as_read
+from holdoff.core.failure import Body, Failure, as_read
 
 
 def code_of(cls: type) -> str:
@@ -41,4 +41,4 @@ def first_of(thing: Any, *names: str) -> Any:
 def service_code(name: object, message: str = "") -> Failure | None:
     """A service's own code for an error. The server chose it, so it is taken only if it looks like a name."""
     is_name = isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w.:/-]{0,99}", name, re.ASCII)
-    return as_read(f"service:{name}", message) if is_name else None
+    return as_read(f"service:{name}", Body(message)) if is_name else None

@@ -75,7 +75,7 @@ def test_the_caller_gets_its_own_exception_with_the_reason(run):
     assert why(pickle.loads(pickle.dumps(final))) == holdoff.GiveUp("p", "total", 2, failure, 2, 1)
     assert final.__notes__ == [
         "holdoff: policy p gave up by rule total (reached 2, limit 1) after 2 failed attempts:"
-        " python:ConnectionResetError (last), caused by python:KeyError ('root')"
+        " python:ConnectionResetError, caused by python:KeyError"
     ]
     assert why(KeyError()) is why(None) is None
 

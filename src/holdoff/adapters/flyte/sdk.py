@@ -9,7 +9,7 @@ from typing import Any
 
 from holdoff import extras
 from holdoff.core.masking import described
-from holdoff.core.outcome import own_give_up
+from holdoff.core.outcome import own_give_up, sentence
 
 with extras.required("flyte"):
     import flyte
@@ -97,7 +97,9 @@ async def wake_waiter(controller: Any, action: Any) -> None:
 
 def system_error(code: str, what: str, cause: BaseException) -> Exception:
     """The error that a parent gets. It names the rule, if one gave up."""
-    reason = cause.__notes__[-1] if own_give_up(cause) else described(cause)
+    # Flyte records only this message, so it needs the cause's text.
+    gave_up = own_give_up(cause)
+    reason = f"holdoff: {sentence(gave_up, str)}" if gave_up else described(cause)
     error: Exception = flyte.errors.RuntimeSystemError(code, f"{what}: {reason}")
     error.__cause__ = cause
     return error

@@ -5,7 +5,7 @@ import asyncio
 from holdoff import clock, telemetry
 from holdoff.adapters.kubernetes.api import Api, Json, collection, timestamp
 from holdoff.adapters.kubernetes.status import LONGEST_MESSAGE, outcome
-from holdoff.core.decision import GIVE_UP, RETRY
+from holdoff.core.decision import GIVE_UP, RETRY, without_text
 from holdoff.core.masking import described, for_log
 from holdoff.core.state import State
 
@@ -18,7 +18,7 @@ async def announce(api: Api, body: Json, before: State, after: State) -> None:
     if now.action is GIVE_UP and was.action is not GIVE_UP:
         kind, reason, message = "Warning", "GaveUp", outcome(after)
     elif now.action is RETRY and now.attempts > was.attempts:
-        kind, reason, message = "Warning", "Retrying", str(now)
+        kind, reason, message = "Warning", "Retrying", without_text(now)
     elif was.action is GIVE_UP and not now.final:
         kind, reason, message = "Normal", "Revived", f"revived, to go on with attempt {after.attempt}"
     else:
