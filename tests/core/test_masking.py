@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import httpx
 import pytest
 
 from holdoff.core.masking import MAX_MESSAGE, described, for_log, masked
@@ -118,6 +119,12 @@ def test_an_error_is_described_by_its_class_and_text():
         "OSError",
         "Mute",
     ]
+
+
+def test_an_error_that_carries_a_response_is_described_by_its_status():
+    response = httpx.Response(400, text="no such word: hunter2")
+    error = httpx.HTTPStatusError(response.text, request=httpx.Request("GET", "/"), response=response)
+    assert described(error) == "HTTPStatusError: 400"
 
 
 def test_sqlalchemys_parameters_are_masked():

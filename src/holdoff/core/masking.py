@@ -44,7 +44,7 @@ _REFUSED_HEADER = rf"(header value:? )b?{_QUOTED}"
 # `subprocess` does not escape a command's own quotes, so it runs to the last of these endings, or to a cut.
 _AFTER_COMMAND = r"' (?:timed out after|returned non-zero|died with)|\.\.\.\Z"
 _COMMAND = rf"(?s)\A((?>.*?Command '))(?!{_MASKED}\Z).*(?={_AFTER_COMMAND})"
-# These end their messages: SQLAlchemy's parameters, and a response as the LLM and Kubernetes clients print it.
+# These end their messages: SQLAlchemy's parameters, and a response as the OpenAI and Kubernetes clients print it.
 _SQL_PARAMETERS = rf"(?s)(\[parameters: )(?!{_MASKED}).*"
 _RESPONSE = rf"(?s)(Error code: \d+ - |HTTP response (?:headers|body): )(?!{_MASKED}).*"
 
@@ -100,9 +100,16 @@ def for_log(text: str, longest: int = LONGEST_SHOWN) -> str:
 
 
 def described(error: BaseException) -> str:
-    """An error's class and text, for a log. Never its `repr`, which may hold a whole request with its headers."""
+    """An error's class and text, for a log. Never its `repr`, which may hold a whole request with its headers.
+
+    The text of an error that carries a response may quote the body, so its status stands in for that.
+    """
     try:
-        text = str(error)
+        if (response := getattr(error, "response", None)) is None and getattr(error, "body", None) is None:
+            text = str(error)
+        else:
+            status = getattr(response, "status_code", None) or getattr(error, "status", None)
+            text = str(status) if isinstance(status, int) else ""
     except Exception:
         text = ""
     return for_log(f"{type(error).__name__}: {text}" if text else type(error).__name__)

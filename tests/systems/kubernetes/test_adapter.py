@@ -66,7 +66,7 @@ def test_the_status_holds_no_secret_from_a_failure(namespace, replica):
     one.finish(key)
     status = one.run(one.store.read(key))["status"]["holdoff"]
     assert "hunter2" not in json.dumps(status)
-    assert "https://app:***@specs.invalid/task?key=***" in status["message"]
+    assert "https://app:***@specs.invalid/***" in status["message"]
 
 
 def test_an_object_made_again_is_another_key(namespace, replica):
