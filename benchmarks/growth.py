@@ -17,6 +17,7 @@ from holdoff.testing import MemoryLauncher
 PIECES = ["?", "&", "=", ":", "://", "@", "/", " ", "'", '"', "{", "\\", ".", "a", "1", "a" * 16, "pwd", "cookie"]
 UNITS = [first + second for first in PIECES for second in ["", "a", ":", "@", "=", "a:"]]
 UNITS += ["a://b:", "a:b@", "pwd={", "pwd='", "cookie':'\\", "header value '\\", "[parameters: "]
+UNITS += ["Command '", "http://", "url 'a", "Error code: 1", "key=***", "cookie: "]
 
 
 async def fill_with_waiting(items, read_meter):
