@@ -217,3 +217,27 @@ def test_hooks_can_tell_which_request_failed(httpx, send, web, clock):
     seen = []
     send(web_policy(), settings={"on_retry": lambda last, decision: seen.append((type(last), last.request.url))})
     assert seen == [(httpx.Response, web.url), (httpx.RemoteProtocolError, web.url)]
+
+
+@pytest.mark.parametrize(
+    ("resend", "status", "told", "sent"),
+    [
+        (None, 429, {}, 2),
+        ("idempotent", 429, {}, 2),
+        ("idempotent", 503, {}, 1),
+        ("idempotent", 503, {"settings": {"also_methods": "POST"}}, 2),
+        ("idempotent", 503, {"settings": {"also_statuses": 503}}, 2),
+        ("any", 503, {}, 2),
+        ("any", 503, {"extensions": {"idempotent": False}}, 1),
+    ],
+)
+def test_what_lets_a_post_be_sent_again(send, web, clock, resend, status, told, sent):
+    web.answer(status, 200)
+    send(holdoff.load(env={}).policy("http").replace(resend=resend), "POST", **told)
+    assert len(web.requests) == sent
+
+
+def test_a_consumed_body_is_not_sent_again_whatever_lets_its_request_be(send, style, web):
+    web.answer(429)
+    send(holdoff.load(env={}).policy("llm"), "POST", content=one_time_body(style))
+    assert len(web.requests) == 1

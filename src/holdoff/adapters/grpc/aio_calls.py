@@ -18,7 +18,7 @@ def _local_error(code: grpc.StatusCode, details: str) -> grpc.aio.AioRpcError:
     return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details, details)
 
 
-class Call(grpc.aio.Call):
+class AioCall(grpc.aio.Call):
     """A call over all of its attempts. One task drives it, so that it goes on whether or not it is awaited."""
 
     _channel = None  # to close any channel, older grpcio searches all tasks for calls, and fails on one without this
@@ -153,7 +153,7 @@ class Call(grpc.aio.Call):
         return self._value
 
 
-class UnaryCall(Call, grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
+class AioUnaryCall(AioCall, grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
     """Takes a short cut: the first attempt is sent at once, and a task is made only if it fails or nobody awaits it."""
 
     _is_awaited = False
@@ -206,13 +206,12 @@ class UnaryCall(Call, grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
         return await attempt
 
 
-class StreamCall(Call, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
-    """Reads ahead to the first message, which commits the call. The caller reads the rest for itself."""
+class AioStreamCall(AioCall, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
+    """Reads ahead to the first message. The caller reads the rest for itself."""
 
     def __init__(self, rpc: Rpc, invoke: Callable[..., Any]) -> None:
         self._messages: Any = None  # of the attempt that gave that message
         self._unread: tuple[Any, ...] = ()
-        self._headers: Any = None  # of an attempt that the server has taken up, until it fails
         self._readable, self._answered = asyncio.Event(), asyncio.Event()
         super().__init__(rpc, invoke)
 
@@ -238,13 +237,9 @@ class StreamCall(Call, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
         return grpc.aio.EOF
 
     async def initial_metadata(self) -> Any:
-        """The headers of the first attempt that the server takes up. Handing them out commits the call."""
-        while not self._answered.is_set():  # it is cleared again if that attempt fails
-            await self._answered.wait()
-        if self._headers is None:
-            return await super().initial_metadata()
-        self._rpc.committed = True
-        return self._headers
+        """The headers of the attempt that the server has taken up."""
+        await self._answered.wait()
+        return await super().initial_metadata() if self._rpc.headers is None else self._rpc.headers
 
     async def wait_for_connection(self) -> None:
         await self.initial_metadata()
@@ -278,23 +273,22 @@ class StreamCall(Call, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
             await anext(aiter(attempt), None)  # an interceptor learns of the error, and ends its span, only by a read
             raise
         headers, messages = await attempt.initial_metadata(), aiter(attempt)
-        offer = asyncio.get_running_loop().call_later(0 if headers else EMPTY_HEADERS_SECONDS, self._offer, headers)
+        if headers:
+            self._note_headers(headers)
+        noting = asyncio.get_running_loop().call_later(EMPTY_HEADERS_SECONDS, self._note_headers, headers)
         try:
             self._unread = (await anext(messages),)
-            self._messages, self._rpc.committed = messages, True
+            self._messages, self._rpc.has_message = messages, True
             self._rpc.run.made_progress()
-            self._offer(headers)
+            self._note_headers(headers)
             self._readable.set()
         except StopAsyncIteration:
             pass
         finally:
-            offer.cancel()
-            if not self._rpc.committed:
-                self._headers = None
-                self._answered.clear()
+            noting.cancel()
 
-    def _offer(self, headers: Any) -> None:
-        self._headers = headers
+    def _note_headers(self, headers: Any) -> None:
+        self._rpc.headers = headers
         self._answered.set()
 
     def _finish(self, cancelled: bool) -> None:
@@ -303,10 +297,10 @@ class StreamCall(Call, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
         self._answered.set()
 
 
-class HeldStreamCall(StreamCall):
+class HeldStreamCall(AioStreamCall):
     """The same call, as an object that only the caller holds. Dropping it cancels the call, and frees its slot."""
 
-    def __init__(self, call: StreamCall) -> None:
+    def __init__(self, call: AioStreamCall) -> None:
         self.__dict__ = call.__dict__
 
     def __del__(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import grpc
 
-from holdoff.adapters.grpc.aio_calls import Call, HeldStreamCall, StreamCall, UnaryCall
+from holdoff.adapters.grpc.aio_calls import AioCall, AioStreamCall, AioUnaryCall, HeldStreamCall
 from holdoff.adapters.grpc.channel import Method, Retries, Wrapper
 from holdoff.adapters.grpc.rpc import Rpc
 
@@ -18,21 +18,21 @@ class _Method(Method["Channel"]):
             raise grpc.aio.UsageError("Channel is closed.")
         if (source := self._retries.policy_for(self._method)) is None:
             return self._inner(request, **arguments)
-        rpc = Rpc(source, self._retries.options, self._method, request, arguments, kind is StreamCall)
+        rpc = Rpc(source, self._retries.options, self._method, request, arguments, kind is AioStreamCall)
         call = kind(rpc, self._inner)
         channel._calls.add(call)
         call.add_done_callback(channel._calls.discard)
-        return HeldStreamCall(call) if kind is StreamCall else call
+        return HeldStreamCall(call) if kind is AioStreamCall else call
 
 
 class _UnaryUnary(_Method, grpc.aio.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
     def __call__(self, request: Any, **arguments: Any) -> Any:
-        return self._call(UnaryCall, request, arguments)
+        return self._call(AioUnaryCall, request, arguments)
 
 
 class _UnaryStream(_Method, grpc.aio.UnaryStreamMultiCallable):  # type: ignore[type-arg]
     def __call__(self, request: Any, **arguments: Any) -> Any:
-        return self._call(StreamCall, request, arguments)
+        return self._call(AioStreamCall, request, arguments)
 
 
 class Channel(Wrapper, grpc.aio.Channel):
@@ -40,7 +40,7 @@ class Channel(Wrapper, grpc.aio.Channel):
 
     def __init__(self, channel: grpc.aio.Channel, retries: Retries) -> None:
         super().__init__(channel, retries)
-        self._calls: set[Call] = set()
+        self._calls: set[AioCall] = set()
         self._closing = False
 
     def __getattr__(self, name: str) -> Any:

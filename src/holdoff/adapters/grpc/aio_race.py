@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import grpc
 
-from holdoff.adapters.grpc.rpc import EMPTY_HEADERS_SECONDS, Rpc
-from holdoff.adapters.grpc.sends import Sends
+from holdoff.adapters.grpc.rpc import EMPTY_HEADERS_SECONDS, Rpc, Sends
 from holdoff.core.failure import Failure
 from holdoff.drivers.racing import TaskRace
 from holdoff.engine.race import Send

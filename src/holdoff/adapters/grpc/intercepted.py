@@ -14,7 +14,7 @@ from typing import Any
 import grpc
 
 from holdoff.adapters.grpc.rpc import CANCELLED_DETAILS, status_of
-from holdoff.adapters.grpc.sync_worker import LocalError
+from holdoff.adapters.grpc.sync_calls import LocalError
 
 _joining: "contextvars.ContextVar[_JoinedCall]" = contextvars.ContextVar("holdoff_grpc_call")
 _INNER = "_channel"  # where the intercepting channels of grpcio and OpenTelemetry keep the next one

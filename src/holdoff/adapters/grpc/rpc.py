@@ -9,12 +9,13 @@ from typing import Any
 import grpc
 
 from holdoff import clock, marks
-from holdoff.core.failure import FailureError
+from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
 from holdoff.drivers import within
 from holdoff.drivers.calls.run import Options, Run
 from holdoff.engine.race import is_hedged
 from holdoff.engine.timeouts import Timeout, next_timeout
+from holdoff.readers.exceptions import read_for
 
 MakeError = Callable[[grpc.StatusCode, str], Exception]
 
@@ -23,15 +24,16 @@ CANCELLED_DETAILS = "Locally cancelled by application!"  # grpcio's own words
 # no status has followed for this long.
 EMPTY_HEADERS_SECONDS = 0.25
 
-PREVIOUS_ATTEMPTS = "grpc-previous-rpc-attempts"
+_PREVIOUS_ATTEMPTS = "grpc-previous-rpc-attempts"
 _LONGEST_TIMEOUT = 1e9  # gRPC's clock overflows, and then fails the call at once
-ALREADY_PASSED = -1.0  # gRPC rounds 0 up, and sends the request
+_ALREADY_PASSED = -1.0  # gRPC rounds 0 up, and sends the request
 
 
 class Rpc:
     """One call, and its `Run`. `arguments` are those of the stub method. Its `timeout` is for all attempts together."""
 
-    committed = False  # the caller has seen some of an attempt's answer, so no other may follow
+    headers: Any = None  # of a stream, once the server has sent them
+    has_message = False  # of a stream
     _deadline: float | None = None
     _within_ends: float | None = None
     _expiry: Timeout | None = None  # holdoff's own time-out, if that is this attempt's deadline
@@ -45,8 +47,6 @@ class Rpc:
         self._request, self._arguments, self.streams = request, arguments, streams
         self._metadata = tuple(arguments.pop("metadata", None) or ())
         self.hedges = "hedge" in run.policy.gates
-        if streams:
-            run.veto = lambda _: "committed" if self.committed else None
         if (timeout := arguments.pop("timeout", None)) is not None:
             run.limit_to(timeout, now := clock.current.now())
             self._deadline = now + timeout
@@ -81,13 +81,22 @@ class Rpc:
             if own.seconds <= (own.seconds if timeout is None else timeout) < math.inf:
                 timeout, self._expiry, self._sent_at = own.seconds, own, time.monotonic()
         if run.number > 1:
-            metadata += ((PREVIOUS_ATTEMPTS, str(run.number - 1)),)
+            metadata += ((_PREVIOUS_ATTEMPTS, str(run.number - 1)),)
         if timeout is not None:
-            timeout = min(timeout, _LONGEST_TIMEOUT) or ALREADY_PASSED
+            timeout = min(timeout, _LONGEST_TIMEOUT) or _ALREADY_PASSED
         return invoke(self._request, timeout=timeout, metadata=metadata or None, **self._arguments)
 
     def raised(self, error: Exception) -> None:
+        if self.is_committed(error):
+            self.run.veto = lambda _: "committed"
         self.run.raised(self.explained(error))
+
+    def is_committed(self, error: Exception) -> bool:
+        """Whether the server had taken up the send that failed, so that no other may follow, as in gRFC A6."""
+        if self.has_message or self.run.policy.resend == "any":
+            return self.has_message
+        # grpcio reports empty headers if none came, so an error's prove something only if they hold metadata.
+        return self.headers is not None or bool(_ask(error, "initial_metadata"))
 
     def explained(self, error: Exception) -> Exception:
         """The error, or the policy's time-out if that is its cause."""
@@ -126,6 +135,43 @@ class Rpc:
         self.run.close()
 
 
+class Sends:
+    """Makes and judges the sends of a hedged attempt."""
+
+    def __init__(self, rpc: Rpc, invoke: Callable[..., Any]) -> None:
+        self._rpc, self._invoke = rpc, invoke
+        self._first: tuple[Any, dict[str, Any]] | None = None  # its request and arguments
+        self._began = time.monotonic()
+
+    def send(self, number: int) -> Any:
+        """Make the first send, or a copy of it with the same request and deadline."""
+        if self._first is None:
+            return self._rpc.send(self._note)
+        request, arguments = self._first
+        if (timeout := arguments["timeout"]) is not None:
+            timeout = max(0.0, timeout - (time.monotonic() - self._began)) or _ALREADY_PASSED
+        metadata = [pair for pair in arguments["metadata"] or () if pair[0] != _PREVIOUS_ATTEMPTS]
+        metadata.append((_PREVIOUS_ATTEMPTS, str(self._rpc.run.number - 1 + number)))
+        return self._invoke(request, **arguments | {"timeout": timeout, "metadata": tuple(metadata)})
+
+    def failure_of(self, error: BaseException | None) -> Failure | None:
+        """None if the send decides the race: it has an answer, or the server had taken it up before it failed."""
+        rpc = self._rpc
+        if not isinstance(error, Exception) or rpc.is_committed(error):
+            return None
+        return read_for(rpc.explained(error), rpc.run.policy, marks.since(rpc.run.last_mark))
+
+    def _note(self, request: Any, **arguments: Any) -> Any:
+        self._first, self._began = (request, arguments), time.monotonic()
+        return self._invoke(request, **arguments)
+
+
 def status_of(error: BaseException | None) -> grpc.StatusCode | None:
-    code = getattr(error, "code", None) if isinstance(error, grpc.RpcError) else None
-    return code() if code else None
+    code: grpc.StatusCode | None = _ask(error, "code")
+    return code
+
+
+def _ask(error: BaseException | None, part: str) -> Any:
+    """A part of the call that an error stands for. One that an interceptor raised may have none."""
+    method = getattr(error, part, None) if isinstance(error, grpc.RpcError) else None
+    return method() if method else None

@@ -10,9 +10,8 @@ import grpc
 from holdoff.adapters.grpc.channel import Method, Retries, Wrapper
 from holdoff.adapters.grpc.intercepted import open_stream, tap
 from holdoff.adapters.grpc.rpc import Rpc
-from holdoff.adapters.grpc.sync_calls import Call, StreamCall
+from holdoff.adapters.grpc.sync_calls import LocalError, StreamWorker, SyncCall, SyncStreamCall, Worker
 from holdoff.adapters.grpc.sync_race import race
-from holdoff.adapters.grpc.sync_worker import LocalError, StreamWorker, Worker
 from holdoff.gates.stop import Stop
 
 _CLOSED_DETAILS = "Channel closed!"  # grpcio's own words
@@ -51,7 +50,7 @@ class _UnaryUnary(_Method, grpc.UnaryUnaryMultiCallable):  # type: ignore[type-a
         if (rpc := self._rpc(request, args, kwargs)) is None:
             return self._inner.future(request, *args, **kwargs)
         self._start(worker := Worker(rpc, self._inner.future))
-        return Call(worker)
+        return SyncCall(worker)
 
     def _block(self, rpc: Rpc, with_call: bool) -> tuple[Any, Any]:
         closed = rpc.run.stop = self._channel._closed
@@ -82,7 +81,7 @@ class _UnaryStream(_Method, grpc.UnaryStreamMultiCallable):  # type: ignore[type
         if (rpc := self._rpc(request, args, kwargs, streams=True)) is None:
             return self._inner(request, *args, **kwargs)
         self._start(worker := StreamWorker(rpc, functools.partial(open_stream, self._inner)))
-        return StreamCall(worker)
+        return SyncStreamCall(worker)
 
 
 class Channel(Wrapper, grpc.Channel):

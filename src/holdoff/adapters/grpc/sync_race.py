@@ -14,8 +14,7 @@ from typing import Any
 import grpc
 
 from holdoff import clock
-from holdoff.adapters.grpc.rpc import EMPTY_HEADERS_SECONDS, Rpc
-from holdoff.adapters.grpc.sends import Sends
+from holdoff.adapters.grpc.rpc import EMPTY_HEADERS_SECONDS, Rpc, Sends
 from holdoff.engine.race import Race, Send
 from holdoff.gates.stop import Signal
 

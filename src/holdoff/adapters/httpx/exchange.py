@@ -7,16 +7,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from holdoff import marks
-from holdoff.adapters.httpx import bodies, signing, timing
+from holdoff.adapters.httpx import bodies, signing
 from holdoff.adapters.httpx.libraries import library_of
 from holdoff.core.failure import Failure, FailureError
+from holdoff.core.network import was_never_sent
 from holdoff.core.policy import PolicySource
 from holdoff.drivers import within
 from holdoff.drivers.arguments import hedges_here
 from holdoff.drivers.calls.run import Hook, Options, Run, as_failure
 from holdoff.drivers.raising import raise_as_it_was
+from holdoff.drivers.resending import HttpRequest, Resending
 from holdoff.engine.race import is_hedged
-from holdoff.engine.timeouts import AttemptTimeout, next_timeout
+from holdoff.engine.timeouts import next_timeout
 from holdoff.gates.stop import Stop
 from holdoff.readers.exceptions import read_for
 from holdoff.readers.http import read_response
@@ -32,8 +34,7 @@ class Settings(NamedTuple):
     """What a transport's user gave it."""
 
     source: PolicySource
-    methods: frozenset[str]
-    statuses: frozenset[int]
+    resending: Resending
     auth: Any
     read_result: ReadResult | None
     on_retry: Hook | None
@@ -50,7 +51,7 @@ class Exchange:
         host = request.url.netloc.decode()  # the rest of a URL may hold a secret
         options = Options(settings.on_retry, settings.on_give_up, _unchanged, self._read, stop=closed)
         self.run = Run(settings.source, options, f"{request.method} {host}", host)
-        self.run.veto = self._veto
+        self.run.veto, self.run.checks_requests = self._veto, False
         if not sent:
             self.run.send_nothing_late()
 
@@ -66,9 +67,10 @@ class Exchange:
 
     def is_hedged(self) -> bool:
         """Whether the attempt that has just begun is a race."""
-        if self.sent or not (is_hedged(self.run) and hedges_here(self._settings.source) and self._is_idempotent()):
+        if self.sent or not (is_hedged(self.run) and hedges_here(self._settings.source)):
             return False
-        return bodies.can_be_sent_twice_at_once(self.library, self.request.stream)
+        is_idempotent = self._settings.resending.is_idempotent(self._described())
+        return is_idempotent and bodies.can_be_sent_twice_at_once(self.library, self.request.stream)
 
     def for_one_send(self) -> "Exchange":
         """A twin for one send of a race, with its own verdict, and its own request to change."""
@@ -107,7 +109,7 @@ class Exchange:
         """How much of the body to read ahead, before `judge`. A stream is not held up for a reader that ignores it."""
         response.request = self.request
         if within.limits.get() and not response.is_closed:
-            response.stream = bodies.as_stream(self.library, timing.TimedBody)(self.library, response.stream)
+            response.stream = bodies.as_stream(self.library, bodies.TimedBody)(self.library, response.stream)
         read_result = self._settings.read_result
         is_unread_error = response.status_code >= 400 and not response.is_closed
         if read_result is None:
@@ -153,19 +155,17 @@ class Exchange:
         return read_response(bodies.copy_to_read(self.library, response))
 
     def _veto(self, last: Any) -> str | None:
-        library, request, settings = self.library, self.request, self._settings
-        # A proxy's error is its refusal to open a tunnel.
-        unsent = library.ConnectError, library.ConnectTimeout, library.PoolTimeout, library.ProxyError
-        if isinstance(last.__cause__ if isinstance(last, AttemptTimeout) else last, unsent) and not self._was_answered:
+        state, status = self.run.state, last.status_code if isinstance(last, self.library.Response) else None
+        assert state.whole_failure is not None
+        if status is None and not self._was_answered and was_never_sent(state.whole_failure):
             return None
-        if not self._is_idempotent(isinstance(last, library.Response) and last.status_code in settings.statuses):
-            return "not_idempotent"
-        return None if bodies.can_be_sent_again(library, request.stream) else "body_consumed"
+        if rule := self._settings.resending.refusal(self._described(), state.kind, self.run.policy.resend, status):
+            return rule
+        return None if bodies.can_be_sent_again(self.library, self.request.stream) else "body_consumed"
 
-    def _is_idempotent(self, by_its_answer: bool = False) -> bool:
+    def _described(self) -> HttpRequest:
         request = self.request
-        is_safe = request.method in self._settings.methods or "Idempotency-Key" in request.headers
-        return bool(request.extensions.get("idempotent", is_safe or by_its_answer))
+        return HttpRequest(request.method, request.headers, request.extensions.get("idempotent"))
 
     @contextlib.contextmanager
     def _time_limit(self) -> Iterator[None]:
@@ -174,7 +174,7 @@ class Exchange:
         if (timeout := run.timeout) is None:
             yield
             return
-        limit = timing.for_a_socket(timeout)
+        limit = bodies.for_a_socket(timeout)
         own = dict(request.extensions.get("timeout", {}))
         capped = [phase for phase in _PHASES if own.get(phase) is None or limit < own[phase]]
         request.extensions["timeout"] = own | dict.fromkeys(capped, limit)
@@ -185,7 +185,7 @@ class Exchange:
                 raise
             raise next_timeout(run.policy, progressed=True).error() from error
         finally:
-            request.extensions["timeout"] = own if within.in_force() is None else timing.BodyTimeouts(own)
+            request.extensions["timeout"] = own if within.in_force() is None else bodies.BodyTimeouts(own)
 
 
 def _unchanged(last: Any) -> Any:

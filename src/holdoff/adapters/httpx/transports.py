@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from holdoff import marks
 from holdoff.adapters.httpx import bodies, libraries, proxies, signing
 from holdoff.adapters.httpx.exchange import Exchange, ReadResult, Sent, Settings
-from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, plan_of
 from holdoff.drivers import within
 from holdoff.drivers.arguments import hedges_here, refuse_async_limiter, refuse_hedge, source_of
 from holdoff.drivers.calls.functions import call, call_async
 from holdoff.drivers.calls.run import Hook
+from holdoff.drivers.resending import Resending
 from holdoff.engine.race import Send
 from holdoff.gates.stop import Stop
 
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 else:  # `OfEachLibrary` adds those of the libraries that are in use
     _Sync = _Async = object
-
-_IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY")
 
 
 class _Retrying(libraries.OfEachLibrary, proxies.Watched):
@@ -63,10 +61,8 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
         if inspect.iscoroutinefunction(read_result) or not (read_result is None or callable(read_result)):
             raise TypeError("read_result must be a plain function of the response")
         signing.check(auth)
-        also = map(values.named("also_methods", values.name), values.listed(also_methods))
-        methods = frozenset([*_IDEMPOTENT, *(method.upper() for method in also)])
-        statuses = frozenset(map(values.named("also_statuses", _status), values.listed(also_statuses)))
-        self._settings = Settings(self._source, methods, statuses, auth, read_result, on_retry, on_give_up)
+        resending = Resending(also_methods, also_statuses)
+        self._settings = Settings(self._source, resending, auth, read_result, on_retry, on_give_up)
         self._bare: Policy | None = None  # the policy, once it is known to need nothing for a first attempt
         self._transport, self._closed = transport, Stop()
         self._clients: list[None] = []  # one for each `with` block that it is in
@@ -113,8 +109,9 @@ class RetryTransport(_Retrying, _Sync):
     """Retries the requests of a `Client` of httpx or httpx2, through `transport` or else a default `HTTPTransport`.
 
     A request that may have reached the server is sent again only if it is idempotent: by its method, by
-    `also_methods`, by an `Idempotency-Key` header, or by `extensions={"idempotent": True}`. Or else if its answer is
-    one of `also_statuses`, such as 429. On giving up, the caller gets the last response or error.
+    `also_methods`, by an `Idempotency-Key` header, or by `extensions={"idempotent": True}`. Or else if its failure is
+    `throttled`, its answer is one of `also_statuses`, or the policy has `resend="any"`. On giving up, the caller gets
+    the last response or error.
 
     `auth` is what a client's `auth=` would be, and signs each attempt afresh. `read_result(response)` can make more
     responses failures than their status does. It and the hooks are those of `holdoff.retry`.
@@ -275,9 +272,3 @@ async def _race(exchange: Exchange, sender: Any) -> Any:
     race = TaskRace(exchange.run, start, judge, lambda response: response.aclose())
     response = await race.run(exchange.run.watchdog)
     return exchange.adopt(twins[id(response)], response)
-
-
-def _status(value: int) -> int:
-    if not (isinstance(value, int) and 100 <= value <= 599):
-        raise ValueError(f"{values.shown(value)} is not an HTTP status")
-    return value

@@ -60,7 +60,10 @@ class Options(NamedTuple):
 class Run(Execution):
     """Adds the waiting, the hooks and the caller's own exceptions to an execution."""
 
-    __slots__ = ("_ambient", "_announced", "last", "last_mark", "last_raised", "options", "stop", "veto", "watchdog")
+    __slots__ = (
+        "_ambient", "_announced", "checks_requests", "last", "last_mark", "last_raised", "options", "stop", "veto",
+        "watchdog",
+    )  # fmt: skip
 
     def __init__(self, source: PolicySource, options: Options, key: Hashable = None, group: Hashable = None) -> None:
         Execution.__init__(self, source, hosts.CALL, key, group)
@@ -75,6 +78,7 @@ class Run(Execution):
         # Given the error or value, the name of the reason why this work cannot be sent again.
         # It is asked after a failure, and again after the backoff, in which a client may yet close a file.
         self.veto: Callable[[Any], str | None] | None = None
+        self.checks_requests = True  # False for an adapter, whose veto knows more of its request
         self._announced = False
         self._ambient = sys.exception()  # what the caller was already handling
 
@@ -187,7 +191,8 @@ class Run(Execution):
             if self.options.settle is not None and (cost := self.options.settle(value)) is not None:
                 self.settle(cost)
             return self.succeeded()
-        self.failed(failure if isinstance(failure, Failure) else _REJECTED, clock.current.now())
+        self.failed(failure := failure if isinstance(failure, Failure) else _REJECTED, clock.current.now())
+        self._check_request(failure)
         return None if self.veto is None else self._apply_veto(self.veto)
 
     def raised(self, error: BaseException, ran_for: float | None = None) -> None:
@@ -206,6 +211,7 @@ class Run(Execution):
         except BaseException as fault:
             keep_in_sight(error, fault)
             raise
+        self._check_request(failure)
         if self.veto is not None:
             self._apply_veto(self.veto)
 
@@ -283,6 +289,13 @@ class Run(Execution):
         assert isinstance(wait, Wait)
         at_most = self.latest_start - clock.current.now()
         return (block if blocking else suspend)(self.admission, wait, at_most, self.stop)
+
+    def _check_request(self, failure: Failure) -> None:
+        if self.decision is None and self.policy.resend == "idempotent" and self.checks_requests:
+            from holdoff.drivers.resending import refusal_after
+
+            if rule := refusal_after(self.last, failure, self.state.kind):
+                self.give_up(rule)
 
     def _apply_veto(self, veto: Callable[[Any], str | None]) -> None:
         if self.decision is None and (reason := veto(self.last)):

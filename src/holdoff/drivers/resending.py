@@ -1,0 +1,113 @@
+"""Whether an HTTP request may be sent again.
+
+One that may have reached the server is sent again only if it is idempotent, or if its failure is `throttled`, which
+says that the server turned it away. An adapter has the request, and asks its `Resending`. Any other driver has only
+what the attempt raised or returned, and asks `refusal_after`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from holdoff.core import values
+from holdoff.core.failure import Failure
+from holdoff.core.network import was_never_sent
+from holdoff.readers.plain import cause_of
+
+_IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY")
+
+
+class HttpRequest(NamedTuple):
+    """What the rule needs to know of any client's request."""
+
+    method: str
+    header_names: Iterable[str] = ()
+    idempotent: bool | None = None  # as its caller declared it, which overrules every other sign
+
+
+def _status(value: int) -> int:
+    if not (isinstance(value, int) and 100 <= value <= 599):
+        raise ValueError(f"{values.shown(value)} is not an HTTP status")
+    return value
+
+
+class Resending:
+    """The rule, as an adapter's keywords widen it."""
+
+    def __init__(self, also_methods: str | Iterable[str] = (), also_statuses: int | Iterable[int] = ()) -> None:
+        also = map(values.named("also_methods", values.name), values.listed(also_methods))
+        self._methods = frozenset([*_IDEMPOTENT, *(method.upper() for method in also)])
+        self._statuses = frozenset(map(values.named("also_statuses", _status), values.listed(also_statuses)))
+
+    def is_idempotent(self, request: HttpRequest) -> bool:
+        if request.idempotent is not None:
+            return bool(request.idempotent)
+        names = (name.lower() for name in request.header_names)
+        return request.method.upper() in self._methods or "idempotency-key" in names
+
+    def refusal(
+        self, request: HttpRequest, kind: str | None, resend: str | None, status: int | None = None
+    ) -> str | None:
+        """The rule by which to give up on a request that may have reached the server, or None to send it again.
+
+        `kind` is the failure's, `resend` is the policy's, and `status` is that of the response, if there was one.
+        """
+        is_waived = request.idempotent is None and (resend == "any" or status in self._statuses)
+        return None if is_waived or kind == "throttled" or self.is_idempotent(request) else "not_idempotent"
+
+
+_PLAIN = Resending()
+
+
+def refusal_after(last: object, failure: Failure, kind: str | None) -> str | None:
+    """Under `resend="idempotent"`, the rule by which to give up on what an attempt raised or returned, or None.
+
+    Where no request is named there is nothing to refuse, since the work may be no request at all.
+    """
+    for request in _requests_behind(last):
+        if rule := _PLAIN.refusal(request, kind, "idempotent"):
+            return None if isinstance(last, BaseException) and was_never_sent(failure) else rule
+    return None
+
+
+def _requests_behind(last: object) -> Iterator[HttpRequest]:
+    """The requests that a response names, or an error, its causes and the members of a group."""
+    unread, seen = [last], set()
+    while unread:
+        if (thing := unread.pop()) is None or id(thing) in seen:
+            continue
+        seen.add(id(thing))
+        yield from _requests_of(thing)
+        if isinstance(thing, BaseException):
+            yield from _requests_of(_part(thing, "response", "fp"))  # the second is urllib's
+            unread += [cause_of(thing), *(thing.exceptions if isinstance(thing, BaseExceptionGroup) else ())]
+
+
+def _requests_of(thing: object) -> Iterator[HttpRequest]:
+    """Its own request, and those that were redirected to it: a POST that was answered by a 303 is still a POST."""
+    for hop in (thing, *_history(thing)):
+        request = _part(hop, "request", "request_info")  # the second is aiohttp's
+        if isinstance(method := _part(request, "method"), str):
+            headers, extensions = _part(request, "headers"), _part(request, "extensions")
+            names = map(str, headers) if isinstance(headers, Mapping) else ()
+            yield HttpRequest(method, names, extensions.get("idempotent") if isinstance(extensions, Mapping) else None)
+    # urllib and urllib3 keep only the last method, in http.client's response.
+    method = _part(_part(thing, "_original_response"), "_method") or _part(thing, "_method")
+    if isinstance(method, str) and isinstance(_part(thing, "status"), int):
+        was_replaced = any(_part(hop, "status") == 303 for hop in _history(_part(thing, "retries")))
+        yield HttpRequest(method, idempotent=False if was_replaced else None)
+
+
+def _history(thing: object) -> Iterable[object]:
+    history = _part(thing, "history")
+    return history if isinstance(history, list | tuple) else ()
+
+
+def _part(thing: object, *names: str) -> Any:
+    """The first of these attributes that it has. A property may raise anything, as httpx's `request` does if unset."""
+    for name in names:
+        try:
+            if (value := getattr(thing, name, None)) is not None:
+                return value
+        except Exception:
+            continue
+    return None

@@ -1,0 +1,142 @@
+"""Under `resend="idempotent"`, a retried function learns from its error or response which request it made."""
+
+import asyncio
+import contextlib
+import urllib.request
+
+import aiohttp
+import httpx
+import httpx2
+import pytest
+import requests
+import urllib3
+
+import holdoff
+from tests.servers.http_server import HttpServer, lose_reply, reply
+from tests.servers.relay import refusing_port
+from tests.support import outcome
+
+HTTP = holdoff.load(env={}).policy("http").replace(holdoff.Backoff(0))
+SEE_OTHER = reply(303, headers={"Location": "/order"})
+
+
+def with_httpx(method, url, library=httpx, **request):
+    return library.request(method, url, follow_redirects=True, verify=False, **request)
+
+
+def with_httpx2(method, url, **request):
+    return with_httpx(method, url, httpx2, **request)
+
+
+def with_aiohttp(method, url, **request):
+    async def send():
+        async with aiohttp.request(method, url, **request) as response:
+            return response
+
+    return asyncio.run(send())
+
+
+def with_urllib3(method, url):
+    with urllib3.PoolManager() as pool:
+        return pool.request(method, url)
+
+
+def with_urllib(method, url):
+    try:
+        return urllib.request.urlopen(urllib.request.Request(url, method=method))
+    except urllib.error.HTTPError as error:
+        error.close()
+        raise
+
+
+NAME_EVERY_REQUEST = [requests.request, with_httpx, with_httpx2]
+KEEP_HEADERS = [*NAME_EVERY_REQUEST, with_aiohttp]
+
+
+@pytest.fixture
+def web():
+    with HttpServer() as server:
+        yield server
+
+
+def rule_of(work, under=HTTP, **options):
+    rules = []
+    with contextlib.suppress(Exception):
+        holdoff.retry(under, on_give_up=lambda _, decision: rules.append(decision.rule), **options)(work)()
+    (rule,) = rules
+    return rule
+
+
+def post_error(status=504):
+    request = httpx.Request("POST", "http://shop.invalid")
+    return httpx.HTTPStatusError("failed", request=request, response=httpx.Response(status, request=request))
+
+
+@pytest.mark.parametrize("raises", [True, False])
+@pytest.mark.parametrize("client", [*KEEP_HEADERS, with_urllib3, with_urllib])
+@pytest.mark.parametrize(
+    ("method", "status", "expected"),
+    [("POST", 504, ("not_idempotent", 1)), ("PUT", 504, ("total", 4)), ("POST", 429, ("total", 4))],
+)
+def test_a_request_is_sent_again_only_if_idempotent_or_throttled(web, client, raises, method, status, expected):
+    def work():
+        response = client(method, web.url)
+        if raises and client in KEEP_HEADERS:
+            response.raise_for_status()
+        return response
+
+    web.answer(status)
+    assert (rule_of(work, read_result=holdoff.read_response), len(web.requests)) == expected
+
+
+@pytest.mark.parametrize("client", KEEP_HEADERS)
+def test_a_key_makes_it_idempotent(web, client):
+    web.answer(504)
+    assert rule_of(lambda: client("POST", web.url, headers={"idempotency-KEY": "k"}).raise_for_status()) == "total"
+
+
+@pytest.mark.parametrize(("method", "said", "rule"), [("POST", True, "total"), ("GET", False, "not_idempotent")])
+def test_httpxs_extension_is_heeded(web, method, said, rule):
+    web.answer(504)
+    with httpx.Client(verify=False) as client:
+        assert (
+            rule_of(lambda: client.request(method, web.url, extensions={"idempotent": said}).raise_for_status()) == rule
+        )
+
+
+@pytest.mark.parametrize("client", NAME_EVERY_REQUEST)
+def test_a_post_is_retried_if_it_never_left_and_not_if_its_reply_was_lost(web, client):
+    web.answer(lose_reply)
+    assert (rule_of(lambda: client("POST", web.url)), len(web.requests)) == ("not_idempotent", 1)
+    with refusing_port() as port:
+        assert rule_of(lambda: client("POST", f"http://127.0.0.1:{port}/")) == "total"
+
+
+@pytest.mark.parametrize("client", [*KEEP_HEADERS, with_urllib3])
+def test_a_post_that_was_redirected_is_still_a_post(web, client):
+    web.answer(SEE_OTHER, 504)
+    assert rule_of(lambda: client("POST", web.url), read_result=holdoff.read_response) == "not_idempotent"
+    if client in KEEP_HEADERS:
+        web.answer(SEE_OTHER, 504)
+        assert rule_of(lambda: client("POST", web.url).raise_for_status()) == "not_idempotent"
+        web.answer(SEE_OTHER, 504)
+        assert rule_of(lambda: client("GET", web.url).raise_for_status()) == "total"
+
+
+def test_the_request_is_found_among_causes_and_in_groups():
+    wrapped = ConnectionError("the shop is down")
+    wrapped.__cause__ = post_error()
+    assert outcome(HTTP, wrapped) == ("not_idempotent", 1)
+    assert outcome(HTTP, ExceptionGroup("both", [ConnectionError(), post_error()])) == ("not_idempotent", 1)
+
+
+def test_an_error_that_names_no_request_is_retried():
+    looped = ConnectionError()
+    looped.__cause__ = looped
+    for error in ConnectionError(), httpx.ReadError("its request is not set"), looped:
+        assert outcome(HTTP, error) == ("total", 4)
+
+
+@pytest.mark.parametrize("resend", ["any", None])
+def test_other_policies_repeat_any_call(resend):
+    assert outcome(HTTP.replace(resend=resend), post_error()) == ("total", 4)
