@@ -8,7 +8,7 @@ import time
 import grpc
 
 import holdoff
-from benchmarks import tail_server
+from benchmarks import grpc_server
 from benchmarks.measuring import Ratio, policy, race
 from holdoff.adapters.grpc import retrying_channel
 from holdoff.testing import VirtualClock
@@ -35,13 +35,13 @@ async def latencies(call, count, workers, now):
 def play(hedge, seed, count, deviation, slowdown=lambda number: 1):
     """Each call's latency with no hedge and with one, and the numbers of the calls that were copied."""
     rng, sent, copied = random.Random(seed), set(), []
-    plain = [tail_server.draw(rng, MEDIAN, deviation) * slowdown(number) for number in range(count)]
+    plain = [grpc_server.latency(rng, MEDIAN, deviation) * slowdown(number) for number in range(count)]
 
     @holdoff.retry(policy(hedge))
     async def call(number):
         if number in sent:
             copied.append(number)
-            return await asyncio.sleep(tail_server.draw(rng, MEDIAN, deviation) * slowdown(number))
+            return await asyncio.sleep(grpc_server.latency(rng, MEDIAN, deviation) * slowdown(number))
         sent.add(number)
         return await asyncio.sleep(plain[number])
 
@@ -105,13 +105,13 @@ def measure_grpc(short):
         options = [("grpc.enable_http_proxy", 0)]
         async with retrying_channel(under, grpc.aio.insecure_channel, target, options=options) as channel:
             await channel.channel_ready()
-            get = channel.unary_unary(tail_server.METHOD)
-            took = await latencies(lambda number: get(b""), count, 32, time.monotonic)
-            return took, int(await get(b"")) / (count + 1)
+            get = channel.unary_unary(grpc_server.METHOD)
+            took = await latencies(lambda number: get(grpc_server.TAKE_TIME), count, 32, time.monotonic)
+            return took, int(await get(grpc_server.TAKE_TIME)) / (count + 1)
 
     results = []
     for under in (policy(), policy(holdoff.Hedge())):
-        with tail_server.running(SEEDS[0]) as target:
+        with grpc_server.running(SEEDS[0]) as target:
             results.append(asyncio.run(run(under, target)))
     (plain, _), (hedged, load) = results
     figures, rows = compare("hedge, real gRPC", plain, hedged, load, {0.99: 1 / 10}, margin=5)

@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from holdoff import Backoff, Classify, ConcurrencyLimit, Permit, Policy, Refusal, RetryQueue, TokenBucket, Wait, retry
-from tests.engine.gates import Scripted, shut_until
+from tests.engine.gates import Scripted, in_role, shut_until
 from tests.support import Handler, policy, virtual
 
 
@@ -61,6 +61,43 @@ async def test_a_backlog_for_tokens_keeps_its_order_and_does_not_crowd_out_a_cal
         await asyncio.sleep(0.5)
         await retry(under)(handler)("call")
     assert [item for item, _ in handler.starts] == [*range(4), "call", *range(4, 100)]
+
+
+@virtual
+async def test_items_behind_a_backlog_for_tokens_ask_only_to_join_the_line_and_to_pass(clock):
+    async with RetryQueue(policy(gate := counter(), TokenBucket(100)), handler := Handler(clock), workers=3) as queue:
+        for item in range(500):
+            queue.add(item)
+    assert [item for item, _ in handler.starts] == list(range(500))
+    assert clock.now() == pytest.approx(4.99)
+    assert len(gate.asks) < 2.1 * 500
+
+
+def bucket_that_spares_a_group():
+    bucket = TokenBucket(1)
+    return [in_role("limiter", lambda request, now: Permit() if request.group else bucket.admit(request, now))]
+
+
+@pytest.mark.parametrize("gates", [lambda: [TokenBucket(1, per_group=True)], bucket_that_spares_a_group])
+@virtual
+async def test_an_item_that_a_limiter_would_let_pass_does_not_wait_behind_its_backlog(clock, gates):
+    def group(item):
+        return "other" if item == "other" else None
+
+    async with RetryQueue(policy(*gates()), handler := Handler(clock), workers=2, group=group) as queue:
+        for item in (*range(10), "other"):
+            queue.add(item)
+    assert dict(handler.starts)["other"] == 0
+
+
+@virtual
+async def test_the_backlog_of_another_gate_does_not_join_that_of_a_limiter(clock):
+    gate = Scripted(lambda request, now: Refusal(600) if request.group and now < 600 else Permit())
+    async with RetryQueue(policy(gate, TokenBucket(1)), Handler(clock), workers=2, group=lambda i: i < 0) as queue:
+        for item in (-1, *range(10), -2):
+            queue.add(item)
+        await asyncio.sleep(0.5)
+        assert (-2, 1) in gate.asks
 
 
 @virtual

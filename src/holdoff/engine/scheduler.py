@@ -2,6 +2,7 @@
 
 A million items may be held back by one gate. They wait in a lane, holding nothing, and only a few at a time are let
 out to ask the gate again. So a long lane costs little while its gate is shut, and empties quickly once it opens.
+While one limiter is all that holds items back, a new item joins its lane without asking, since the answer is known.
 """
 
 import heapq
@@ -13,10 +14,12 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from holdoff.engine.execution import Execution
 from holdoff.engine.host import Host
+from holdoff.gates.limiter import Limiter
 from holdoff.gates.line import FIRSTS_PER_RETRY
 from holdoff.gates.protocol import SHORTEST_WAIT, Gate, Refusal, Request, Wait, lock_of, watchers_of
 
 _ASK_AGAIN_SECONDS = 0.1  # after a refusal that names no time, and the longest that one item pauses its lane
+_MOST_UNASKED = 64  # items that one `take` moves to a lane, so that a burst of them cannot stall its caller
 _REMOVED = -1  # as an item's `wait_id`: it matches no place, and `take` passes the item over
 
 
@@ -37,6 +40,11 @@ class Item:
     def is_retry(self) -> bool:
         raise NotImplementedError
 
+    @property
+    def may_wait_unasked(self) -> bool:
+        """Whether it is a first attempt whose wait nothing could cut short, as a time limit or a stop would."""
+        return False
+
 
 I = TypeVar("I", bound=Item)  # noqa: E741
 
@@ -51,6 +59,10 @@ class _Lane(Request):
         self.paused_until = 0.0
         self.wait_id: int | None = None  # as an item's, for its own timer
         self.timer_at = inf
+
+    @property
+    def is_full(self) -> bool:
+        return self.out >= self.room or bool(self.held)
 
 
 class Scheduler(Generic[I]):
@@ -77,6 +89,7 @@ class Scheduler(Generic[I]):
         self._urgent_retries: deque[I] = deque()
         self._overtakes = 0  # by first attempts, since a retry was last taken
         self._lanes: dict[Hashable, _Lane] = {}
+        self._bottleneck: _Lane | None = None  # a limiter's lane of first attempts, while no other gate has a lane
         self._waits = itertools.count()
         self._delays: list[tuple[float, int, Any, bool]] = []  # a heap of items and lanes, and whether each is urgent
         self._places = 0  # put in the lanes' heaps since they were last pruned
@@ -87,6 +100,8 @@ class Scheduler(Generic[I]):
         return bool(self._urgent or self._ready or self._urgent_retries or self._ready_retries)
 
     def take(self) -> I | None:
+        if self._ready and self._bottleneck is not None:
+            self._line_up(self._bottleneck)
         while True:
             ready = self._urgent or self._ready
             if retries := self._urgent_retries or self._ready_retries:
@@ -121,7 +136,7 @@ class Scheduler(Generic[I]):
         lane, wait_id = self._lane(admission.gate, scope, in_line), self._begin_wait(item)
         is_back = item.lane is lane
         # One that has stood in a line stays in the next, or a whole backlog could go to and fro between two.
-        if in_line and ((item.lane and item.lane.in_line) or (lane.out < lane.room and not lane.held)):
+        if in_line and ((item.lane and item.lane.in_line) or not lane.is_full):
             if not is_back:
                 self.passed(item)
                 item.lane, lane.out = lane, lane.out + 1
@@ -130,9 +145,7 @@ class Scheduler(Generic[I]):
             return True
         due = 0.0 if in_line or admission.woken else now + max(seconds, SHORTEST_WAIT)
         execution.cancel()
-        heapq.heappush(lane.held, (due, wait_id, item))
-        self._places += 1
-        self._prune()
+        self._park(item, wait_id, lane, due)
         self._delay(item, wait_id, execution.latest_start, urgent=False)
         if is_back:
             lane.paused_until = min(due, now + _ASK_AGAIN_SECONDS)
@@ -144,7 +157,8 @@ class Scheduler(Generic[I]):
         """An item is no longer held back, so the next in its lane may go."""
         if (lane := item.lane) is not None:
             item.lane, lane.out = None, lane.out - 1
-            self._let_out(lane, self._host.now())
+            if lane.held or not lane.out:
+                self._let_out(lane, self._host.now())
 
     def remove(self, item: I) -> None:
         """Forget an item, wherever it is."""
@@ -161,6 +175,18 @@ class Scheduler(Generic[I]):
             ready.clear()
         self._delays.clear()
         self._set_timer()
+
+    def _line_up(self, lane: _Lane) -> None:
+        """Move new items straight to the back of a lane, where asking would only put them."""
+        for _ in range(_MOST_UNASKED if lane.is_full else 0):
+            if not (self._ready and (item := self._ready[0]).wait_id is None and item.may_wait_unasked):
+                return
+            self._park(item, self._begin_wait(self._ready.popleft()), lane, 0.0)
+
+    def _park(self, item: I, wait_id: int, lane: _Lane, due: float) -> None:
+        heapq.heappush(lane.held, (due, wait_id, item))
+        self._places += 1
+        self._prune()
 
     def _begin_wait(self, item: I) -> int:
         self.waiting += item.wait_id is None
@@ -182,7 +208,14 @@ class Scheduler(Generic[I]):
             lane = self._lanes[key] = _Lane(key, gate, in_line, self._line_room if in_line else 1)
             lane.waker = lambda: self._call_soon(lambda: self._reopen(lane))
             lock_of(gate).run_soon(watchers_of(gate).setdefault, lane)
+            self._find_bottleneck()
         return lane
+
+    def _find_bottleneck(self) -> None:
+        """A built-in limiter keeps one line for all. Its scope says whether a request is a retry."""
+        gates = [lane.gate for lane in self._lanes.values()] if len(self._lanes) <= 2 else []
+        is_alone = gates and gates[0] is gates[-1] and isinstance(gates[0], Limiter) and not gates[0].per_group
+        self._bottleneck = self._lanes.get((id(gates[0]), False, True)) if is_alone else None
 
     def _let_out(self, lane: _Lane, now: float) -> None:
         while lane.held and lane.out < lane.room:
@@ -202,6 +235,7 @@ class Scheduler(Generic[I]):
     def _reopen(self, lane: _Lane) -> None:
         """Its gate has changed, so the times that it gave no longer hold."""
         lane.held, lane.paused_until = sorted((0.0, wait_id, item) for _, wait_id, item in lane.held), 0.0
+        self._find_bottleneck()
         self._let_out(lane, self._host.now())
 
     def _close(self, lane: _Lane) -> None:
@@ -209,6 +243,7 @@ class Scheduler(Generic[I]):
             del self._lanes[lane.key]
             lane.wait_id = lane.waker = None
             lock_of(lane.gate).run_soon(watchers_of(lane.gate).pop, lane, None)
+            self._find_bottleneck()
 
     def _delay(self, waiter: I | _Lane, wait_id: int, due: float, urgent: bool) -> None:
         if due < inf:

@@ -24,7 +24,9 @@ def is_retry(request: Request) -> bool:
 class Place:
     request: Request
     tokens: float
+    is_retry: bool
     position: float  # the tokens that all who joined before it wanted
+    position_in_sort: float  # the same, for those of its own sort
     due: float = 0.0  # when it was told to come back
     yields: float = 0.0  # what the other sort would have been served by then, in all
 
@@ -32,30 +34,23 @@ class Place:
 class _Arrivals(OrderedDict[Request, Place]):
     """Requests in the order in which they came."""
 
-    wanted = 0.0  # tokens, by all who are here
-    served = 0.0  # tokens, ever
-    _joined = 0.0
+    __slots__ = ("joined", "served", "wanted")
 
-    def first(self) -> Place | None:
-        return next(iter(self.values()), None)
+    def __init__(self) -> None:
+        self.wanted = 0.0  # tokens, by all who are here
+        self.joined = 0.0  # tokens, by all who have come since it was last empty
+        self.served = 0.0  # tokens, ever
 
-    def join(self, request: Request, tokens: float = 1.0) -> Place:
-        if (place := self.get(request)) is None:
-            place = self[request] = Place(request, tokens, self._joined)
-            self._joined += tokens
-            self.wanted += tokens
-        return place
+    def add(self, place: Place) -> None:
+        self[place.request] = place
+        self.joined += place.tokens
+        self.wanted += place.tokens
 
-    def leave(self, request: Request) -> None:
+    def discard(self, request: Request) -> None:
         if (place := self.pop(request, None)) is not None:
             self.wanted -= place.tokens
         if not self:
-            self.wanted = self._joined = 0.0
-
-    def ahead_of(self, place: Place) -> float:
-        """The tokens wanted ahead of a place. Some who have left may be counted, until it is first."""
-        first = next(iter(self.values()), place)
-        return max(0.0, min(place.position - first.position, self.wanted - place.tokens))
+            self.wanted = self.joined = 0.0
 
 
 class Line(_Arrivals):
@@ -65,6 +60,8 @@ class Line(_Arrivals):
     be stalled, or be the very one that is waiting.
     """
 
+    __slots__ = ("_firsts", "_fixed", "_owed", "_retries")
+
     def __init__(self) -> None:
         super().__init__()
         self._firsts, self._retries = _Arrivals(), _Arrivals()
@@ -72,14 +69,16 @@ class Line(_Arrivals):
         self._fixed: set[Request] = set()
 
     def first(self) -> Place | None:
-        if not self._takes_turns():
-            return super().first()
-        retry = next(iter(self._retries.values()))
-        return self[retry.request if self._owed >= retry.tokens - ROUNDING else next(iter(self._firsts))]
+        if self._retries and self._firsts and not self._fixed:
+            retry = next(iter(self._retries.values()))
+            return retry if self._owed >= retry.tokens - ROUNDING else next(iter(self._firsts.values()))
+        return next(iter(self.values())) if self else None
 
     def join(self, request: Request, tokens: float = 1.0) -> Place:
-        place = super().join(request, tokens)
-        (self._retries if is_retry(request) else self._firsts).join(request, tokens)
+        if (place := self.get(request)) is None:
+            sort = self._retries if is_retry(request) else self._firsts
+            self.add(place := Place(request, tokens, sort is self._retries, self.joined, sort.joined))
+            sort.add(place)
         return place
 
     def join_for(self, request: Request, tokens: float, due: float) -> None:
@@ -88,8 +87,8 @@ class Line(_Arrivals):
         self._fixed.add(request)
 
     def leave(self, request: Request) -> None:
-        (self._retries if is_retry(request) else self._firsts).leave(request)
-        super().leave(request)
+        (self._retries if is_retry(request) else self._firsts).discard(request)
+        self.discard(request)
         self._fixed.discard(request)
         if not self._retries:
             self._owed = 0.0
@@ -105,14 +104,16 @@ class Line(_Arrivals):
         self.leave(request)
 
     def ahead_of(self, place: Place) -> float:
-        if not self._takes_turns():
-            return super().ahead_of(place)
-        return self._own_sort_ahead(place.request) + self._other_sort_ahead(place.request)
+        """The tokens wanted ahead of a place. Some who have left may be counted, until it is first."""
+        if self._retries and self._firsts and not self._fixed:
+            own, other = self._ahead_by_sort(place)
+            return own + other
+        return _between(next(iter(self.values())).position, place.position, self.wanted - place.tokens)
 
     def come_back(self, place: Place, seconds: float, now: float) -> Wait:
         seconds = max(seconds, 1e-6)  # so that even virtual time moves
-        place.due, place.yields = now + seconds, self._yields(place.request)
-        return Wait(seconds, in_line=True, scope=is_retry(place.request))
+        place.due, place.yields = now + seconds, self._yields(place)
+        return Wait(seconds, in_line=True, scope=place.is_retry)
 
     def is_due(self, place: Place, now: float) -> bool:
         """Whether the time that it was told has come, and still holds."""
@@ -120,27 +121,26 @@ class Line(_Arrivals):
 
     def is_overtaken(self, place: Place) -> bool:
         """Whether more of the other sort go ahead of it than when it was told its time."""
-        return self._yields(place.request) > place.yields + 1e-6 and place is not self.first()
+        return self._yields(place) > place.yields + 1e-6 and place is not self.first()
 
     def drop_absent(self, now: float) -> None:
         """Forget those at the front who are long overdue. If they do come back, they join again."""
         while (first := self.first()) is not None and first.due < now - ABSENT_SECONDS:
             self.leave(first.request)
 
-    def _takes_turns(self) -> bool:
-        return bool(self._retries and self._firsts and not self._fixed)
+    def _yields(self, place: Place) -> float:
+        served = (self._firsts if place.is_retry else self._retries).served
+        return served + self._ahead_by_sort(place)[1] if self._retries and self._firsts and not self._fixed else served
 
-    def _yields(self, request: Request) -> float:
-        served = (self._firsts if is_retry(request) else self._retries).served
-        return served + self._other_sort_ahead(request) if self._takes_turns() else served
+    def _ahead_by_sort(self, place: Place) -> tuple[float, float]:
+        """The tokens that go before a place to its own sort, and to the other."""
+        sort = self._retries if place.is_retry else self._firsts
+        own = _between(next(iter(sort.values())).position_in_sort, place.position_in_sort, sort.wanted - place.tokens)
+        if place.is_retry:
+            return own, min(max(0.0, own + place.tokens - self._owed) * FIRSTS_PER_RETRY, self._firsts.wanted)
+        earned, each = self._owed + own / FIRSTS_PER_RETRY + ROUNDING, next(iter(self._retries.values())).tokens
+        return own, min(earned - earned % each if each else earned, self._retries.wanted)
 
-    def _own_sort_ahead(self, request: Request) -> float:
-        own = self._retries if is_retry(request) else self._firsts
-        return own.ahead_of(own[request])
 
-    def _other_sort_ahead(self, request: Request) -> float:
-        ahead = self._own_sort_ahead(request)
-        if is_retry(request):
-            return min(max(0.0, ahead + self[request].tokens - self._owed) * FIRSTS_PER_RETRY, self._firsts.wanted)
-        earned, each = self._owed + ahead / FIRSTS_PER_RETRY + ROUNDING, next(iter(self._retries.values())).tokens
-        return min(earned - earned % each if each else earned, self._retries.wanted)
+def _between(front: float, position: float, most: float) -> float:
+    return max(0.0, min(position - front, most))

@@ -1,8 +1,10 @@
 """A simulation can run inside a live program, and leave no trace."""
 
+import gc
 import logging
 import random
 import socket
+import weakref
 
 import attrs
 import pytest
@@ -54,6 +56,41 @@ def test_nothing_is_logged_or_counted(outage, caplog, monkeypatch):
     caplog.set_level(logging.DEBUG)
     assert holdoff.simulate(policy(*gates()), workload=outage).results["default"].gates["breaker"].opened
     assert not caplog.records
+
+
+@pytest.fixture
+def thresholds():
+    before = gc.get_threshold()
+    yield before
+    gc.set_threshold(*before)
+
+
+def test_the_collector_is_as_it_was_after_an_interrupt_and_after_a_simulation_inside_another(thresholds):
+    def interrupt(name, share):
+        during = gc.get_threshold()
+        holdoff.simulate(policy(), workload=Outage(clients=5))
+        assert gc.get_threshold() == during != thresholds
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        holdoff.simulate(policy(), on_progress=interrupt)
+    assert (gc.get_threshold(), gc.isenabled()) == (thresholds, True)
+
+
+@pytest.mark.parametrize("own", [0, 5000])
+def test_a_threshold_that_the_program_sets_meanwhile_is_kept(thresholds, own):
+    holdoff.simulate(policy(), workload=Outage(clients=5), on_progress=lambda *_: gc.set_threshold(own))
+    assert gc.get_threshold()[0] == own
+
+
+def test_the_garbage_of_real_work_is_still_collected():
+    def litter(name, share):
+        alive = weakref.ref(type("RefersToItself", (), {}))
+        for _ in range(500_000):
+            (cycle := []).append(cycle)
+        assert alive() is None
+
+    holdoff.simulate(policy(), workload=Outage(clients=5), on_progress=litter)
 
 
 def test_the_global_random_generator_is_not_drawn_from():

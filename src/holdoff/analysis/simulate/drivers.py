@@ -2,18 +2,19 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
-from holdoff.analysis.simulate.hedging import HedgedAttempt
-from holdoff.analysis.simulate.models import ROUNDING
+from holdoff.analysis.simulate.models import ROUNDING, Behaviour
 from holdoff.analysis.simulate.world import Client, World
 from holdoff.core.decision import DONE
+from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy
-from holdoff.engine.execution import BACK_OFF, START, Execution, Step
-from holdoff.engine.race import is_hedged
+from holdoff.engine.execution import BACK_OFF, START, Execution
+from holdoff.engine.race import Race, Send, is_hedged
 from holdoff.engine.scheduler import Scheduler
-from holdoff.engine.timeouts import next_timeout
 from holdoff.gates.protocol import Refusal, Wait
 
+_COPY_OFFSET = 10**9  # added to the attempt's number for each copy, so that the model draws afresh for it
 _wait_ids = itertools.count()
 
 
@@ -34,11 +35,11 @@ class Calls:
     def _advance(self, client: Client) -> None:
         execution, now = client.execution, self._events.now
         step = execution.next(now)
-        if not isinstance(step, Step):
+        if isinstance(step, (Wait, Refusal)):
             return self._hold(client, step)
         self._passed(client, running=step is START)
         if step is START and is_hedged(execution):
-            return HedgedAttempt(self._world, client, self._progress, self._answered).start()
+            return _HedgedAttempt(self._world, client, self._progress, self._answered).start()
         if step is START:
             return self._send(client)
         if step is BACK_OFF:
@@ -46,7 +47,9 @@ class Calls:
         assert execution.decision is not None
         if succeeded := execution.decision.action is DONE:
             self._world.tally.took.append(now - self._world.model.arrivals[client.index])
-        return self._ended(client, succeeded)
+        self._ended(client, succeeded)
+        del client.execution  # whose key is the client, so that both would wait for the garbage collector
+        return None
 
     def _ended(self, client: Client, succeeded: bool) -> None:
         self._world.model.ended(client.index, self._events.now, succeeded=succeeded)
@@ -74,9 +77,9 @@ class Calls:
     def _send(self, client: Client) -> None:
         world, now = self._world, self._events.now
         lasts, failure, progress_after, _ = world.model.attempt(client.index, client.execution.number, now)
-        timeout = next_timeout(self._policy, progressed=False)
+        timeout = world.timeouts[False]
         if progress_after <= timeout.seconds:
-            timeout = next_timeout(self._policy, progressed=True)
+            timeout = world.timeouts[True]
         if timeout.seconds <= lasts:
             lasts, failure = timeout.seconds, timeout.failure()
         client.second, client.failure, client.held_by = int(now + ROUNDING), failure, ()
@@ -128,15 +131,20 @@ class Queue(Calls):
     def __init__(self, world: World, policy: Policy, workers: int | None) -> None:
         super().__init__(world, policy)
         self._idle = math.inf if workers is None else workers
+        self._will_work = False
         events = world.events
         self._scheduler = Scheduler(world.host, self._idle, self._work_soon, events.call_soon, events.call_later)
 
     def _work_soon(self) -> None:
-        self._events.at(self._events.now, Queue._work, self)
+        if not self._will_work:
+            self._will_work = True
+            self._events.at(self._events.now, Queue._work, self)
 
     def _work(self) -> None:
+        self._will_work = True
         while self._idle and (client := self._scheduler.take()) is not None:
             self._advance(client)
+        self._will_work = False
 
     def _ready(self, client: Client) -> None:
         self._scheduler.put(client)
@@ -155,3 +163,72 @@ class Queue(Calls):
         super()._answered(client)
         self._idle += 1
         self._work()
+
+
+class _HedgedAttempt:
+    """Runs the real race. For the send that decides, it calls `progressed` and `answered` as a plain attempt does."""
+
+    def __init__(
+        self, world: World, client: Client, progressed: Callable[[Client], None], answered: Callable[[Client], None]
+    ) -> None:
+        self._world, self._events, self._client = world, world.events, client
+        self._progressed, self._answered = progressed, answered
+        self._race = Race(client.execution, world.events.now)
+        self._sent: dict[Send, tuple[float, Behaviour]] = {}
+        self._is_over = False
+
+    def start(self) -> None:
+        self._client.held_by = ()
+        for progressed, timeout in self._world.timeouts.items():
+            if timeout.seconds < math.inf:
+                self._events.at(self._events.now + timeout.seconds, self._time_out, progressed)
+        self._send(self._race.sends[0])
+
+    def _send(self, send: Send) -> None:
+        client, now = self._client, self._events.now
+        behaviour = self._world.model.attempt(client.index, client.execution.number + send.number * _COPY_OFFSET, now)
+        self._sent[send] = now, behaviour
+        self._world.tally.sent[int(now + ROUNDING)] += 1
+        if behaviour.progress_after <= behaviour.lasts:
+            self._events.at(now + behaviour.progress_after, self._progress, send)
+        self._events.at(now + behaviour.lasts, self._ended, send)
+        self._plan_copy()
+
+    def _plan_copy(self) -> None:
+        if self._race.due < math.inf:
+            self._events.at(self._race.due, self._launch, self._race.due)
+
+    def _launch(self, due: float) -> None:
+        if self._race.due == due:
+            copy = self._race.launch(self._events.now)
+            self._go_on() if copy is None else self._send(copy)
+
+    def _progress(self, send: Send) -> None:
+        if self._race.decided is None:
+            self._race.commit(send, self._events.now)
+            self._race.close()
+            self._progressed(self._client)
+
+    def _ended(self, send: Send) -> None:
+        race, failure, now = self._race, self._sent[send][1].failure, self._events.now
+        if race.decided in (None, send) and not self._is_over:
+            race.succeeded(send, now) if failure is None else race.failed(send, failure, now)
+            self._go_on()
+
+    def _go_on(self) -> None:
+        self._plan_copy() if self._race.decided is None else self._finish(self._race.decided.failure)
+
+    def _time_out(self, progressed: bool) -> None:
+        if not self._is_over and (progressed or self._race.decided is None):
+            self._finish(self._world.timeouts[progressed].failure())
+
+    def _finish(self, failure: Failure | None) -> None:
+        race, client, self._is_over = self._race, self._client, True
+        race.close()
+        for send, (began, behaviour) in self._sent.items():
+            if send is race.decided:
+                client.second, client.failure = int(began + ROUNDING), failure
+                self._world.model.decided(client.index, behaviour, began)
+            elif send.failure is not None:
+                self._world.tally.failed[int(began + ROUNDING)] += 1
+        self._answered(client)

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -41,7 +42,7 @@ class Events:
         return timer
 
     def call_soon(self, callback: Callable[[], object]) -> None:
-        self.call_later(0.0, callback)
+        self.at(self.now, operator.call, callback)
 
     def run(self, until: float, tick: Callable[[], object]) -> None:
         heap = self._heap

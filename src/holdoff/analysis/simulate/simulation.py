@@ -1,9 +1,11 @@
 """`simulate`: one run for each policy, on the same arrivals."""
 
+import contextlib
 import functools
+import gc
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from random import Random
 
 from holdoff.analysis.simulate.drivers import Calls, Queue, Workers
@@ -22,6 +24,8 @@ from holdoff.engine.costs import cost_under
 
 _INTERVALS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 7 * 86400, 30 * 86400)
 _MOST_INTERVALS = 240
+# At Python's own threshold, looking again and again through the clients that are waiting can take half of a run.
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 def simulate(
@@ -45,10 +49,11 @@ def simulate(
             f"the workload must be an Outage(...), a Fleet(...) or Traffic(...), not {values.shown(workload)}"
         )
     seed = values.named("seed", values.count)(seed)
-    worlds = {
-        name: run(policy, workload, seed, functools.partial(on_progress or (lambda name, share: None), name))
-        for name, policy in _by_name([source_of(policy).current for policy in policies]).items()
-    }
+    with _collecting_seldom():
+        worlds = {
+            name: run(policy, workload, seed, functools.partial(on_progress or (lambda name, share: None), name))
+            for name, policy in _by_name([source_of(policy).current for policy in policies]).items()
+        }
     last = max(max(world.tally.sent, default=0) for world in worlds.values())
     interval = next(seconds for seconds in _INTERVALS if last < seconds * _MOST_INTERVALS)
     results = {name: _result(world, workload, interval, last // interval + 1) for name, world in worlds.items()}
@@ -60,7 +65,7 @@ def run(policy: Policy, workload: Workload, seed: int, on_progress: Callable[[fl
     has_caller = isinstance(workload, Traffic) or (isinstance(workload, Outage) and workload.driver == "call")
     world = World(policy, model, Random(seed).random, has_caller)
     world.cost = cost_under(policy, workload.cost)
-    events, tally, arrivals, processes = world.events, world.tally, tuple(model.arrivals), list[Calls]()
+    events, tally, arrivals, processes = world.events, world.tally, tuple(model.arrivals), dict[int, Calls]()
 
     def process(number: int) -> Calls:
         own = world.policy_for_process()
@@ -70,11 +75,12 @@ def run(policy: Policy, workload: Workload, seed: int, on_progress: Callable[[fl
 
     def arrive(index: int) -> None:
         turn, place = divmod(index, workload.processes)
-        if not turn:
-            processes.append(process(place))
+        own = processes.pop(place) if turn else process(place)
+        if index + workload.processes < len(arrivals):  # or else it is let go once its clients have ended
+            processes[place] = own
         if index + 1 < len(arrivals):  # one at a time, which keeps the heap of events small
             events.at(arrivals[index + 1], arrive, index + 1)
-        processes[place].arrive(Client(index, turn % workload.groups))
+        own.arrive(Client(index, turn % workload.groups))
 
     events.at(arrivals[0], arrive, 0)
     if isinstance(workload, Traffic):  # which stops just short, so that no last second holds one instant's attempts
@@ -85,6 +91,21 @@ def run(policy: Policy, workload: Workload, seed: int, on_progress: Callable[[fl
         raise RuntimeError("gate {} raised {!r}".format(*tally.fault)) from tally.fault[1]
     on_progress(1.0)
     return world
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Slow the garbage collector down. It is not stopped, since real work in other threads makes garbage too."""
+    usual, *_ = gc.get_threshold()
+    if not 0 < usual < _OBJECTS_PER_COLLECTION:  # the program has seen to it, or another simulation has
+        yield
+        return
+    try:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        yield
+    finally:
+        if gc.get_threshold()[0] == _OBJECTS_PER_COLLECTION:
+            gc.set_threshold(usual)
 
 
 def _model(workload: Workload, classify: Classify, seed: int) -> Model:

@@ -1,6 +1,7 @@
 """One run of one policy: what its processes share, and what they count."""
 
 import copy
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from holdoff.core.policy import Policy, with_gates
 from holdoff.engine.execution import Execution
 from holdoff.engine.host import Host
 from holdoff.engine.scheduler import Item
+from holdoff.engine.timeouts import next_timeout
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.protocol import Gate, Request, keep_time
 
@@ -37,6 +39,10 @@ class Client(Item):
     @property
     def is_retry(self) -> bool:
         return self.execution.number > 0
+
+    @property
+    def may_wait_unasked(self) -> bool:
+        return not self.execution.number
 
 
 @attrs.define
@@ -98,8 +104,10 @@ class World:
         self.policy, self.model, self.events = policy, model, Events()
         self.tally = Tally(self.events)
         self.cost = 1.0  # of each attempt
+        # By whether the attempt has made progress.
+        self.timeouts = {progressed: next_timeout(policy, progressed=progressed) for progressed in (False, True)}
         self.host = Host(
-            now=lambda: self.events.now,
+            now=functools.partial(getattr, self.events, "now"),
             utc=lambda: _START_UTC + self.events.now,
             draw=draw,
             report=self.tally,

@@ -46,6 +46,10 @@ class Entry(Item):
     def is_retry(self) -> bool:
         return self.history is not None
 
+    @property
+    def may_wait_unasked(self) -> bool:
+        return self.history is None and not self.due
+
     def absorb(self, later: "Entry") -> None:
         """Collapse a duplicate into this entry. The latest item runs, and both share its outcome."""
         self.key, self.item, self.context = later.key, later.item, later.context  # an item that is its key stays so
