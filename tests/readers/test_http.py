@@ -33,7 +33,11 @@ def with_aiohttp(url, timeout=30, check=True):
     async def get():
         # A POST, because aiohttp sends a GET again by itself when the connection drops.
         async with aiohttp.request(
-            "POST", url, timeout=aiohttp.ClientTimeout(timeout), raise_for_status=check
+            "POST",
+            url,
+            headers={"Idempotency-Key": "k"},
+            timeout=aiohttp.ClientTimeout(timeout),
+            raise_for_status=check,
         ) as reply:
             body = await reply.read()
             return body if check else reply

@@ -20,7 +20,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 import holdoff
-from tests.servers.http_server import reply
+from tests.servers.http_server import lose_reply, reply
 from tests.systems.clients.faults import FAULTS, JSON, Target
 from tests.systems.clients.http_clients import CHAT, CLIENTS, aws_client, kubernetes_client, model_settings
 
@@ -133,6 +133,15 @@ def test_retrying_on_openais_class_keeps_to_its_hint(web, target, clock):
     web.answer(as_json(429, {}, **{"retry-after-ms": "20000", "Retry-After": "50"}), as_json(200, {}))
     holdoff.retry(on=openai.RateLimitError)(CLIENTS["openai"])(target)
     assert 20 <= clock.now() <= 22
+
+
+@pytest.mark.parametrize("client", ["openai", "openai async", "anthropic"])
+@pytest.mark.parametrize("trouble", [504, lose_reply])
+@pytest.mark.parametrize(("policy", "expected"), [("http", ("not_idempotent", 1)), ("llm", ("total", 4))])
+def test_a_models_post_is_sent_again_only_under_resend_any(web, target, client, trouble, policy, expected, clock):
+    web.answer(trouble)
+    error = raised_by(holdoff.retry(CONFIG.policy(policy))(CLIENTS[client]), target)
+    assert (holdoff.why(error).rule, len(web.requests)) == expected
 
 
 def test_a_server_that_forbids_a_retry_gets_none(web, target):
