@@ -8,6 +8,8 @@ from holdoff.core import values
 
 T = TypeVar("T")
 Fields = Mapping[str, Callable[[Any], Any]]
+# Above the largest attempt number that an event takes, with room to count on, and yet the same as a float.
+_LARGEST_COUNT = int(values.LARGEST) + 2**64
 
 
 def read(data: object, fields: Fields, required: Collection[str]) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def time(value: Any) -> Any:
 
 
 def count(value: Any) -> Any:
-    return value if type(value) is int and 0 <= value <= values.LARGEST else _refuse("a count", value)
+    return value if type(value) is int and 0 <= value <= _LARGEST_COUNT else _refuse("a count", value)
 
 
 def _is_number(value: object) -> bool:
