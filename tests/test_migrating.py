@@ -320,7 +320,7 @@ def test_call_is_like_a_caller(play):
         assert play(call, script) == play(through(retrying), script) == play(through(bound), script)
 
 
-def test_a_fallback_gets_the_fatal_errors_that_others_let_through(page, play):
+def test_a_fallback_lets_the_same_errors_through_as_others(page, play):
     policy = BASE.replace(Classify(transient=OSError), TotalLimit(2))
     callback = tenacity.retry(
         retry=tenacity.retry_if_exception_type(OSError),
@@ -328,12 +328,12 @@ def test_a_fallback_gets_the_fatal_errors_that_others_let_through(page, play):
         retry_error_callback=lambda state: [],
     )
     for script in SCRIPTS:
-        assert play(holdoff.retry(policy, fallback=page["nothing_found"]), script) == play(callback, script)
+        assert play(holdoff.retry(policy, fallback=lambda error: []), script) == play(callback, script)
 
     ours = holdoff.retry(policy, fallback=lambda error: None)
     theirs = with_backoff(exception=OSError, max_tries=3, raise_on_giveup=False)
     assert play(ours, BROKEN) == play(theirs, BROKEN)
-    assert [play(each, [KeyError()]).ending for each in (ours, theirs)] == ["None", "KeyError()"]
+    assert [play(each, [KeyError()]).ending for each in (ours, theirs)] == ["KeyError()"] * 2
 
 
 def test_an_event_stops_the_retries_an_attempt_sooner_than_in_tenacity(play):

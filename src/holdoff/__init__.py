@@ -40,9 +40,9 @@ if TYPE_CHECKING:
     from holdoff.core.state import StateError as StateError
     from holdoff.drivers.calls.attempts import Attempt as Attempt
     from holdoff.drivers.calls.attempts import attempts as attempts
+    from holdoff.drivers.calls.attempts import current_attempt as current_attempt
     from holdoff.drivers.calls.call import acall as acall
     from holdoff.drivers.calls.call import call as call
-    from holdoff.drivers.calls.exposing import current_attempt as current_attempt
     from holdoff.drivers.calls.retry import retry as retry
     from holdoff.drivers.calls.stream import Resume as Resume
     from holdoff.drivers.calls.stream import stream as stream
@@ -56,8 +56,8 @@ if TYPE_CHECKING:
     from holdoff.drivers.reconciler.ports import Stored as Stored
     from holdoff.drivers.reconciler.ports import Unwanted as Unwanted
     from holdoff.drivers.reconciler.reconciler import Reconciler as Reconciler
+    from holdoff.drivers.scope import within as within
     from holdoff.drivers.tracker import Tracker as Tracker
-    from holdoff.drivers.within import within as within
     from holdoff.gates.adaptive_concurrency import AdaptiveConcurrency as AdaptiveConcurrency
     from holdoff.gates.adaptive_rate import AdaptiveRate as AdaptiveRate
     from holdoff.gates.breaker import CircuitBreaker as CircuitBreaker
@@ -104,9 +104,8 @@ _MODULES = {
     "core.policy": "Policy",
     "core.rule": "Exceeded Rule Turn",
     "core.state": "State StateError",
-    "drivers.calls.attempts": "Attempt attempts",
+    "drivers.calls.attempts": "Attempt attempts current_attempt",
     "drivers.calls.call": "acall call",
-    "drivers.calls.exposing": "current_attempt",
     "drivers.calls.retry": "retry",
     "drivers.calls.stream": "Resume stream",
     "drivers.executor.executor": "RetryExecutor",
@@ -115,7 +114,7 @@ _MODULES = {
     "drivers.queue.queue": "RetryQueue",
     "drivers.reconciler.reconciler": "Reconciler",
     "drivers.tracker": "Tracker",
-    "drivers.within": "within",
+    "drivers.scope": "within",
     "gates.adaptive_concurrency": "AdaptiveConcurrency",
     "gates.adaptive_rate": "AdaptiveRate",
     "gates.breaker": "CircuitBreaker",

@@ -9,7 +9,7 @@ import pytest
 
 from holdoff.testing import VirtualClock
 from tests.contract import differences
-from tests.contract.gates import GATES, Hedge, WaitingPlugIn
+from tests.contract.gates import GATES, Hedge
 from tests.contract.rig import Rig, TooLate
 from tests.contract.situations import SITUATIONS, Situation
 from tests.support import LOOP
@@ -75,9 +75,6 @@ class Case:
         if situation.fails and not all(gate.bears_failures for gate in gates):
             return False
         if situation.shuts == "first" and not self.gate.stops_first_attempts:
-            return False
-        waits_for_a_plug_in = situation.shuts == "first" and self.gate is WaitingPlugIn
-        if waits_for_a_plug_in and driver.name in differences.CANNOT_FIRST_WAIT_FOR_A_PLUG_IN:
             return False
         keeps_slot = driver.name in differences.KEEP_SLOT_IN_BACKOFF
         if situation.shuts == "retry" and self.gate.role == "concurrency" and keeps_slot:

@@ -17,8 +17,8 @@ KEEP_SLOT_IN_BACKOFF = {"flyte"}
 # The SDK does not interrupt an enqueue that is on its way, so that attempt holds its gates until it is answered.
 FINISH_A_CANCELLED_ATTEMPT = {"flyte"}
 
-# It might be sync, so it can neither wait on the loop nor go ahead. tests/drivers/calls tests the refusal.
-CANNOT_FIRST_WAIT_FOR_A_PLUG_IN = {"retry_lambda"}
+# An item passes the gates just before its task begins. If it is cancelled in between, aiolimiter takes no token back.
+ASK_BEFORE_THEIR_TASK = {"queue", "queue_block", "flyte"}
 
 # They can run two sends at once. tests/drivers/test_hedging.py has the others' refusal.
 HEDGE = {"acall", "retry_async", "retry_exposed", "queue", "queue_block"}

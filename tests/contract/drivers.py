@@ -149,8 +149,14 @@ class RetryLambda(Driver):
 
     name, can = "retry_lambda", Driver.can - {"loop"}
 
+    async def open(self, stack):
+        await self._wrap(holdoff.retry(on=()), lambda: asyncio.sleep(0))()  # an earlier call, from the same place
+
+    def _wrap(self, decorate, attempt):
+        return decorate(lambda: attempt())
+
     def start(self):
-        wrapped = holdoff.retry(self.policy, group=lambda: self.group, **self.options)(lambda: self.attempt())
+        wrapped = self._wrap(holdoff.retry(self.policy, group=lambda: self.group, **self.options), self.attempt)
         try:
             return asyncio.ensure_future(wrapped())  # called here, so that a cancel can come before the task runs
         except holdoff.FailureError as refusal:

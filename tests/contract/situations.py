@@ -6,7 +6,7 @@ After each, the rig checks that nothing is still held.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tests.contract.differences import FINISH_A_CANCELLED_ATTEMPT
+from tests.contract.differences import ASK_BEFORE_THEIR_TASK, FINISH_A_CANCELLED_ATTEMPT
 from tests.contract.drivers import CANCELLED, SUCCEEDED
 from tests.contract.gates import NEVER, Hedge
 from tests.contract.service import FAIL, FATAL, HANG, OK, PROGRESS
@@ -409,6 +409,7 @@ async def cancel_at_every_turn(rig):
     """From before it starts, through two attempts, the backoff and both hooks."""
     await rig.set_up(FAIL, retries=1)
     rig.start()
+    rig.may_lose_a_token = rig.driver.name in ASK_BEFORE_THEIR_TASK and any(gate.one_loop for gate in rig.gates)
     return await cancel_after_turns(rig)
 
 

@@ -14,7 +14,7 @@ import urllib3
 import holdoff
 from tests.servers.http_server import HttpServer, lose_reply, reply
 from tests.servers.relay import refusing_port
-from tests.support import outcome
+from tests.support import Flaky, outcome
 
 HTTP = holdoff.load(env={}).policy("http").replace(holdoff.Backoff(0))
 SEE_OTHER = reply(303, headers={"Location": "/order"})
@@ -140,3 +140,14 @@ def test_an_error_that_names_no_request_is_retried():
 @pytest.mark.parametrize("resend", ["any", None])
 def test_other_policies_repeat_any_call(resend):
     assert outcome(HTTP.replace(resend=resend), post_error()) == ("total", 4)
+
+
+def test_a_queue_does_not_repeat_a_post():
+    async def main():
+        async with holdoff.RetryQueue(HTTP, work.later) as queue:
+            await queue.submit("order")
+
+    work = Flaky(post_error())
+    with pytest.raises(httpx.HTTPStatusError) as caught:
+        asyncio.run(main())
+    assert (holdoff.why(caught.value).rule, work.calls) == ("not_idempotent", 1)

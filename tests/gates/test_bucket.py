@@ -96,3 +96,15 @@ async def test_a_new_rate_reaches_those_who_are_waiting(clock, rate, expected):
     bucket.rate = rate
     await asyncio.gather(*tasks)
     assert served == list(zip("abcd", expected, strict=True))
+
+
+@virtual
+async def test_entering_a_subclass_calls_its_acquire(clock):
+    class Counting(TokenBucket):
+        async def acquire(self, n=1):
+            taken.append(n)
+            await super().acquire(n)
+
+    taken = []
+    async with Counting(1):
+        assert taken == [1]

@@ -1,7 +1,5 @@
 """A working copy of a `State`, on which the step counts a failure."""
 
-from math import inf
-
 from holdoff.core.decision import DONE, GIVE_UP, RETRY, Decision
 from holdoff.core.failure import Failure, for_storage
 from holdoff.core.rule import Turn
@@ -15,13 +13,12 @@ class MutableState(Turn):
     failure, since building the frozen objects would cost more than the rest of a retry.
     """
 
-    __slots__ = ("attempts", "cutoff", "delay", "memory", "progress", "since", "whole_failure")
+    __slots__ = ("attempts", "delay", "memory", "progress", "since", "whole_failure")
 
     def __init__(self, since: float | None = None) -> None:
         self.since = since
         self.attempts, self.delay = 0, 0.0
         self.kind = ""  # until the first failure
-        self.cutoff = inf  # from which a retry of the last failure would miss a deadline
         self.progress: tuple[int | None, float] | None = None
         self.memory: dict[str, Memory] = {}
         self.tallies = {}

@@ -1,12 +1,14 @@
 """Which rules see which kinds, worked out and checked once, when a policy is built."""
 
+import copy
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from holdoff.core import values
 from holdoff.core.backoff import Backoff, Delay
 from holdoff.core.classify import ENDING, Classify, matcher_of
+from holdoff.core.gate import GateBase
 from holdoff.core.rule import Rule, memory_key
 
 # A give-up names these itself, so no rule may.
@@ -30,16 +32,26 @@ class KindPlan:
 class Plan:
     """A policy's rules, arranged for the step."""
 
-    __slots__ = ("by_kind", "gates", "has_deadline", "is_bare", "matcher", "rules")
+    __slots__ = ("by_kind", "gates", "has_deadline", "is_bare", "matcher", "needs_loop", "rules")
 
-    def __init__(self, classify: Classify, rules: Sequence[Rule], has_gates_or_timeouts: bool) -> None:
+    is_bare: bool  # a first attempt needs no gate and no clock
+    needs_loop: bool  # it has aiolimiter's limiter
+    gates: Any  # for the engine, which puts them in order when it first needs them
+
+    def __init__(self, classify: Classify, rules: Sequence[Rule]) -> None:
         self.matcher = matcher_of(classify)
         voting = _with_default_backoff(rules, self.matcher.retried)
         self.rules = tuple((memory_key(rule), rule) for rule in voting)
         self.by_kind = {kind: KindPlan(kind, voting) for kind in self.matcher.retried}
         self.has_deadline = any(rule.cutoff() is not None for rule in rules)
-        self.is_bare = not (has_gates_or_timeouts or self.has_deadline)  # a first attempt can simply run
-        self.gates: Any = None  # for the engine, which puts them in order when it first needs them
+
+    def around(self, gates: Iterable[object], has_timeouts: bool) -> "Plan":
+        """A copy for a policy that has these gates, and perhaps time-outs."""
+        plan, gates = copy.copy(self), list(gates)
+        plan.is_bare = not (gates or has_timeouts or self.has_deadline)
+        plan.needs_loop = not all(isinstance(gate, GateBase) for gate in gates)
+        plan.gates = None
+        return plan
 
     def missed(self, kind: str | None, since: float | None, start: float) -> tuple[str, float, float] | None:
         """The deadline that an attempt at `start` would miss: its rule, the seconds gone by, and its limit.

@@ -4,7 +4,6 @@
 the rules vote. Drivers own the clock, the waiting and the gates.
 """
 
-import copy
 import operator
 import random as random_module
 from collections.abc import Callable, Iterable, Mapping
@@ -135,7 +134,7 @@ class Policy:
         kinds = values.named("endless", values.kinds)(endless)
         check_rules(classify, rules, kinds)
         options = attempt_timeout, progress_timeout, max_hint, long_hint, resend
-        plan = Plan(classify, rules, bool(gates or attempt_timeout or progress_timeout))
+        plan = Plan(classify, rules).around(gates.values(), bool(attempt_timeout or progress_timeout))
         self.__attrs_init__(name, classify, tuple(rules), gates, kinds, *options, plan)
 
     def replace(
@@ -231,8 +230,7 @@ def count_failure(
     delay = state.delay = hint * (1 + planned.hint_spread * draw) if hint is not None and hint >= delay else delay
 
     # Deadlines are judged last, since they need the delay.
-    state.cutoff = state.since + planned.deadline
-    if now + delay >= state.cutoff and (missed := plan.missed(kind, state.since, now + delay)):
+    if now + delay >= state.since + planned.deadline and (missed := plan.missed(kind, state.since, now + delay)):
         return state.give_up(*missed)
     return None
 
@@ -249,9 +247,9 @@ plan_of: Callable[[Policy], Plan] = operator.attrgetter("_plan")
 
 def with_gates(policy: Policy, gates: Iterable[Any], *, timeouts: bool = True) -> Policy:
     """The same policy with other gates. An adapter whose client enforces the time-outs leaves those out."""
-    twin, plan = object.__new__(Policy), copy.copy(policy._plan)
-    plan.gates = None
-    changes: dict[str, Any] = {"gates": gate.by_place(gates), "_plan": plan}
+    twin, placed = object.__new__(Policy), gate.by_place(gates)
+    timeouts = timeouts and bool(policy.attempt_timeout or policy.progress_timeout)
+    changes: dict[str, Any] = {"gates": placed, "_plan": policy._plan.around(placed.values(), timeouts)}
     if not timeouts:
         changes |= {"attempt_timeout": None, "progress_timeout": None}
     for field in attrs.fields(Policy):

@@ -1,13 +1,12 @@
-"""Checks on the policies and hooks that callers give to a driver."""
+"""Checks on the policies and functions that callers give to a driver."""
 
 import functools
 import inspect
-from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from holdoff import loops, telemetry
-from holdoff.core.gate import GateBase
-from holdoff.core.policy import Policy, PolicySource
+from holdoff.core.policy import Policy, PolicySource, plan_of
 
 if TYPE_CHECKING:
     from holdoff.gates.stop import Stop
@@ -18,6 +17,78 @@ def source_of(policy: object) -> PolicySource:
         hint = f": holdoff.load().policy({policy!r}) gives one" if isinstance(policy, str) else ""
         raise TypeError(f"expected a Policy, not {type(policy).__name__}{hint}")
     return policy  # type: ignore[return-value]
+
+
+class Driver(NamedTuple):
+    """What a driver can do. It refuses a policy that needs more when it is built."""
+
+    name: str
+    cure: str = ""  # for one that cannot hedge: the way to one that can
+    hedges: bool = False
+    blocks: bool = False  # it waits by blocking a thread
+
+    def accept(self, policy: object) -> PolicySource:
+        source = source_of(policy)
+        current = source.current
+        if not self.hedges:
+            if (hedge := current.gates.get("hedge")) is not None:
+                if not getattr(hedge, "optional", False):
+                    advice = f"{self.cure}leave the hedge out, or make it optional"
+                    raise TypeError(f"policy {current.name} has a hedge, but {self.name} cannot hedge; {advice}")
+                self.warn_of_hedge(current.name)
+            if source is not current:  # a hedge that a reload brings only warns, since running work must go on
+                getattr(source, "unhedged_by", set[str]()).add(self.name)
+        if self.blocks:
+            refuse_async_limiter(current)
+        return source
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 - once, since some drivers are built for each call
+    def warn_of_hedge(self, policy: str) -> None:
+        telemetry.not_hedged(policy, self.name)
+
+
+_TRIO = Driver("Trio", "use asyncio, ")
+
+
+def hedges_here(source: PolicySource) -> bool:
+    """Whether the policy has a hedge, and the running event loop can race its sends."""
+    if "hedge" not in (policy := source.current).gates:
+        return False
+    if loops.on_trio():
+        _TRIO.accept(source) if source is policy else _TRIO.warn_of_hedge(policy.name)
+    return not loops.on_trio()
+
+
+def refuse_async_limiter(policy: Policy) -> None:
+    if plan_of(policy).needs_loop:
+        cure = 'make the function `async def`, or use a TokenBucket (backend = "holdoff")'
+        raise TypeError(f"policy {policy.name}: an AsyncLimiter works only in async code; {cure}")
+
+
+def check_function(function: object, user: str) -> None:
+    if not callable(function):
+        raise TypeError(f"{type(function).__name__} is not callable; give {user} the function, not its result")
+    if _is(function, inspect.isgeneratorfunction) or _is(function, inspect.isasyncgenfunction):
+        cure = "use holdoff.stream, or put retry above @contextmanager"
+        raise TypeError(f"{user} cannot see the errors of a generator function; {cure}")
+
+
+def is_async(function: Any) -> bool:
+    """Whether it is known to be async before it is called, as `async def` and a grpc.aio stub's method are."""
+    return _is(function, inspect.iscoroutinefunction) or _is(function, _is_aio_stub_method)
+
+
+def _is(function: Any, test: Callable[[Any], bool]) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return test(function) or test(type(function).__call__)
+
+
+def _is_aio_stub_method(function: Any) -> bool:
+    return any(
+        cls.__module__.startswith("grpc.aio") and cls.__name__ == "UnaryUnaryMultiCallable"
+        for cls in type(function).__mro__
+    )
 
 
 def check_functions(**arguments: object) -> None:
@@ -44,44 +115,7 @@ def stop_of(event: Any) -> "Stop | None":
     return EventStop(event)
 
 
-def refuse_async_limiter(policy: Policy) -> None:
-    if (limiter := policy.gates.get("limiter")) is not None and not isinstance(limiter, GateBase):
-        cure = 'make the function `async def`, or use a TokenBucket (backend = "holdoff")'
-        raise TypeError(f"policy {policy.name}: an AsyncLimiter works only in async code; {cure}")
-
-
-def refuse_hedge(source: PolicySource, driver: str, cure: str = "") -> None:
-    """Raise if the policy has a hedge that is not optional. A driver that cannot hedge calls this as it is built.
-
-    A hedge that a reload brings only warns, since a reload must not stop running work.
-    """
-    policy = source.current
-    if (hedge := policy.gates.get("hedge")) is not None:
-        if not getattr(hedge, "optional", False):
-            advice = f"{cure}leave the hedge out, or make it optional"
-            raise TypeError(f"policy {policy.name} has a hedge, but {driver} cannot hedge; {advice}")
-        warn_of_hedge(policy.name, driver)
-    if source is not policy:
-        getattr(source, "unhedged_by", set[str]()).add(driver)
-
-
-def hedges_here(source: PolicySource) -> bool:
-    """Whether the running event loop can race the sends of a policy that has a hedge."""
-    if not loops.on_trio():
-        return True
-    if source is source.current:
-        refuse_hedge(source, "Trio", "use asyncio, ")
-    warn_of_hedge(source.current.name, "Trio")
-    return False
-
-
-@functools.lru_cache(maxsize=1024)
-def warn_of_hedge(policy: str, driver: str) -> None:
-    """Log that a driver cannot hedge. It does so once, since some drivers are built for each call."""
-    telemetry.not_hedged(policy, driver)
-
-
-async def settle(result: object) -> None:
+async def await_if_needed(result: object) -> None:
     """Await what a hook returned, if it needs that."""
     if result is not None and isinstance(result, Awaitable):
         await result

@@ -9,11 +9,12 @@ from holdoff.core.decision import DONE, Decision
 from holdoff.core.gate import label
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers import hosts
-from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
-from holdoff.engine.admission import SUCCESS, Admission
-from holdoff.engine.costs import cost_under, true_cost
+from holdoff.drivers.arguments import Driver, refuse_async_limiter
+from holdoff.engine.admission import SUCCESS, Admission, cost_under, true_cost
 from holdoff.gates import waiting
 from holdoff.gates.protocol import SHORTEST_WAIT, Refusal, Wait
+
+DRIVER = Driver("a reconciler or Gatekeeper")
 
 
 class Gatekeeper:
@@ -31,8 +32,7 @@ class Gatekeeper:
         poll: values.Duration = 1.0,
         on_wake: Callable[[Hashable], object] | None = None,
     ) -> None:
-        self._source, self._on_wake = source_of(policy), on_wake
-        refuse_hedge(self._source, "a reconciler or Gatekeeper")
+        self._source, self._on_wake = DRIVER.accept(policy), on_wake
         self._poll: float = values.named("poll", values.positive_duration)(poll)
         self._admissions: dict[Hashable, Admission] = {}  # of keys that wait at a gate, or have an attempt running
         weakref.finalize(self, _cancel_all, self._admissions).atexit = False
@@ -49,7 +49,7 @@ class Gatekeeper:
         admission = self._take(key, attempt, group, cost, policy)
         try:
             while isinstance(answer := admission.ask(), Wait) and answer.pending:
-                waiting.block(admission, answer)
+                waiting.block(admission.request, answer)
             return self._keep(admission, answer)
         except BaseException:
             admission.cancel()
@@ -62,7 +62,7 @@ class Gatekeeper:
         admission = self._take(key, attempt, group, cost, policy or self._source.current)
         try:
             while isinstance(answer := admission.ask(), Wait) and answer.pending:
-                await waiting.suspend(admission, answer)
+                await waiting.suspend(admission.request, answer)
             return self._keep(admission, answer)
         except BaseException:
             admission.cancel()
@@ -101,7 +101,7 @@ class Gatekeeper:
             return
         try:
             if stopping and admission.started:
-                self._adopt(key, admission.group, admission.policy)
+                self._adopt(key, admission.request.group, admission.policy)
             if decision is None or decision.rule == "aborted" or not admission.started:
                 return
             if decision.action is DONE:
@@ -119,24 +119,21 @@ class Gatekeeper:
         """The key's admission, out of the table while it asks, so that a second caller cannot share it."""
         attempt, cost = values.named("attempt", values.positive_count)(attempt), cost_under(policy, cost)
         if (known := self._admissions.pop(key, None)) is not None:
-            if not known.started and (known.attempt, known.group, known.cost) == (attempt, group, cost):
-                if known.policy is not policy:
-                    known.follow(policy)
-                return known
+            asked = known.request
+            if not known.started and (asked.attempt, asked.group, asked.cost) == (attempt, group, cost):
+                return known if known.policy is policy else known.under(policy)
             known.cancel()
-        admission = Admission(policy, hosts.POLLER, key, group, attempt)
-        admission.cost = cost
-        return admission
+        return Admission(policy, hosts.POLLER, key, group, attempt, cost)
 
     def _keep(self, admission: Admission, answer: Wait | Refusal | None) -> float:
-        key, lock, on_wake = admission.key, admission.lock, self._on_wake
+        key, lock, on_wake = admission.request.key, admission.lock, self._on_wake
         self.release(key)
         if admission.policy.gates:
             self._admissions[key] = admission
         if answer is None:
             return 0.0
         if on_wake is not None:
-            admission.waker = lambda: lock.run_soon(lock.defer, on_wake, key)
+            admission.request.waker = lambda: lock.run_soon(lock.defer, on_wake, key)
         seconds = answer.seconds if isinstance(answer, Wait) else answer.retry_after or inf
         return max(seconds, SHORTEST_WAIT) if seconds < inf else self._poll
 

@@ -2,47 +2,42 @@
 
 import asyncio
 import contextlib
-import contextvars
 from collections.abc import Awaitable, Callable
 from math import inf
 from typing import Any
 
 from holdoff import clock
 from holdoff.core.failure import Failure
+from holdoff.drivers import scope
 from holdoff.drivers.raising import raise_as_it_was, shield_from_anyio
-from holdoff.drivers.watchdog import Watchdog
-from holdoff.engine.execution import Execution
-from holdoff.engine.race import Race, Send
-
-# The sends of queues' items that the current task is part of. A handler may run a queue of its own.
-_inside: contextvars.ContextVar[tuple[Send, ...]] = contextvars.ContextVar("holdoff_sends", default=())
+from holdoff.drivers.run import Function, Run
+from holdoff.engine.race import Race, Send, is_hedged
 
 
 class TaskRace:
     """`start(number)` makes one send. `judge(send)` reads its `value` or `error`, and gives None for a good answer.
 
-    `discard(value)` closes what a send returned in vain. With `may_commit`, a send can call `commit`.
+    `discard(value)` closes what a send returned in vain.
     """
 
     def __init__(
         self,
-        execution: Execution,
+        run: Run,
         start: Callable[[int], Awaitable[Any]],
         judge: Callable[[Send], Failure | None],
         discard: Callable[[Any], Awaitable[object]] | None = None,
-        *,
-        may_commit: bool = False,
     ) -> None:
-        self._race = Race(execution, clock.current.now())
-        self._start, self._judge, self._discard, self._may_commit = start, judge, discard, may_commit
+        self._run, self._race = run, Race(run, clock.current.now())
+        self._start, self._judge, self._discard = start, judge, discard
         self._loop = asyncio.get_running_loop()
         self._tasks: dict[Send, asyncio.Task[None]] = {}
+        self._scopes: dict[Send, scope.Scope] = {}  # each lends its own slot to the calls inside it
         self._cancelled: set[Send] = set()
         self._changed: asyncio.Future[bool] = self._loop.create_future()  # True when a copy is due
 
-    async def run(self, watchdog: Watchdog | None = None) -> Any:
+    async def decide(self) -> Any:
         """Return or raise what the deciding send did. By then every other one has ended."""
-        race = self._race
+        race, self._run.commit = self._race, self.commit
         try:
             try:
                 decided = await self._until_decided()
@@ -52,21 +47,22 @@ class TaskRace:
                 race.abandon()
                 await self._unwind(keep=None)
                 raise
-            if watchdog is not None:
-                watchdog.release()  # the answer came in time, however long the others take to end
+            if self._run.watchdog is not None:
+                self._run.watchdog.release()  # the answer came in time, however long the others take to end
             await self._unwind(keep=decided)
             if decided.error is not None:
                 raise_as_it_was(decided.error)
             return decided.value
         finally:
+            self._run.commit = None
             race.close()
             for send in race.sends:  # an error's traceback holds its send, and so would wait for the collector
                 send.value = send.error = send.failure = None
 
     def commit(self) -> bool:
         """Keep the send that calls this, and cancel the others. False if it has already lost."""
-        race = self._race
-        send = next((send for send in _inside.get() if send in race.sends), None)
+        race, inside = self._race, scope.current.get()
+        send = next((send for send, own in self._scopes.items() if own in inside), None)
         if send is None:  # it is called from outside, so it speaks for the oldest
             race.abandon()
         elif send.failure is None:
@@ -108,12 +104,13 @@ class TaskRace:
         task.add_done_callback(lambda task: self._ended(send, task))
 
     async def _send(self, send: Send) -> None:
-        if self._may_commit:
-            _inside.set((*_inside.get(), send))
+        own = self._scopes[send] = scope.Scope(admission=send.admission)
+        own.enter()
         try:
             send.value = await self._start(send.number)
         except BaseException as error:
             send.error = error
+        own.close()
         self._wake()
         if self._race.decided is None:
             self._tell_race(send)
@@ -160,3 +157,28 @@ class TaskRace:
                 cancelled, keep = error, None
         if cancelled is not None:
             raise cancelled
+
+
+def hedged(run: Run, function: Function) -> Function:
+    """What to call in place of `function`, so that each attempt of this run is a race."""
+    read_result = run.options.read_result
+    verdicts: dict[int, Failure | bool | None] = {}  # by the id of a value, so that the caller's reader sees each once
+
+    def read_once(value: Any) -> Failure | bool | None:
+        assert read_result is not None
+        if id(value) not in verdicts:
+            verdicts[id(value)] = read_result(value)
+        return verdicts[id(value)]
+
+    def judge(send: Send) -> Failure | None:
+        return run.read_value(send.value) if send.error is None else run.read_error(send.error)
+
+    def attempt(*args: Any, **kwargs: Any) -> Any:
+        verdicts.clear()
+        if not is_hedged(run):
+            return function(*args, **kwargs)
+        return TaskRace(run, lambda number: function(*args, **kwargs), judge).decide()
+
+    if read_result is not None:
+        run.options = run.options._replace(read_result=read_once)
+    return attempt

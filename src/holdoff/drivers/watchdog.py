@@ -26,14 +26,11 @@ class Watchdog:
         self._cancelling = 0
         self._fired: Timeout | None = None
 
-    def start(self, policy: Policy, task: "asyncio.Task[Any] | None" = None) -> None:
-        """Time a new attempt. Given a task that nobody has asked to cancel, watch it too."""
+    def start(self, policy: Policy) -> None:
+        """Time a new attempt."""
         if policy is not self._policy:
             self._policy, self._first = policy, next_timeout(policy, progressed=False)
         self._started_at, self._timeout = self._loop.time(), self._first
-        self.task, self._cancelling = task, 0
-        if task is not None and self._started_at + self._first[0] < self._timer_at:
-            self._set_timer()
 
     def progress(self) -> None:
         if self._timeout.name == "progress":

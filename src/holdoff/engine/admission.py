@@ -6,14 +6,17 @@ lasting permit, such as a slot, is kept, and only while the attempt has a place 
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from math import inf, isnan
+from math import inf, isnan, nan
+from typing import Any
 
+from holdoff.core import values
 from holdoff.core.failure import Failure, first_hint
 from holdoff.core.gate import label
 from holdoff.core.masking import described
 from holdoff.core.policy import Policy, plan_of
 from holdoff.engine.host import Host
-from holdoff.gates.groups import front_of
+from holdoff.engine.loan import Loan
+from holdoff.gates.groups import Groups, front_of
 from holdoff.gates.protocol import Gate, Outcome, Permit, Refusal, Request, Wait, share_lock, watchers_of
 from holdoff.locks import Lock
 
@@ -51,55 +54,71 @@ def counts_running(policy: Policy) -> list[Gate]:
     return [gate for gate in in_order(policy) if gate.role not in _COUNTING_STARTS]
 
 
-class Admission(Request):
+def cost_under(policy: Policy, value: object) -> float:
+    """What a caller says that an attempt costs. One that could never pass the policy's gates is refused."""
+    cost = true_cost(value)
+    for gate in policy.gates.values():
+        if cost > (most := getattr(gate, "most_cost", inf)):
+            problem = f"{cost:.12g} could never pass {label(gate)} of policy {policy.name}, whose burst is {most:.12g}"
+            raise values.SettingError("cost", problem)
+    return cost
+
+
+def true_cost(value: Any) -> float:
+    """A cost of any size: one that is settled has been spent already."""
+    try:
+        cost = nan if isinstance(value, bool | str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        cost = nan
+    if not 0 <= cost < inf:
+        raise values.SettingError("cost", f"{values.shown(value)} is {'negative' if cost < 0 else 'not a number'}")
+    return cost
+
+
+class Admission:
     """What one attempt holds of the gates. `release` and `cancel` give all of it back, and are safe to repeat.
 
     A `KeyboardInterrupt` can come between any two calls. So a gate is noted before it is asked, and a permit is
     forgotten only after its release: whatever was under way, a `cancel` finishes it.
     """
 
+    __slots__ = (
+        "_expected_at", "_gates", "_has_yielded", "_host", "_lenders", "_permits", "_places", "gate", "loan", "lock",
+        "policy", "progressed", "request",
+    )  # fmt: skip
+
     _gates: tuple[Gate, ...]
-    progressed = False
-    _pays_late = _has_yielded = False
-    _expected_at: tuple[Gate, ...] = ()  # the limiters that it has passed, while it waits for another
+    lock: Lock
 
     def __init__(
-        self, policy: Policy, host: Host, key: Hashable = None, group: Hashable = None, attempt: int = 1
+        self,
+        policy: Policy,
+        host: Host,
+        key: Hashable = None,
+        group: Hashable = None,
+        attempt: int = 1,
+        cost: float = 1.0,
+        lenders: "tuple[Admission, ...]" = (),
     ) -> None:
         self.policy, self._host = policy, host
-        self.key, self.group, self.attempt = key, group, attempt
         self._gates, self.lock = plan_of(policy).gates or _arrange(policy)
-        self.unweighted = 1.0
-        self.gate: Gate | None = None  # that is being asked, or that holds the attempt back
+        request = self.request = Request(self.lock, host, policy.name)
+        request.key, request.group = key, group
+        request.attempt, request.cost = attempt, cost
+        if not host.has_caller:
+            request.patient, request.queues = True, host.queues
+        self._lenders = lenders  # the attempts around this one, nearest first
+        self.loan: Loan | None = None  # the slot of one of those, which answers in place of its gate
+        self.gate: Gate | None = None  # the gate that is being asked, or that holds the attempt back
+        self.progressed = self._has_yielded = False
         self._permits: list[tuple[Gate, Permit]] = []
         # By id, the gates that have held it back and not yet let it pass, and since when it has waited.
         self._places: dict[int, tuple[Gate, float]] = {}
-
-    @property
-    def patient(self) -> bool:  # type: ignore[override]
-        return not self._host.has_caller
-
-    @property
-    def queues(self) -> bool:  # type: ignore[override]
-        return self._host.queues
+        self._expected_at: tuple[Gate, ...] = ()  # the limiters that it has passed, while it waits for another
 
     @property
     def started(self) -> bool:
-        return not isnan(self.started_at)
-
-    @property
-    def waits_for_a_turn(self) -> bool:
-        """Whether it is held back by a gate that only spaces attempts out. One of another role may be shut."""
-        return self.gate is not None and self.gate.role in ORDER
-
-    def utc(self) -> float:
-        return self._host.utc()
-
-    def report(self, gate: Gate, state: str) -> None:
-        self.lock.defer(self._host.report.gate_changed, gate, state)
-
-    def report_limit(self, gate: Gate, limit: float) -> None:
-        self.lock.defer(self._host.report.limit_changed, self.policy.name, gate, limit)
+        return not isnan(self.request.started_at)
 
     def ask(self) -> Wait | Refusal | None:
         """None if the attempt may start now. Otherwise the answer of `gate`."""
@@ -111,21 +130,17 @@ class Admission(Request):
 
     def adopt(self) -> None:
         """Count an attempt that is already running, which another process may have started."""
-        self.running = True
+        self.request.running = True
         self.lock.run(self._ask, counts_running(self.policy))
 
-    def ask_late(self) -> Wait | Refusal | None:
-        """As `ask`, for an attempt that has gone ahead. It waits only where it can still take its turn."""
-        self.running = self._pays_late = True
-        return self.ask()
-
-    def follow(self, policy: Policy) -> None:
-        """Go on under a reloaded policy. If its gates are not the same ones, the attempt starts again among them."""
-        if list(map(id, in_order(policy))) != list(map(id, self._gates)):
-            self.cancel()
-            self.hedge = None
-            self._gates, self.lock = plan_of(policy).gates
-        self.policy = policy
+    def under(self, policy: Policy) -> "Admission":
+        """The admission to go on with after a reload. If the gates are not the same ones, it starts again."""
+        if list(map(id, in_order(policy))) == list(map(id, self._gates)):
+            self.policy = policy
+            return self
+        self.cancel()
+        request = self.request
+        return Admission(policy, self._host, request.key, request.group, request.attempt, request.cost, self._lenders)
 
     def progress(self) -> None:
         if not self.progressed:
@@ -173,16 +188,19 @@ class Admission(Request):
 
     def _ask(self, gates: Iterable[Gate] | None = None, ahead: bool = False) -> Wait | Refusal | None:
         """Collect permits, up to the first gate that gives none."""
-        now, permits, places = self._host.now(), self._permits, self._places
+        request, now = self.request, self._host.now()
+        permits, places = self._permits, self._places
         if gates is None:
             gates = self._gates
         if permits or places:
-            self.woken = False
+            request.woken = False
             gates = self._not_passed(gates, now)
+        elif self._lenders:
+            self.loan = next(filter(None, (lender._lend_to(self) for lender in self._lenders)), None)
         for gate in gates:
             self.gate = gate
             try:
-                answer = front_of(gate).admit(self, now) if gate.per_group else gate.admit(self, now)
+                answer = (self._front_of(gate) if gate.per_group or self.loan else gate).admit(request, now)
             except Exception as error:
                 raise RuntimeError(
                     f"gate {label(gate)} of policy {self.policy.name} raised {described(error)}"
@@ -191,18 +209,32 @@ class Admission(Request):
                 permits.append((gate, answer))
                 if places:
                     self._forget_place(gate, now)
-            elif not isinstance(answer, Wait | Refusal):
+            elif not isinstance(answer, (Wait, Refusal)):
                 getattr(answer, "close", lambda: None)()  # a coroutine would warn that it was never awaited
                 what = f"the class {answer.__name__}" if isinstance(answer, type) else type(answer).__name__
                 problem = f"answered {what}, not Permit, Wait or Refusal"
                 raise TypeError(f"gate {label(gate)} of policy {self.policy.name} {problem}")
-            elif self.running and not (isinstance(answer, Wait) and self._pays_late and _can_be_paid_late(answer)):
+            elif request.running:
                 self._withdraw(gate, now)
             else:
                 return answer if ahead else self._hold_back(answer, now)
         self.gate = None
         if not ahead:
-            self.started_at = now
+            request.started_at = now
+        return None
+
+    def _front_of(self, gate: Gate) -> Gate | Groups | Loan:
+        return self.loan if self.loan is not None and self.loan.gate is gate else front_of(gate)
+
+    def _lend_to(self, inner: "Admission") -> Loan | None:
+        """This attempt's slot, if an attempt inside it needs one of the same gate and group."""
+        for index, (gate, permit) in enumerate(self._permits):
+            is_needed = gate is inner.policy.gates.get("concurrency")
+            if is_needed and (not gate.per_group or self.request.group == inner.request.group):
+                if not (isinstance(permit, Loan) and permit.owner is self.request):
+                    permit = Loan(gate, permit, self.request)
+                    self._permits[index] = gate, permit
+                return permit
         return None
 
     def _not_passed(self, gates: Iterable[Gate], now: float) -> Iterator[Gate]:
@@ -217,10 +249,10 @@ class Admission(Request):
         assert gate is not None
         in_line, pending = (answer.in_line, answer.pending) if isinstance(answer, Wait) else (False, False)
         _, since = self._places.get(id(gate), (gate, inf))
-        if since == inf and not (pending or self.is_copy):
-            self.lock.defer(self._host.report.held_back, self.policy.name, gate, self)
+        if since == inf and not (pending or self.request.is_copy):
+            self.lock.defer(self._host.report.held_back, self.policy.name, gate, self.request)
             since = now
-        self._places[id(gate)], watchers_of(gate)[self] = (gate, since), None
+        self._places[id(gate)], watchers_of(gate)[self.request] = (gate, since), None
         passed = tuple(other for other, _ in self._permits if other.role == "limiter")
         if in_line and not pending and self._must_yield_slot(gate):
             self._has_yielded = True
@@ -238,15 +270,15 @@ class Admission(Request):
 
         One group's backlog must not sit on those slots. It yields only once, or it could go to and fro for ever.
         """
-        is_groups_own = gate.per_group and gate.role == "limiter" and self.group is not None
-        return is_groups_own and not (self._has_yielded or self.running)
+        is_groups_own = gate.per_group and gate.role == "limiter" and self.request.group is not None
+        return is_groups_own and not self._has_yielded
 
     def _expect(self, limiters: tuple[Gate, ...], due: float | None, now: float) -> None:
         """Tell limiters when the attempt will be back, or with no time, tell all that were told that it will not."""
         self._expected_at += tuple(gate for gate in limiters if not any(gate is known for known in self._expected_at))
         for gate in self._expected_at if due is None else limiters:
             try:
-                front_of(gate).expect(self, due, now)
+                front_of(gate).expect(self.request, due, now)
             except Exception as error:
                 self._blame(gate, error)
         if due is None:
@@ -262,7 +294,7 @@ class Admission(Request):
             if keep is None or not keep(gate, permit):
                 try:
                     if permit.wants_outcome or outcome is None:
-                        permit.release(self, outcome, now)
+                        permit.release(self.request, outcome, now)
                 except Exception as error:
                     self._blame(gate, error)
                 del permits[index]
@@ -279,22 +311,22 @@ class Admission(Request):
         now = self._host.now()
         for gate, permit in self._permits:
             try:
-                permit.settle(self, cost, now)
+                permit.settle(self.request, cost, now)
             except Exception as error:
                 self._blame(gate, error)
-        self.cost = cost
+        self.request.cost = cost
 
     def _progress(self) -> None:
         now = self._host.now()
         for gate, permit in self._permits:
             try:
-                permit.progress(self, now)
+                permit.progress(self.request, now)
             except Exception as error:
                 self._blame(gate, error)
 
     def _withdraw(self, gate: Gate, now: float) -> None:
         try:
-            front_of(gate).withdraw(self, now)
+            self._front_of(gate).withdraw(self.request, now)
         except Exception as error:
             self._blame(gate, error)
         self._forget_place(gate, None)
@@ -302,7 +334,7 @@ class Admission(Request):
             self.gate = None
 
     def _forget_place(self, gate: Gate, passed_at: float | None) -> None:
-        watchers_of(gate).pop(self, None)
+        watchers_of(gate).pop(self.request, None)
         _, since = self._places.pop(id(gate), (gate, inf))
         if passed_at is not None and since < inf:
             self.lock.defer(self._host.report.waited, self.policy.name, gate, passed_at - since)
@@ -318,11 +350,6 @@ def _is_lasting(gate: Gate, permit: Permit | None) -> bool:
 
 def _is_lasting_in_a_group(gate: Gate, permit: Permit | None) -> bool:
     return permit is None or (permit.lasting and (gate.per_group or gate.role != "concurrency"))
-
-
-def _can_be_paid_late(wait: Wait) -> bool:
-    """Whether an attempt that is already running can still take its turn, as it can for a token."""
-    return wait.pending or (wait.in_line and wait.seconds < inf)
 
 
 def _adapted(limiter: object) -> Gate:

@@ -18,16 +18,9 @@ from holdoff.core.policy import plan_of
 from holdoff.engine.admission import Admission
 from holdoff.engine.execution import Execution
 from holdoff.gates.hedge import Hedge, learn
-from holdoff.gates.protocol import Wait
+from holdoff.gates.protocol import Wait, groups_of
 
 _LOOK_FOR_REPLY_SECONDS = 0.002  # from a shared gate's server
-
-
-class _Copy(Admission):
-    """A copy's admission. It never waits, so no turn is kept for it, and it gets nothing meant for those who wait."""
-
-    is_copy = True
-    patient = queues = False
 
 
 class Send:
@@ -44,7 +37,13 @@ class Send:
 
 def is_hedged(execution: Execution) -> bool:
     """Whether the attempt that has just begun has passed a `Hedge`."""
-    return execution.admission is not None and execution.admission.hedge is not None
+    return isinstance(execution.policy.gates.get("hedge"), Hedge)
+
+
+def _hedge_of(admission: Admission) -> Any:
+    """The hedge that counts the attempt: the policy's own, or the copy for its group."""
+    groups = groups_of(hedge := admission.policy.gates["hedge"])
+    return groups.gate_for(admission.request.group) if groups else hedge
 
 
 class Race:
@@ -53,11 +52,12 @@ class Race:
     def __init__(self, execution: Execution, now: float) -> None:
         assert execution.admission is not None
         self._execution, self._began = execution, now
-        self._hedge: Hedge = execution.admission.hedge
-        delay, policy = self._hedge.delay, execution.policy
+        self._hedge: Hedge = _hedge_of(execution.admission)
+        delay = self._hedge.delay
         self._delay = inf if delay is None else delay
         self._as_grpc = self._hedge.on_failure == "grpc"
-        self._latest = min(execution.latest_start, now + (policy.attempt_timeout or inf))  # for a copy to start
+        left = execution.time_left(now)
+        self._latest = inf if left is None else now + left  # no copy starts from then on
         self.sends = [Send(0, execution.admission)]
         self._running = self.sends.copy()
         self._failed: list[tuple[tuple[bool, bool, float, int], Send]] = []  # each with how much its failure tells
@@ -135,9 +135,10 @@ class Race:
             self.left(send)
 
     def _new_admission(self, first: Admission) -> Admission:
-        # To a budget it is a retry: load that the caller did not ask for.
-        admission = _Copy(first.policy, self._execution.host, first.key, first.group, first.attempt + 1)
-        admission.cost = first.cost
+        # To a budget a copy is a retry. It never waits, so it gets no turn, and nothing meant for those who do.
+        sent = first.request
+        admission = Admission(first.policy, self._execution.host, sent.key, sent.group, sent.attempt + 1, sent.cost)
+        admission.request.is_copy, admission.request.patient, admission.request.queues = True, False, False
         return admission
 
     def _stop_asking(self) -> None:

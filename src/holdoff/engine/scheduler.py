@@ -53,6 +53,7 @@ class _Lane(Request):
     """Those whom one gate holds back. It is a request only so that a change to the gate can wake it."""
 
     def __init__(self, key: Hashable, gate: Gate, in_line: bool, room: float) -> None:
+        super().__init__()
         self.key, self.gate, self.in_line = key, gate, in_line
         self.room, self.out = room, 0  # how many may be asking the gate or standing in its line, and how many are
         self.held: list[tuple[float, int, Any]] = []  # a heap, by when each may ask again
@@ -130,20 +131,22 @@ class Scheduler(Generic[I]):
         admission, now = execution.admission, self._host.now()
         assert admission is not None
         assert admission.gate is not None
-        in_line = isinstance(answer, Wait) and answer.in_line
+        request, in_line = admission.request, isinstance(answer, Wait) and answer.in_line
         seconds = answer.seconds if isinstance(answer, Wait) else answer.retry_after or _ASK_AGAIN_SECONDS
-        scope = admission.group if answer.scope is ... else answer.scope
+        scope = request.group if answer.scope is ... else answer.scope
         lane, wait_id = self._lane(admission.gate, scope, in_line), self._begin_wait(item)
         is_back = item.lane is lane
         # One that has stood in a line stays in the next, or a whole backlog could go to and fro between two.
-        if in_line and ((item.lane and item.lane.in_line) or not lane.is_full):
+        # So does one that may borrow a slot, since those ahead of it may be waiting for its lender.
+        stays = admission.loan is not None or (item.lane and item.lane.in_line)
+        if in_line and (stays or not lane.is_full):
             if not is_back:
                 self.passed(item)
                 item.lane, lane.out = lane, lane.out + 1
-            admission.waker = lambda: self._call_soon(lambda: self._wake(item, wait_id, urgent=True))
-            self._delay(item, wait_id, now if admission.woken else min(now + seconds, execution.latest_start), True)
+            request.waker = lambda: self._call_soon(lambda: self._wake(item, wait_id, urgent=True))
+            self._delay(item, wait_id, now if request.woken else min(now + seconds, execution.latest_start), True)
             return True
-        due = 0.0 if in_line or admission.woken else now + max(seconds, SHORTEST_WAIT)
+        due = 0.0 if in_line or request.woken else now + max(seconds, SHORTEST_WAIT)
         execution.cancel()
         self._park(item, wait_id, lane, due)
         self._delay(item, wait_id, execution.latest_start, urgent=False)

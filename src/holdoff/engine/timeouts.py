@@ -1,4 +1,4 @@
-"""`attempt_timeout` and `progress_timeout`: which comes first, and the failure that it makes."""
+"""Time limits: a caller's for all attempts together, and the policy's time-outs for each."""
 
 from math import inf
 from typing import NamedTuple
@@ -6,6 +6,17 @@ from typing import NamedTuple
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import Policy
 from holdoff.core.values import spell
+
+
+class Limit(NamedTuple):
+    """A caller's time for all attempts together, as `within` or a gRPC `timeout=` gives it. The earlier is less."""
+
+    end: float
+    seconds: float
+    rule: str  # by which the work gives up
+
+    def left(self, now: float) -> float:
+        return max(0.0, self.end - now)
 
 
 class AttemptTimeout(FailureError, TimeoutError):

@@ -10,7 +10,7 @@ import attrs
 from holdoff import loops
 from holdoff.core.gate import AsyncLimiter
 from holdoff.gates.line import Line, is_retry
-from holdoff.gates.protocol import Answer, Gate, Permit, Request, Wait
+from holdoff.gates.protocol import Answer, Gate, Permit, Request, Wait, lock_of
 
 _TOKEN = Permit()  # aiolimiter takes none back
 _TURNS_TO_CLAIM = 8  # of the event loop. A woken call needs three, and a queue's item four if a worker is free.
@@ -61,7 +61,7 @@ class AsyncLimiterGate(Gate):
         except StopIteration:
             return True
         self._acquiring[request] = acquiring, turn
-        turn.add_done_callback(lambda _: request.lock.run(functools.partial(self._turn_came, request), turn))
+        turn.add_done_callback(lambda _: lock_of(self).run(functools.partial(self._turn_came, request), turn))
         return False
 
     def _turn_came(self, request: Request, turn: "asyncio.Future[Any]") -> None:

@@ -1,26 +1,14 @@
 """A token bucket, as a gate and alone."""
 
 import math
-from collections.abc import Awaitable, Generator
-from typing import Any
 
 import attrs
 
 from holdoff import clock
 from holdoff.core import values
-from holdoff.gates.limiter import BURST_DOC, RATE_DOC, READY, Bucket, burst_size, check_tokens
+from holdoff.gates.limiter import BURST_DOC, RATE_DOC, Bucket, burst_size, check_tokens
 from holdoff.gates.protocol import Answer, Request
 from holdoff.gates.tokens import Tokens
-
-
-class _Later:
-    """`bucket.acquire()`, not begun until it is awaited."""
-
-    def __init__(self, bucket: "TokenBucket") -> None:
-        self._bucket = bucket
-
-    def __await__(self) -> Generator[Any, None, None]:
-        return self._bucket.acquire().__await__()
 
 
 def _new_tokens(bucket: "TokenBucket") -> Tokens:
@@ -38,7 +26,7 @@ class TokenBucket(Bucket):
 
     def admit(self, request: Request, now: float) -> Answer:
         tokens = self._tokens
-        if not tokens.pollers and tokens.take_free(request.cost if self.weighted else request.unweighted, now):
+        if not tokens.pollers and tokens.take_free(request.cost if self.weighted else request.tokens, now):
             return tokens
         return tokens.take_in_turn(request, now)
 
@@ -65,23 +53,6 @@ class TokenBucket(Bucket):
         """Take `n` tokens, and return the seconds to wait before using them."""
         check_tokens(n, self.burst)
         return self._take(n, now, on_credit=True)
-
-    def __aenter__(self) -> Awaitable[None]:
-        # Cheaper than `Lock.run`, and as safe: `take_free` calls nothing, so nothing interrupts it half way.
-        lock = self._lock
-        mutex = lock.mutex
-        try:
-            mutex.acquire()
-            return (
-                READY if lock.successor is None and self._tokens.take_free(1.0, clock.current.now()) else _Later(self)
-            )
-        finally:
-            try:  # noqa: SIM105
-                mutex.release()
-            except RuntimeError:  # interrupted while it waited for the lock
-                pass
-            if lock.deferred:
-                lock.run_deferred()
 
     def _take(self, n: float, now: float | None, on_credit: bool) -> float:
         if now is not None and not math.isfinite(now):

@@ -94,8 +94,11 @@ class Groups:
                 group.holders.discard(request)
 
     def expect(self, request: Request, due: float | None, now: float) -> None:
-        group = self._groups.get(request.group)
-        (self._gate if group is None else group.gate).expect(request, due, now)
+        self.gate_for(request.group).expect(request, due, now)
+
+    def gate_for(self, name: Hashable) -> Gate:
+        group = self._groups.get(name)
+        return self._gate if group is None else group.gate
 
     def gates(self) -> dict[Hashable, Gate]:
         return {name: group.gate for name, group in self._groups.items()}

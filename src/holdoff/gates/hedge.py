@@ -139,7 +139,6 @@ class Hedge(Gate):
 
     def admit(self, request: Request, now: float) -> Answer:
         if not request.is_copy:
-            request.hedge = self
             return self._earning
         if self.ratio is None:
             return Permit()

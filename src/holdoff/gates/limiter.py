@@ -1,8 +1,7 @@
 """What every rate limiter offers when it is used alone, outside a policy."""
 
 import math
-from collections.abc import Awaitable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import attrs
 
@@ -13,13 +12,6 @@ from holdoff.gates.protocol import Answer, Gate, Request, Wait
 
 RATE_DOC = "Tokens a second, or text such as 100/s or 600/min."
 BURST_DOC = "Tokens that can be saved up, and spent at once."
-
-
-class _Ready:
-    __await__: Any = ().__iter__
-
-
-READY: Awaitable[None] = _Ready()
 
 
 def burst_size(value: float | str) -> float:
@@ -67,17 +59,16 @@ class Limiter(Gate):
     def __exit__(self, *error: object) -> None:
         pass
 
-    # Not coroutines: making two of them would cost as much as taking a free token.
-    def __aenter__(self) -> Awaitable[None]:
-        return self.acquire()
+    async def __aenter__(self) -> None:
+        await self.acquire()
 
-    def __aexit__(self, kind: object, error: object, traceback: object) -> Awaitable[None]:
-        return READY
+    async def __aexit__(self, *error: object) -> None:
+        pass
 
     def _request(self, n: float) -> Request:
         check_tokens(n, getattr(self, "burst", math.inf))
-        request = Request()
-        request.cost, request.unweighted, request.lock = n, n, self._lock
+        request = Request(self._lock)
+        request.cost = request.tokens = n
         return request
 
     def _ask(self, request: Request) -> Answer:

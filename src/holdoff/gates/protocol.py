@@ -16,7 +16,7 @@ import re
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 
 import attrs
 
@@ -32,26 +32,37 @@ LONGEST_MEMORY = 3600.0
 SHORTEST_WAIT = 1e-3  # seconds, in place of a wait of 0 or of a rounding error, on which a driver would spin
 
 
+class Surroundings(Protocol):
+    """What a request needs of the driver that makes it."""
+
+    utc: Callable[[], float]
+    report: Any
+
+
 class Request:
     """One attempt that wants to pass the gates. While it has a place in a line, it asks again as the same object."""
 
-    key: Hashable = None  # the queue's or reconciler's key, or the name of the function or method
-    group: Hashable = None  # what the driver's `group=` gave
-    attempt: int = 1  # from 1, so above 1 is a retry
-    cost: float = 1.0  # what the driver's `cost=` gave
-    patient: bool = False  # if it is refused it will ask again, where a call would give up
-    queues: bool = True  # it takes a place in a line. Otherwise it polls, and may never come back.
-    running: bool = False  # it has begun already, so a gate can count it but not stop it
-    is_copy: bool = False  # it is a hedge's copy of a running attempt, which never waits for its turn
-    started_at: float = math.nan  # when it passed the last gate, so that `now - started_at` is its latency
+    __slots__ = (
+        "__weakref__", "_host", "_lock", "_policy", "attempt", "cost", "group", "is_copy", "key", "noted_until",
+        "patient", "queues", "running", "started_at", "tokens", "waker", "woken",
+    )  # fmt: skip
 
-    # For drivers. `woken` covers a wake that comes before there is a `waker`.
-    woken: bool = False
-    waker: Callable[[], object] | None = None
-    noted_until = -math.inf  # the end of the last wait that the clock was told of
-    lock: locks.Lock
-    hedge: Any = None  # the `Hedge` that it has passed
-    unweighted: float = 1.0  # the tokens that it takes from a limiter that is not weighted: `n`, for `acquire(n)`
+    def __init__(self, lock: locks.Lock | None = None, host: Surroundings | None = None, policy: str = "") -> None:
+        self._lock, self._host, self._policy = lock, host, policy
+        self.key: Hashable = None  #: The queue's or reconciler's key, or the name of the function or method.
+        self.group: Hashable = None  #: What the driver's `group=` gave.
+        self.attempt = 1  #: From 1, so above 1 is a retry.
+        self.cost = 1.0  #: What the driver's `cost=` gave.
+        self.tokens = 1.0  #: What it takes from a limiter that is not weighted: 1, or the `n` of `acquire(n)`.
+        self.patient = False  #: Whether it will ask again after a refusal, where a call would give up.
+        self.queues = True  #: Whether it takes a place in a line. Otherwise it polls, and may never come back.
+        self.running = False  #: Whether it has begun already, so that a gate can count it but not stop it.
+        self.is_copy = False  #: Whether it is a hedge's copy of a running attempt, which never waits for its turn.
+        self.started_at = math.nan  #: When it passed the last gate, so that `now - started_at` is its latency.
+        # For whoever waits with the request, and not for gates. `woken` covers a wake that comes before a `waker`.
+        self.waker: Callable[[], object] | None = None
+        self.woken = False
+        self.noted_until = -math.inf  # the end of the last wait that the clock was told of
 
     def wake(self) -> bool:
         """Have a request that is `in_line` ask again now. Safe from any thread. False if its event loop has closed."""
@@ -65,17 +76,21 @@ class Request:
 
     def utc(self) -> float:
         """The wall time, in seconds since 1970. It follows a virtual clock and a simulation."""
-        return clock.current.utc()
+        return (self._host or clock.current).utc()
 
     def defer(self, function: Callable[[], object]) -> None:
         """Call a function once the gate's lock is free. For logging, and anything else that may block."""
-        self.lock.defer(function)
+        function() if self._lock is None else self._lock.defer(function)
 
     def report(self, gate: "Gate", state: str) -> None:
         """Log and count that a gate has changed its state, as a breaker does to `open` and `closed`."""
+        if self._host is not None:
+            self.defer(functools.partial(self._host.report.gate_changed, gate, state))
 
     def report_limit(self, gate: "Gate", limit: float) -> None:
         """Give the present limit of a gate that finds its own, for a gauge and for `simulate`. Infinity is none."""
+        if self._host is not None:
+            self.defer(functools.partial(self._host.report.limit_changed, self._policy, gate, limit))
 
 
 @attrs.frozen(slots=False)

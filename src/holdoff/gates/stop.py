@@ -4,11 +4,12 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 from holdoff import clock, loops
 
-_LOOK_EVERY = 0.05  # seconds
+LOOK_EVERY = 0.05  # seconds
 
 Waker = Callable[[], object]
 
@@ -35,7 +36,7 @@ class Signal:
 
 
 class Stop:
-    """Ends the waits of any number of threads and tasks. Given `make_error`, each thread raises what that returns."""
+    """Ends the waits of any number of threads and tasks. Given `make_error`, `check` raises what that returns."""
 
     def __init__(self, make_error: Callable[[], BaseException] | None = None) -> None:
         self._is_set, self._make_error = False, make_error
@@ -51,6 +52,14 @@ class Stop:
             with contextlib.suppress(RuntimeError):  # its event loop has closed
                 wake()
 
+    def or_else(self, other: "Stop | None") -> "Stop":
+        """A stop that is set once either is."""
+        stops = self.parts() | (other or self).parts()
+        return self if stops == self.parts() else _AnyOf(stops)
+
+    def parts(self) -> "frozenset[Stop]":
+        return frozenset([self])
+
     def check(self) -> None:
         if self._is_set and self._make_error is not None:
             raise self._make_error()
@@ -63,7 +72,6 @@ class Stop:
         with self.waking(signal.set):
             if not self.is_set:
                 how(signal, seconds)
-        self.check()
 
     @contextlib.contextmanager
     def waking(self, wake: Waker) -> Iterator[None]:
@@ -106,13 +114,22 @@ class EventStop(Stop):
                 _watches.pop(key).timer.cancel()
 
 
+class _AnyOf(EventStop):
+    def __init__(self, stops: frozenset[Stop]) -> None:
+        super().__init__(SimpleNamespace(is_set=lambda: any(stop.is_set for stop in stops)))
+        self._stops = stops
+
+    def parts(self) -> frozenset[Stop]:
+        return self._stops
+
+
 class _Either:
     def __init__(self, signal: Signal, event: Flag) -> None:
         self._signal, self._event = signal, event
 
     def wait(self, timeout: float | None = None) -> bool:
         end = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while not self._signal.wait(max(0.0, min(_LOOK_EVERY, end - time.monotonic()))) and not self._event.is_set():
+        while not self._signal.wait(max(0.0, min(LOOK_EVERY, end - time.monotonic()))) and not self._event.is_set():
             if time.monotonic() >= end:
                 return False
         return True
@@ -124,10 +141,10 @@ class _Watch:
     def __init__(self, loop: Any, event: Flag) -> None:
         self._loop, self._event = loop, event
         self.wakers: set[Waker] = set()
-        self.timer: clock.Timer = loop.call_later(_LOOK_EVERY, self._look)
+        self.timer: clock.Timer = loop.call_later(LOOK_EVERY, self._look)
 
     def _look(self) -> None:
-        self.timer = self._loop.call_later(_LOOK_EVERY, self._look)
+        self.timer = self._loop.call_later(LOOK_EVERY, self._look)
         for wake in self.wakers if self._event.is_set() else ():
             wake()
 

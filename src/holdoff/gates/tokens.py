@@ -37,7 +37,7 @@ class Tokens(Permit):
         self.unclaimed = False
 
     def wanted_by(self, request: Request) -> float:
-        return request.cost if self.weighted else request.unweighted
+        return request.cost if self.weighted else request.tokens
 
     def take_free(self, n: float, now: float) -> bool:
         """The short cut: take tokens that are there, and that nobody waits for."""

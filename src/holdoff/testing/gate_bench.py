@@ -97,6 +97,7 @@ class Asker(Request):
     asks = 0
 
     def __init__(self, deferred: list[Callable[[], object]], bell: threading.Event) -> None:
+        super().__init__()
         self._deferred, self.waker = deferred, bell.set
 
     def defer(self, function: Callable[[], object]) -> None:
@@ -124,7 +125,8 @@ class Bench:
     def request(self, **facts: object) -> Asker:
         """A request of the sort that shuts this gate. All have one key, as the calls of one function do."""
         request, group = Asker(self._deferred, self._bell), "group" if self.gate.per_group else None
-        vars(request).update({"key": "key", "group": group, "attempt": self.subject.traffic.attempt, **facts})
+        for name, value in {"key": "key", "group": group, "attempt": self.subject.traffic.attempt, **facts}.items():
+            setattr(request, name, value)
         return request
 
     def ask(self, request: Asker) -> Answer:

@@ -6,6 +6,7 @@ import functools
 import inspect
 import io
 
+import aiohttp
 import cloudpickle
 import httpx
 import pytest
@@ -150,3 +151,58 @@ def test_the_other_order_is_refused_with_the_cure():
 
     with pytest.raises(TypeError, match="above @contextmanager"):
         retry(policy())(connected)
+
+
+class Request:
+    """Sends as it is entered, as the streams of the model clients do."""
+
+    def __init__(self, send):
+        self._send = send
+
+    def __enter__(self):
+        return self._send()
+
+    def __exit__(self, *error):
+        pass
+
+
+class AsyncRequest:
+    def __init__(self, send):
+        self._send = send
+
+    async def __aenter__(self):
+        return self._send()
+
+    async def __aexit__(self, *error):
+        pass
+
+
+@pytest.mark.parametrize("gates", [[], [holdoff.ConcurrencyLimit(1)]], ids=["bare", "gated"])
+@virtual
+async def test_entering_is_retried_if_a_function_returns_what_is_good_for_nothing_else(clock, gates):
+    plain, awaiting = retry(policy(*gates))(Request), retry(policy(*gates))(AsyncRequest)
+    for _ in range(2):  # the second call is known to be deferred
+        with plain(Flaky(ConnectionError, "reply")) as reply:
+            assert reply == "reply"
+        async with awaiting(Flaky(ConnectionError, "reply")) as reply:
+            assert reply == "reply"
+    with holdoff.call(policy(*gates), Request, Flaky(ConnectionError, "reply")) as reply:
+        assert reply == "reply"
+
+
+def test_a_manager_that_has_other_uses_is_the_functions_result():
+    file = io.StringIO()
+    assert retry(policy())(lambda: file)() is file
+
+
+def test_a_request_of_aiohttp_can_be_entered_or_awaited(web):
+    async def main():
+        async with aiohttp.ClientSession() as session:
+            get = retry(http, read_result=holdoff.read_response)(session.get)
+            async with get(web.url) as entered:
+                pass
+            return entered, await asyncio.create_task(get(web.url))
+
+    http = holdoff.load(env={}).policy("http").replace(holdoff.Backoff(0))
+    web.answer(503, 200, 503, 200)
+    assert [response.status for response in asyncio.run(main())] == [200, 200]

@@ -56,13 +56,14 @@ async def test_a_first_wait_for_a_slot_ends_at_the_deadline_and_leaves_the_line(
 def test_a_threads_first_wait_for_a_slot_ends_at_the_deadline():
     slots, work = ConcurrencyLimit(1), Flaky("sent")
 
-    @holdoff.retry(policy(slots))
-    def while_holding_the_slot(way):
+    def waiting(way):
         with pytest.raises(FailureError) as caught:
             way(policy(slots, Deadline(0.01)), work)
         return verdict(caught)
 
-    assert [while_holding_the_slot(way) for way in SYNC] == [NOTHING_WAS_SENT] * len(SYNC)
+    holder = holdoff.Gatekeeper(policy(slots))
+    assert holder.admit("key") == 0
+    assert [waiting(way) for way in SYNC] == [NOTHING_WAS_SENT] * len(SYNC)
     assert work.calls == 0
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import holdoff
 from holdoff import current_attempt, retry, why
-from tests.support import Flaky, policy
+from tests.support import Flaky, error, policy
 
 
 @pytest.fixture(params=["sync", "async", "lambda"])
@@ -42,8 +42,49 @@ def test_a_fallback_gets_a_rejected_value(run):
 
 
 def test_a_fatal_error_that_a_fallback_hides_is_a_warning(run, caplog):
-    assert run(Flaky(KeyError), policy(), fallback=lambda error: why(error).rule) == "fatal"
+    under = policy(holdoff.Classify(fatal=KeyError))
+    assert run(Flaky(KeyError), under, fallback=lambda error: why(error).rule) == "fatal"
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
+
+
+NAMING = policy(holdoff.Classify(transient=ConnectionError, fatal=[PermissionError, "gave_up:*"]))
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        Flaky(KeyError),
+        lambda: retry(NAMING)(Flaky(KeyError))(),
+        Flaky(ExceptionGroup("both", [PermissionError(), KeyError()])),
+    ],
+    ids=["alone", "through an inner policy", "in a group"],
+)
+def test_a_fallback_never_answers_for_an_error_that_no_pattern_names(run, work):
+    with pytest.raises((KeyError, ExceptionGroup)) as caught:
+        run(work, NAMING, fallback=lambda error: "a stand-in")
+    assert why(caught.value).rule == "fatal"
+
+
+def test_a_fallback_does_not_answer_for_a_bug_in_a_retry(run):
+    with pytest.raises(KeyError):
+        run(Flaky(ConnectionError, KeyError), NAMING, fallback=lambda error: "a stand-in")
+
+
+def test_a_fallback_answers_when_an_inner_policy_has_run_out(run):
+    assert run(lambda: retry(NAMING)(Flaky(ConnectionError))(), NAMING, fallback=lambda error: "stand-in") == "stand-in"
+
+
+def test_a_faulty_group_raises_before_anything_is_sent(clock):
+    with pytest.raises(ZeroDivisionError):
+        retry(policy(), group=lambda: 1 / 0)(work := Flaky(ConnectionError))()
+    assert work.calls == 0
+
+
+@pytest.mark.parametrize(("hint", "calls"), [(60, 4), (61, 1)])
+def test_the_short_form_gives_up_on_a_hint_of_over_a_minute(clock, hint, calls):
+    with pytest.raises(holdoff.FailureError) as caught:
+        retry(on="http:429")(work := Flaky(error("http:429", retry_after=hint)))()
+    assert (work.calls, "max_hint" in str(why(caught.value))) == (calls, calls == 1)
 
 
 def test_a_fallbacks_own_error_shows_the_calls(run):

@@ -20,8 +20,13 @@ lazy_and_eager = pytest.mark.parametrize(
 
 
 async def as_a_task(under, handler, item):
-    """Wrapped anew each time, so nothing is known of the lambda."""
-    return await retry(under)(lambda: asyncio.create_task(handler(item)))()
+    """Wrapped anew each time, so only the lambda's earlier calls show that it is async."""
+
+    def call(under, handler):
+        return retry(under)(lambda: asyncio.create_task(handler(item)))()
+
+    await call(policy(), Flaky(None).later)
+    return await call(under, handler)
 
 
 def empty_bucket():
@@ -92,17 +97,30 @@ async def test_a_task_that_a_lambda_only_finds_is_not_cancelled(clock):
     assert handler.starts == [("a", 0)]
 
 
-@pytest.mark.parametrize("busy", ["limiter", "slots"])
+@pytest.mark.parametrize(("busy", "code"), [("limiter", "breaker:open"), ("slots", "concurrency:closed")])
 @virtual
-async def test_an_open_breaker_refuses_a_plain_function_without_calling_it(clock, busy):
+async def test_a_plain_function_is_refused_without_being_called(clock, busy, code):
     breaker, work = trip(CircuitBreaker(min_calls=1, open_for="1h")), Flaky(ConnectionError)
     gate = TokenBucket(1) if busy == "limiter" else ConcurrencyLimit(1)
     holder = await hold_a_slot(policy(gate), 60)
     for _ in range(10):
-        with pytest.raises(FailureError, match="breaker:open"):
+        with pytest.raises(FailureError, match=code):
             retry(policy(breaker, gate, retries=0))(work)()
     assert work.calls == 0
     await holder
+
+
+@virtual
+async def test_sync_work_never_goes_ahead_of_its_token(clock):
+    started, bucket = [], TokenBucket(1 / 5)
+    call = retry(policy(bucket))(lambda: started.append(clock.now()))
+    assert bucket.try_acquire()
+    with pytest.raises(FailureError, match="make the function `async def`"):
+        call()
+    await asyncio.sleep(4.5)
+    call()
+    call()  # now it is known to be sync, and blocks for as long as it must
+    assert started == pytest.approx([5, 10])
 
 
 @virtual
@@ -134,8 +152,12 @@ async def test_a_plain_functions_first_attempt_earns_budget(clock):
 @virtual
 async def test_a_gate_that_is_shut_is_waited_for_briefly_and_never_gone_through(clock, seconds, sent):
     work = Flaky("sent")
+
+    def plain():
+        return work.later()
+
     try:
-        await retry(policy(Scripted(shut_until(seconds))))(lambda: work.later())()
+        await retry(policy(Scripted(shut_until(seconds))))(plain)()
     except holdoff.FailureError as refusal:
         assert refusal.failure.code == "scripted:closed"  # noqa: PT017
     assert (work.calls, clock.now()) == (sent, seconds if sent else 0)

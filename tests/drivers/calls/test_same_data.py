@@ -248,8 +248,16 @@ def executor(under, rewind, work, args, kwargs):
         return pool.submit(work, *args, **kwargs).result()
 
 
-ASYNC_DRIVERS = [retry_async, acall]
-WITH_OPTIONS = [retry, retry_async, executor]
+def queue(under, rewind, work, args, kwargs):
+    async def main():
+        async with holdoff.RetryQueue(under, lambda call: call(), rewind=rewind) as pool:
+            return await pool.submit(functools.partial(work, *args, **kwargs))
+
+    return asyncio.run(main())
+
+
+ASYNC_DRIVERS = [retry_async, acall, queue]
+WITH_OPTIONS = [retry, retry_async, executor, queue]
 DRIVERS = [*WITH_OPTIONS, call, acall]
 
 AS_ARGUMENTS = ["position", "keyword", "partial"]

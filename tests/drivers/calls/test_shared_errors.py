@@ -120,8 +120,11 @@ async def test_a_shared_error_is_no_give_up_as_a_cause_either(clock):
     assert await asyncio.gather(*map(ending, calls)) == [("total", 1), ("total", 4)]
 
 
+@pytest.mark.parametrize(("in_an_executor", "expected"), [(True, (4, "total")), (False, (1, "fatal"))])
 @pytest.mark.parametrize("shares", ["future", "stored_error"])
-def test_threads_that_share_a_request_each_get_all_their_attempts(clock, shares):
+def test_another_threads_give_up_on_a_shared_error_counts_unless_it_is_known_to_be_a_siblings(
+    clock, shares, in_an_executor, expected
+):
     request, joined, other_gave_up, attempts = Future(), threading.Event(), threading.Event(), []
 
     def outcome():
@@ -136,14 +139,14 @@ def test_threads_that_share_a_request_each_get_all_their_attempts(clock, shares)
         assert other_gave_up.wait(PATIENCE)
         outcome()
 
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool, holdoff.RetryExecutor(layer(0, "hasty")) as executor:
         result = pool.submit(patient)
         assert joined.wait(PATIENCE)
         request.set_exception(ConnectionError())
         with pytest.raises(ConnectionError):
-            retry(layer(0, "hasty"))(outcome)()
+            executor.submit(outcome).result() if in_an_executor else retry(layer(0, "hasty"))(outcome)()
         other_gave_up.set()
-    assert (len(attempts), holdoff.why(result.exception()).rule) == (4, "total")
+    assert (len(attempts), holdoff.why(result.exception()).rule) == expected
 
 
 async def directly(inner):
@@ -203,11 +206,11 @@ async def test_policies_do_not_multiply_through_a_queue_that_was_already_running
 
 
 @virtual
-async def test_a_give_up_inside_a_shared_request_stops_all_who_share_it(clock):
+async def test_callers_who_share_a_retried_request_send_no_more_than_each_would_alone(clock):
     service, work = Service(), Flaky(ConnectionError)
     service.request = retry(layer(name="inner"))(work.later)
     fetch = retry(layer())(service.task)
-    assert (await asyncio.gather(ending(fetch()), ending(fetch())), work.calls) == ([("fatal", 1)] * 2, 4)
+    assert (await asyncio.gather(ending(fetch()), ending(fetch())), work.calls) == ([("fatal", 1), ("fatal", 2)], 8)
 
 
 def test_policies_do_not_multiply_across_a_thread_pool(clock):

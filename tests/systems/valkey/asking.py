@@ -18,6 +18,8 @@ def first_attempt(budget, healthy=None):
 def allows_retry(budget, *, patient=False, in_async=False):
     admission = Admission(policy(budget), hosts.QUEUE if patient else hosts.CALL, attempt=2)
     while isinstance(answer := admission.ask(), holdoff.Wait):
-        asyncio.run(waiting.suspend(admission, answer)) if in_async else waiting.block(admission, answer)
+        asyncio.run(waiting.suspend(admission.request, answer)) if in_async else waiting.block(
+            admission.request, answer
+        )
     admission.cancel()
     return answer is None

@@ -17,7 +17,7 @@ from holdoff.adapters.flyte.shares import Children, Share, gates_of
 from holdoff.adapters.flyte.watches import Watches
 from holdoff.config.load import load
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.arguments import refuse_hedge, source_of
+from holdoff.drivers.arguments import Driver, source_of
 
 __all__ = ["install", "uninstall"]
 
@@ -68,7 +68,7 @@ def uninstall() -> None:
 
 def _or_default(policy: PolicySource | None, name: str) -> PolicySource:
     source = load().policy(name) if policy is None else source_of(policy)
-    refuse_hedge(source, "the Flyte adapter")
+    Driver("the Flyte adapter").accept(source)
     return source
 
 

@@ -54,7 +54,9 @@ async def _passing(source: PolicySource, group: str) -> AsyncIterator[None]:
     try:
         while not isinstance(step := execution.next(clock.current.now()), Step):
             assert execution.admission is not None
-            await waiting.suspend(execution.admission, step if isinstance(step, Wait) else Wait(step.retry_after or 1))
+            await waiting.suspend(
+                execution.admission.request, step if isinstance(step, Wait) else Wait(step.retry_after or 1)
+            )
         yield
     finally:
         execution.cancel()

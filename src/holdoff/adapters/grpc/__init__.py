@@ -18,7 +18,7 @@ from holdoff.config.load import Config, is_for_methods
 from holdoff.config.service_config import names_methods
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import refuse_async_limiter, source_of
-from holdoff.drivers.calls.run import Hook, Options
+from holdoff.drivers.run import Hook, Options
 
 __all__ = ["retrying_channel"]
 

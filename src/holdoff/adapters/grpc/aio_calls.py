@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 from collections.abc import Callable, Generator
 from typing import Any, Self
 
@@ -25,36 +24,23 @@ class AioCall(grpc.aio.Call):
     _attempt: Any = None  # the latest
     _value: Any = None
     _error: Exception | None = None
-    _task: "asyncio.Task[None] | None" = None
     _cancelled = _has_ended = False
     _ended: asyncio.Event | None = None  # made for the first who waits
 
     def __init__(self, rpc: Rpc, invoke: Callable[..., Any]) -> None:
         rpc.keep_request()
         self._rpc, self._invoke = rpc, invoke
-        self._context = contextvars.copy_context()  # retries belong to whoever made the call, not whoever awaits it
         self._callbacks: list[Callable[[], object]] = []
-        self._begin()
-
-    def _begin(self) -> None:
-        self._spawn()
-
-    def _spawn(self, begun: Any = None) -> None:
-        self._task = asyncio.get_event_loop().create_task(self._drive(begun), context=self._context)
+        self._task = asyncio.get_event_loop().create_task(self._drive())
         self._task.add_done_callback(lambda task: self._finish(task.cancelled()))
 
-    async def _drive(self, begun: Any) -> None:
-        """Run the attempts. `begun` is an attempt that has been sent, or the error with which it has failed."""
+    async def _drive(self) -> None:
         rpc = self._rpc
         try:
-            if isinstance(begun, Exception):
-                rpc.raised(begun)
-                begun = None
-            while begun is not None or await rpc.run.begin_async():
+            while await rpc.run.begin_async():
                 try:
-                    if rpc.hedges and rpc.starts_race():
-                        begun = await race(rpc, self._invoke)
-                    self._attempt, begun = begun or rpc.send(self._invoke), None
+                    is_race = rpc.hedges and rpc.starts_race()
+                    self._attempt = await race(rpc, self._invoke) if is_race else rpc.send(self._invoke)
                     value = await self._follow(self._attempt)
                 except Exception as error:
                     rpc.raised(error)
@@ -92,17 +78,14 @@ class AioCall(grpc.aio.Call):
         if self.done():
             return False
         self._cancelled = True
-        if self._task is None:
-            self._finish(cancelled=True)
-        else:
-            self._task.cancel()
+        self._task.cancel()
         return True
 
     def cancelled(self) -> bool:
         return self._cancelled
 
     def done(self) -> bool:
-        return self._cancelled or self._has_ended or (self._task is not None and self._task.done())
+        return self._cancelled or self._has_ended or self._task.done()
 
     def time_remaining(self) -> float | None:
         return self._rpc.time_remaining()
@@ -154,53 +137,8 @@ class AioCall(grpc.aio.Call):
 
 
 class AioUnaryCall(AioCall, grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
-    """Takes a short cut: the first attempt is sent at once, and a task is made only if it fails or nobody awaits it."""
-
-    _is_awaited = False
-
     def __await__(self) -> Generator[Any, None, Any]:
-        return self._await().__await__()
-
-    def _begin(self) -> None:
-        try:
-            if self._rpc.hedges or not self._rpc.run.starts_at_once():
-                return self._spawn()
-        except BaseException:
-            self._rpc.close()
-            raise
-        try:
-            self._attempt = self._rpc.send(self._invoke)
-        except Exception as error:
-            return self._spawn(error)
-        self._attempt.add_done_callback(self._first_ended)
-        return None
-
-    def _first_ended(self, attempt: Any) -> None:
-        if not (self._is_awaited or self._has_ended):
-            self._spawn(self._attempt)
-
-    async def _await(self) -> Any:
-        if self._task or self._is_awaited or self._has_ended:
-            return await self._result()
-        self._is_awaited = True
-        try:
-            self._value = await self._attempt
-        except Exception as error:
-            if not self._has_ended:
-                self._spawn(error)
-        except asyncio.CancelledError:
-            self.cancel()
-            await asyncio.sleep(0)  # grpcio drops the message by which anyio knows its own cancel, so let it repeat
-            raise
-        except BaseException:
-            self.cancel()
-            raise
-        else:
-            if not self._has_ended:
-                self._rpc.run.succeeded()
-                self._finish(cancelled=False)
-                return self._value
-        return await self._result()
+        return self._result().__await__()
 
     async def _follow(self, attempt: Any) -> Any:
         return await attempt
@@ -304,6 +242,6 @@ class HeldStreamCall(AioStreamCall):
         self.__dict__ = call.__dict__
 
     def __del__(self) -> None:
-        if self._task is not None and not self.done():
+        if not self.done():
             with contextlib.suppress(RuntimeError):  # its loop has closed
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)

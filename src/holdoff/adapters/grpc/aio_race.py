@@ -71,7 +71,7 @@ async def race(rpc: Rpc, invoke: Callable[..., Any]) -> Any:
 
     try:
         async with asyncio.timeout(rpc.patience() if rpc.streams else None) as patience:
-            answer = await TaskRace(rpc.run, start, judge, discard).run()
+            answer = await TaskRace(rpc.run, start, judge, discard).decide()
     except TimeoutError:
         if patience.expired():
             raise rpc.stalled() from None

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import attrs
 
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.calls.run import Options
+from holdoff.drivers.run import Options
 
 C = TypeVar("C")
 PolicyFor = Callable[[str], PolicySource | None]

@@ -8,14 +8,14 @@ from typing import Any
 
 import grpc
 
-from holdoff import clock, marks
+from holdoff import clock
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
-from holdoff.drivers import within
-from holdoff.drivers.calls.run import Options, Run
+from holdoff.drivers import scope
+from holdoff.drivers.run import Options, Run
 from holdoff.engine.race import is_hedged
-from holdoff.engine.timeouts import Timeout, next_timeout
-from holdoff.readers.exceptions import read_for
+from holdoff.engine.timeouts import Limit, Timeout, next_timeout
+from holdoff.gates.stop import Stop
 
 MakeError = Callable[[grpc.StatusCode, str], Exception]
 
@@ -34,8 +34,6 @@ class Rpc:
 
     headers: Any = None  # of a stream, once the server has sent them
     has_message = False  # of a stream
-    _deadline: float | None = None
-    _within_ends: float | None = None
     _expiry: Timeout | None = None  # holdoff's own time-out, if that is this attempt's deadline
     _sent_at = 0.0
     _raced_since: float | None = None  # when the attempt began, if it is hedged
@@ -47,13 +45,14 @@ class Rpc:
         self._request, self._arguments, self.streams = request, arguments, streams
         self._metadata = tuple(arguments.pop("metadata", None) or ())
         self.hedges = "hedge" in run.policy.gates
+        run.send_nothing_late(scope.outer())
         if (timeout := arguments.pop("timeout", None)) is not None:
-            run.limit_to(timeout, now := clock.current.now())
-            self._deadline = now + timeout
-        if (limit := within.in_force()) is not None:
-            run.send_nothing_late()
-            self._within_ends = limit.end
-            self._deadline = min(limit.end, math.inf if self._deadline is None else self._deadline)
+            run.limit_to(Limit(clock.current.now() + timeout, float(timeout), "deadline"))
+
+    def end_with(self, stop: Stop) -> None:
+        """Raise the stop's error, and make no retry, once it is set."""
+        run = self.run
+        run.options, run.stop = run.options._replace(stop=stop), stop.or_else(run.stop)
 
     def starts_race(self) -> bool:
         """Whether the attempt that has just begun is hedged."""
@@ -68,13 +67,13 @@ class Rpc:
             return
 
     def time_remaining(self) -> float | None:
-        return None if self._deadline is None else max(0.0, self._deadline - clock.current.now())
+        return self.run.limit and self.run.limit.left(clock.current.now())
 
     def send(self, invoke: Callable[..., Any]) -> Any:
         """Start the attempt that the run has begun. gRPC enforces its time-out, so the server knows of it too."""
         run, metadata = self.run, self._metadata
         timeout, self._expiry = run.timeout, None
-        if timeout and run.latest_start == self._within_ends:
+        if timeout and run.limit and run.limit.rule == scope.WITHIN and run.latest_start == run.limit.end:
             self._expiry, self._sent_at = Timeout(timeout, "attempt"), time.monotonic()
         if run.policy.attempt_timeout or run.policy.progress_timeout:
             own = next_timeout(run.policy, progressed=self.streams)  # a stream's reader watches for its progress
@@ -84,7 +83,11 @@ class Rpc:
             metadata += ((_PREVIOUS_ATTEMPTS, str(run.number - 1)),)
         if timeout is not None:
             timeout = min(timeout, _LONGEST_TIMEOUT) or _ALREADY_PASSED
-        return invoke(self._request, timeout=timeout, metadata=metadata or None, **self._arguments)
+        run.scope.enter()  # for the retries that an interceptor makes
+        try:
+            return invoke(self._request, timeout=timeout, metadata=metadata or None, **self._arguments)
+        finally:
+            run.scope.leave()
 
     def raised(self, error: Exception) -> None:
         if self.is_committed(error):
@@ -127,7 +130,7 @@ class Rpc:
             status = grpc.StatusCode.DEADLINE_EXCEEDED if is_late else grpc.StatusCode.UNAVAILABLE  # a gate refused it
             error = own.__cause__ if isinstance(own.__cause__, grpc.RpcError) else make_error(status, str(own.failure))
         assert self.run.decision is not None
-        marks.mark(error, self.run.policy.name, self.run.decision)
+        scope.gave_up_raising(error, self.run.policy.name, self.run.decision)
         raise error
 
     def close(self) -> None:
@@ -159,7 +162,7 @@ class Sends:
         rpc = self._rpc
         if not isinstance(error, Exception) or rpc.is_committed(error):
             return None
-        return read_for(rpc.explained(error), rpc.run.policy, marks.since(rpc.run.last_mark))
+        return rpc.run.read_error(rpc.explained(error))
 
     def _note(self, request: Any, **arguments: Any) -> Any:
         self._first, self._began = (request, arguments), time.monotonic()

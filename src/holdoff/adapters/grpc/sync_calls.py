@@ -16,6 +16,7 @@ from holdoff import telemetry
 from holdoff.adapters.grpc.rpc import CANCELLED_DETAILS, EMPTY_HEADERS_SECONDS, Rpc, status_of
 from holdoff.adapters.grpc.sync_race import race
 from holdoff.core.masking import described
+from holdoff.engine.execution import START
 from holdoff.gates.stop import Stop
 
 
@@ -70,7 +71,8 @@ class Worker:
     def __init__(self, rpc: Rpc, invoke: Callable[..., Any]) -> None:
         rpc.keep_request()
         self.rpc, self._invoke = rpc, invoke
-        self._stop = rpc.run.stop = Stop(lambda: LocalError(grpc.StatusCode.CANCELLED, CANCELLED_DETAILS))
+        self._stop = Stop(lambda: LocalError(grpc.StatusCode.CANCELLED, CANCELLED_DETAILS))
+        rpc.end_with(self._stop)
         self._context = contextvars.copy_context()  # the caller's trace
         self.changed = threading.Condition()  # guards all that follows
         self._attempt: Any = None  # the one in flight
@@ -103,7 +105,7 @@ class Worker:
     def _begin_first(self) -> None:
         if self.rpc.hedges:  # a race blocks
             return self._in_thread(self._begin)
-        if self.rpc.run.starts_at_once():
+        if self.rpc.run.step() is START:
             return self._send()
         return self._in_thread(self._begin) if self.rpc.run.decision is None else self._begin()
 

@@ -53,7 +53,7 @@ class _UnaryUnary(_Method, grpc.UnaryUnaryMultiCallable):  # type: ignore[type-a
         return SyncCall(worker)
 
     def _block(self, rpc: Rpc, with_call: bool) -> tuple[Any, Any]:
-        closed = rpc.run.stop = self._channel._closed
+        rpc.end_with(closed := self._channel._closed)
         call = None
         try:
             while rpc.run.begin():

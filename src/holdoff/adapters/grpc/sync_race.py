@@ -98,8 +98,10 @@ class _Racer:
         elif (patience := rpc.patience() if rpc.streams else None) == 0:
             raise rpc.stalled()
         else:
-            assert rpc.run.stop is not None
-            rpc.run.stop.wait(clock.current.wait_for, self._signal, min(race.due - now, patience or inf))
+            stop = rpc.run.options.stop
+            assert stop is not None
+            stop.wait(clock.current.wait_for, self._signal, min(race.due - now, patience or inf))
+            stop.check()
 
     def _start(self, send: Send) -> None:
         def report(error: BaseException | None) -> None:

@@ -5,9 +5,10 @@ import math
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+from holdoff import clock
 from holdoff.adapters.httpx.libraries import with_bases
 from holdoff.core.values import spell
-from holdoff.drivers import within
+from holdoff.drivers import scope
 
 
 def can_be_sent_again(library: Any, body: Any) -> bool:
@@ -121,8 +122,12 @@ class BodyTimeouts(dict[str, Any]):
     """The caller's own time-outs. httpcore gets one as the body is read, and `within` caps it if that is in force."""
 
     def get(self, phase: str, default: Any = None) -> Any:
-        own, limit = super().get(phase, default), within.in_force()
-        return own if limit is None else min(for_a_socket(limit.left), math.inf if own is None else own)
+        own, limit = super().get(phase, default), scope.time_limit()
+        return (
+            own
+            if limit is None
+            else min(for_a_socket(limit.left(clock.current.now())), math.inf if own is None else own)
+        )
 
 
 def for_a_socket(timeout: float) -> float:
@@ -150,6 +155,6 @@ class TimedBody:
         await self._stream.aclose()
 
     def _in_time(self, chunk: bytes) -> bytes:
-        if (limit := within.in_force()) is not None and not limit.left:
+        if (limit := scope.time_limit()) is not None and not limit.left(clock.current.now()):
             raise self._library.ReadTimeout(f"the body did not arrive within {spell(limit.seconds)}")
         return chunk

@@ -6,25 +6,23 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from holdoff import marks
 from holdoff.adapters.httpx import bodies, signing
 from holdoff.adapters.httpx.libraries import library_of
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.network import was_never_sent
 from holdoff.core.policy import PolicySource
-from holdoff.drivers import within
+from holdoff.drivers import scope
 from holdoff.drivers.arguments import hedges_here
-from holdoff.drivers.calls.run import Hook, Options, Run, as_failure
+from holdoff.drivers.calls.work import Bare
 from holdoff.drivers.raising import raise_as_it_was
 from holdoff.drivers.resending import HttpRequest, Resending
+from holdoff.drivers.run import Hook, Options, Run
 from holdoff.engine.race import is_hedged
 from holdoff.engine.timeouts import next_timeout
 from holdoff.gates.stop import Stop
-from holdoff.readers.exceptions import read_for
 from holdoff.readers.http import read_response
 
 ReadResult = Callable[[Any], Failure | bool | None]
-Sent = tuple[Any, int]  # the response or error of the short cut's attempt, and `marks.latest` before it
 
 _PHASES = {"connect": "ConnectTimeout", "read": "ReadTimeout", "write": "WriteTimeout", "pool": "PoolTimeout"}
 _ERROR_BODY_BYTES = 65_536
@@ -42,8 +40,8 @@ class Settings(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, settings: Settings, request: Any, sent: list[Sent], closed: Stop) -> None:
-        self.library, self.request, self.sent = library_of(request), request, sent
+    def __init__(self, settings: Settings, request: Any, first: Bare | None, closed: Stop) -> None:
+        self.library, self.request, self.first = library_of(request), request, first
         self.auth = settings.auth and signing.auth_for(self.library, settings.auth, request)
         self._settings = settings
         self._verdict: Failure | bool | None = None  # of the user's `read_result`, on this attempt's response
@@ -52,8 +50,10 @@ class Exchange:
         options = Options(settings.on_retry, settings.on_give_up, _unchanged, self._read, stop=closed)
         self.run = Run(settings.source, options, f"{request.method} {host}", host)
         self.run.veto, self.run.checks_requests = self._veto, False
-        if not sent:
-            self.run.send_nothing_late()
+        if first is None:
+            self.run.send_nothing_late(scope.outer())
+        else:
+            self.run.go_on_from(first.scope)
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -67,7 +67,7 @@ class Exchange:
 
     def is_hedged(self) -> bool:
         """Whether the attempt that has just begun is a race."""
-        if self.sent or not (is_hedged(self.run) and hedges_here(self._settings.source)):
+        if self.first or not (is_hedged(self.run) and hedges_here(self._settings.source)):
             return False
         is_idempotent = self._settings.resending.is_idempotent(self._described())
         return is_idempotent and bodies.can_be_sent_twice_at_once(self.library, self.request.stream)
@@ -81,19 +81,18 @@ class Exchange:
 
     def failure_of(self, response: Any, error: BaseException | None) -> Failure | None:
         if error is not None:
-            return read_for(error, self.run.policy, marks.since(self.run.last_mark))
-        return as_failure(self._read(response))
+            return self.run.read_error(error)
+        return self.run.failure_for(self._read(response), response)
 
     def adopt(self, twin: "Exchange", response: Any) -> Any:
         """Take the response of the send that decided."""
         self._verdict, response.request = twin._verdict, self.request
         return response
 
-    def outcome_of_short_cut(self) -> Any:
-        last, self.run.last_mark = self.sent.pop()
-        if isinstance(last, Exception):
-            raise_as_it_was(last)
-        return last
+    def outcome_of(self, first: Bare) -> Any:
+        """Return or raise what the bare attempt did."""
+        self.first = None
+        return raise_as_it_was(first.take()) if first.raised else first.take()
 
     def timed(self, outgoing: Any) -> Any:
         """Give the attempt's time-outs to a request that `auth` has made for itself, which could otherwise hang."""
@@ -108,7 +107,7 @@ class Exchange:
     def bytes_wanted(self, response: Any) -> float:
         """How much of the body to read ahead, before `judge`. A stream is not held up for a reader that ignores it."""
         response.request = self.request
-        if within.limits.get() and not response.is_closed:
+        if self.run.limit and not response.is_closed:
             response.stream = bodies.as_stream(self.library, bodies.TimedBody)(self.library, response.stream)
         read_result = self._settings.read_result
         is_unread_error = response.status_code >= 400 and not response.is_closed
@@ -144,7 +143,7 @@ class Exchange:
             if isinstance(own.__cause__, library.TimeoutException):
                 kind = type(own.__cause__)
             error = kind(str(own.failure), request=self.request)
-            marks.mark(error, run.policy.name, run.decision)
+            scope.gave_up_raising(error, run.policy.name, run.decision)
             raise error from own.__cause__
         finally:
             del self.run  # it refers to this, and the cycle would keep the response until the collector ran
@@ -185,7 +184,7 @@ class Exchange:
                 raise
             raise next_timeout(run.policy, progressed=True).error() from error
         finally:
-            request.extensions["timeout"] = own if within.in_force() is None else bodies.BodyTimeouts(own)
+            request.extensions["timeout"] = own if run.limit is None else bodies.BodyTimeouts(own)
 
 
 def _unchanged(last: Any) -> Any:

@@ -5,16 +5,14 @@ import inspect
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from holdoff import marks
 from holdoff.adapters.httpx import bodies, libraries, proxies, signing
-from holdoff.adapters.httpx.exchange import Exchange, ReadResult, Sent, Settings
+from holdoff.adapters.httpx.exchange import Exchange, ReadResult, Settings
 from holdoff.core.failure import Failure
-from holdoff.core.policy import Policy, PolicySource, plan_of
-from holdoff.drivers import within
-from holdoff.drivers.arguments import hedges_here, refuse_async_limiter, refuse_hedge, source_of
-from holdoff.drivers.calls.functions import call, call_async
-from holdoff.drivers.calls.run import Hook
+from holdoff.core.policy import PolicySource
+from holdoff.drivers.arguments import Driver, hedges_here
+from holdoff.drivers.calls.work import Bare, Work, drive, drive_async, retrying, retrying_async
 from holdoff.drivers.resending import Resending
+from holdoff.drivers.run import Args, Function, Hook, Kwargs, Options
 from holdoff.engine.race import Send
 from holdoff.gates.stop import Stop
 
@@ -37,6 +35,7 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
     _DEFAULT: ClassVar[str]
     _CLIENT: ClassVar[str]
     _SORT: ClassVar[str]
+    _DRIVER: ClassVar[Driver]
 
     def __init__(
         self,
@@ -50,21 +49,17 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
         on_retry: Hook | None = None,
         on_give_up: Hook | None = None,
     ) -> None:
-        self._source, in_use = source_of(policy), libraries.imported()
-        if self._BASE == "BaseTransport":
-            refuse_async_limiter(policy.current)
-            refuse_hedge(policy, "a sync transport", "use AsyncRetryTransport, ")
-        elif "hedge" in policy.current.gates:
-            hedges_here(policy)
+        source, in_use = self._DRIVER.accept(policy), libraries.imported()
+        if self._DRIVER.hedges:
+            hedges_here(source)
         if transport is not None and not any(isinstance(transport, getattr(each, self._BASE)) for each in in_use):
             raise TypeError(f"{type(transport).__name__} is not {self._SORT} transport, such as httpx.{self._DEFAULT}")
         if inspect.iscoroutinefunction(read_result) or not (read_result is None or callable(read_result)):
             raise TypeError("read_result must be a plain function of the response")
         signing.check(auth)
         resending = Resending(also_methods, also_statuses)
-        self._settings = Settings(self._source, resending, auth, read_result, on_retry, on_give_up)
-        self._bare: Policy | None = None  # the policy, once it is known to need nothing for a first attempt
-        self._transport, self._closed = transport, Stop()
+        self._settings = Settings(source, resending, auth, read_result, on_retry, on_give_up)
+        self._transport, self._requests = transport, _Requests(self._settings)
         self._clients: list[None] = []  # one for each `with` block that it is in
         self._senders: dict[type, Any] = {}  # by the class of the request
         for library in in_use:
@@ -73,6 +68,8 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
             self._senders[in_use[0].Request] = getattr(in_use[0], self._DEFAULT)()
 
     def _sender_for(self, request: object) -> Any:
+        if type(request) in self._senders:
+            return self._senders[type(request)]
         library, sender = libraries.library_of(request), self._transport
         if sender is None:
             sender = getattr(library, self._DEFAULT)()
@@ -88,21 +85,14 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
 
     def _stop(self) -> None:
         """End the requests that are under way. Like httpx's own transport, it can then be used again."""
-        closed, self._closed = self._closed, Stop()
-        closed.set()
+        requests, self._requests = self._requests, _Requests(self._settings)
+        requests.closed.set()
 
     def _leave(self) -> None:
         """Leave a `with` block. Clients may share a transport, so only the last to leave ends the retries."""
         del self._clients[-1:]
         if not self._clients:
             self._stop()
-
-    def _may_start_bare(self, policy: Policy) -> bool:
-        """Whether to take the short cut, on which a run is made only once the first attempt has failed."""
-        if not plan_of(policy).is_bare or self._settings.auth or self._settings.read_result:
-            return False
-        self._bare = policy
-        return True
 
 
 class RetryTransport(_Retrying, _Sync):
@@ -120,47 +110,15 @@ class RetryTransport(_Retrying, _Sync):
     """
 
     _BASE, _DEFAULT, _CLIENT, _SORT = "BaseTransport", "HTTPTransport", "Client", "a sync"
+    _DRIVER = Driver("a sync transport", "use AsyncRetryTransport, ", blocks=True)
 
     def handle_request(self, request: Any) -> Any:
         """Send a request, and retry it under the policy. The client calls this."""
-        sender = self._senders.get(type(request)) or self._sender_for(request)
-        sent: list[Sent] = []
-        policy, closed = self._source.current, self._closed
-        if (policy is self._bare or self._may_start_bare(policy)) and not within.limits.get():
-            last_mark = marks.latest
-            try:
-                response = sender.handle_request(request)
-                if response.status_code < 400:
-                    response.request = request
-                    return response
-                sent.append((response, last_mark))
-            except Exception as error:
-                sent.append((error, last_mark))
-        return self._retry(Exchange(self._settings, request, sent, closed), sender)
-
-    def _retry(self, exchange: Exchange, sender: Any) -> Any:
-        def send(outgoing: Any) -> Any:
-            return exchange.answered(outgoing, sender.handle_request(exchange.timed(outgoing)))
-
-        def attempt() -> Any:
-            discard.close()
-            with exchange.attempt():
-                if exchange.sent:
-                    response = exchange.outcome_of_short_cut()
-                elif exchange.auth:
-                    response = signing.send_signed(exchange.library, exchange.auth, exchange.request, send)
-                else:
-                    response = sender.handle_request(exchange.request)
-                discard.callback(response.close)
-                if most := exchange.bytes_wanted(response):
-                    (body := bodies.keep_body(exchange.library, response)).read_ahead(most)
-                    exchange.judge(response, body)
-            return response
-
-        with contextlib.ExitStack() as discard, exchange.with_httpx_errors():
-            response = call(exchange.run, attempt, ((), {}))
-            discard.pop_all()
-            return response
+        if (send := (requests := self._requests).sends.get(type(request))) is None:
+            send = requests.sends[type(request)] = retrying(requests, self._sender_for(request).handle_request)
+        response = send(request)
+        response.request = request
+        return response
 
     def close(self) -> None:
         """Close the transport that sends, and end all waits. Closing the client calls this."""
@@ -184,38 +142,16 @@ class AsyncRetryTransport(_Retrying, _Async):
     """`RetryTransport` for an `AsyncClient`, on asyncio or Trio."""
 
     _BASE, _DEFAULT, _CLIENT, _SORT = "AsyncBaseTransport", "AsyncHTTPTransport", "AsyncClient", "an async"
+    _DRIVER = Driver("an async transport", hedges=True)
 
     async def handle_async_request(self, request: Any) -> Any:
         """Send a request, and retry it under the policy. The client calls this."""
-        sender = self._senders.get(type(request)) or self._sender_for(request)
-        sent: list[Sent] = []
-        policy, closed = self._source.current, self._closed
-        if (policy is self._bare or self._may_start_bare(policy)) and not within.limits.get():
-            last_mark = marks.latest
-            try:
-                response = await sender.handle_async_request(request)
-                if response.status_code < 400:
-                    response.request = request
-                    return response
-                sent.append((response, last_mark))
-            except Exception as error:
-                sent.append((error, last_mark))
-        return await self._retry(Exchange(self._settings, request, sent, closed), sender)
-
-    async def _retry(self, exchange: Exchange, sender: Any) -> Any:
-        async def attempt() -> Any:
-            await discard.aclose()
-            if not exchange.is_hedged():
-                return await _attempt(exchange, sender, discard)
-            response = await _race(exchange, sender)
-            discard.push_async_callback(response.aclose)
-            return response
-
-        async with contextlib.AsyncExitStack() as discard:
-            with exchange.with_httpx_errors():
-                response = await call_async(exchange.run, attempt, ((), {}))
-            discard.pop_all()
-            return response
+        if (send := (requests := self._requests).sends.get(type(request))) is None:
+            handle = self._sender_for(request).handle_async_request
+            send = requests.sends[type(request)] = retrying_async(requests, handle)
+        response = await send(request)
+        response.request = request
+        return response
 
     async def aclose(self) -> None:
         """Close the transport that sends, and end all waits. Closing the client calls this."""
@@ -235,17 +171,79 @@ class AsyncRetryTransport(_Retrying, _Async):
             await sender.__aexit__(*error)
 
 
-async def _attempt(exchange: Exchange, sender: Any, discard: contextlib.AsyncExitStack) -> Any:
-    async def send(outgoing: Any) -> Any:
-        return exchange.answered(outgoing, await sender.handle_async_request(exchange.timed(outgoing)))
+class _Requests(Work):
+    """A transport's requests, until it is closed. Each is a call of the inner transport."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self.closed = settings, Stop()
+        super().__init__(settings.source, Options(stop=self.closed), rewind=False)
+        self.needs_run = bool(settings.auth or settings.read_result)
+        self.sends: dict[type, Function] = {}  # by the class of the request
+
+    def is_result(self, value: Any) -> bool:
+        return bool(value.status_code < 400)
+
+    def in_full(self, function: Function, args: Args, kwargs: Kwargs, given: object, first: Bare | None) -> Any:
+        exchange = Exchange(self._settings, args[0], first, self.closed)
+
+        def attempt() -> Any:
+            discard.close()
+            return _attempt(exchange, function, discard)
+
+        with contextlib.ExitStack() as discard, exchange.with_httpx_errors():
+            response = drive(exchange.run, attempt, (), {})
+            discard.pop_all()
+            return response
+
+    async def in_full_async(
+        self, function: Function, args: Args, kwargs: Kwargs, given: object, first: Bare | None
+    ) -> Any:
+        exchange = Exchange(self._settings, args[0], first, self.closed)
+
+        async def attempt() -> Any:
+            await discard.aclose()
+            if not exchange.is_hedged():
+                return await _attempt_async(exchange, function, discard)
+            response = await _race(exchange, function)
+            discard.push_async_callback(response.aclose)
+            return response
+
+        async with contextlib.AsyncExitStack() as discard:
+            with exchange.with_httpx_errors():
+                response = await drive_async(exchange.run, attempt, (), {})
+            discard.pop_all()
+            return response
+
+
+def _attempt(exchange: Exchange, handle: Function, discard: contextlib.ExitStack) -> Any:
+    def send(outgoing: Any) -> Any:
+        return exchange.answered(outgoing, handle(exchange.timed(outgoing)))
 
     with exchange.attempt():
-        if exchange.sent:
-            response = exchange.outcome_of_short_cut()
+        if exchange.first:
+            response = exchange.outcome_of(exchange.first)
+        elif exchange.auth:
+            response = signing.send_signed(exchange.library, exchange.auth, exchange.request, send)
+        else:
+            response = handle(exchange.request)
+        discard.callback(response.close)
+        if most := exchange.bytes_wanted(response):
+            (body := bodies.keep_body(exchange.library, response)).read_ahead(most)
+            exchange.judge(response, body)
+    return response
+
+
+async def _attempt_async(exchange: Exchange, handle: Function, discard: contextlib.AsyncExitStack) -> Any:
+    async def send(outgoing: Any) -> Any:
+        return exchange.answered(outgoing, await handle(exchange.timed(outgoing)))
+
+    with exchange.attempt():
+        if exchange.first:
+            response = exchange.outcome_of(exchange.first)
         elif exchange.auth:
             response = await signing.send_signed_async(exchange.library, exchange.auth, exchange.request, send)
         else:
-            response = await sender.handle_async_request(exchange.request)
+            response = await handle(exchange.request)
         discard.push_async_callback(response.aclose)
         if most := exchange.bytes_wanted(response):
             await (body := bodies.keep_body(exchange.library, response)).read_ahead_async(most)
@@ -253,7 +251,7 @@ async def _attempt(exchange: Exchange, sender: Any, discard: contextlib.AsyncExi
     return response
 
 
-async def _race(exchange: Exchange, sender: Any) -> Any:
+async def _race(exchange: Exchange, handle: Function) -> Any:
     """A hedged attempt. Every response but the one that it returns is closed."""
     from holdoff.drivers.racing import TaskRace  # it imports asyncio
 
@@ -261,7 +259,7 @@ async def _race(exchange: Exchange, sender: Any) -> Any:
 
     async def start(number: int) -> Any:
         async with contextlib.AsyncExitStack() as discard:
-            response = await _attempt(twin := exchange.for_one_send(), sender, discard)
+            response = await _attempt_async(twin := exchange.for_one_send(), handle, discard)
             twins[id(response)] = twin
             discard.pop_all()
             return response
@@ -270,5 +268,5 @@ async def _race(exchange: Exchange, sender: Any) -> Any:
         return twins.get(id(send.value), exchange).failure_of(send.value, send.error)
 
     race = TaskRace(exchange.run, start, judge, lambda response: response.aclose())
-    response = await race.run(exchange.run.watchdog)
+    response = await race.decide()
     return exchange.adopt(twins[id(response)], response)

@@ -70,9 +70,9 @@ class Calls:
             if client.wait_id == wait_id:
                 self._advance(client)
 
-        execution.admission.waker = lambda: events.call_soon(ask_again)
+        execution.admission.request.waker = lambda: events.call_soon(ask_again)
         seconds = min(max(answer.seconds, ROUNDING), execution.latest_start - events.now)
-        events.call_later(0.0 if execution.admission.woken else seconds, ask_again)
+        events.call_later(0.0 if execution.admission.request.woken else seconds, ask_again)
 
     def _send(self, client: Client) -> None:
         world, now = self._world, self._events.now

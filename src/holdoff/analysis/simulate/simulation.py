@@ -20,7 +20,7 @@ from holdoff.core.classify import Classify
 from holdoff.core.gate import label, rank
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers.arguments import source_of
-from holdoff.engine.costs import cost_under
+from holdoff.engine.admission import cost_under
 
 _INTERVALS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 7 * 86400, 30 * 86400)
 _MOST_INTERVALS = 240

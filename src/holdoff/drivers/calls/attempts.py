@@ -1,54 +1,69 @@
-"""`attempts`: a policy around a block of code."""
+"""`attempts`, which puts a policy around a block of code, and the `Attempt` that running work can reach."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Self
 
 from holdoff.core.decision import GIVE_UP
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.arguments import refuse_async_limiter, refuse_awaitable, refuse_hedge, settle, source_of, stop_of
-from holdoff.drivers.calls.run import Hook, Options, Run, runs
+from holdoff.drivers import scope
+from holdoff.drivers.arguments import Driver, await_if_needed, check_hooks, refuse_awaitable, stop_of
+from holdoff.drivers.run import Hook, Options, Run
+from holdoff.engine.admission import cost_under
 
 if TYPE_CHECKING:
     from holdoff.gates.stop import Flag
+
+_BLOCK = Driver("a block in `attempts`")
 
 
 class Attempt:
     """One run of the work."""
 
-    def __init__(
-        self, number: int, timeout: float | None, on_progress: Callable[[], None], on_settle: Callable[[float], bool]
-    ) -> None:
-        self.number = number  #: Its number, from 1.
+    def __init__(self, run: Run) -> None:
+        self.number = run.number  #: Its number, from 1.
         #: The seconds that it may take under `attempt_timeout`, the deadline and `within`. Pass it on to the call.
-        self.timeout = timeout
-        self._on_progress, self._on_settle = on_progress, on_settle
+        self.timeout = run.timeout
+        self._run, self._scope = run, run.scope
 
     def progress(self) -> None:
         """Say that this attempt has done real work."""
-        self._on_progress()
+        if self._scope.is_open and self._wins():
+            self._run.made_progress()
 
     def settle(self, cost: float) -> None:
         """Say what this attempt really cost. Weighted limiters take or give back the difference from `cost=`."""
-        if not self._on_settle(cost):
+        if not self._scope.is_open:
             raise RuntimeError("a cost can be settled only while its attempt runs")
+        if self._wins():
+            self._run.settle(cost)
+
+    def _wins(self) -> bool:
+        """Of a hedged attempt's sends, the first to get this far is kept."""
+        return self._run.commit is None or self._run.commit()
+
+
+def current_attempt() -> Attempt:
+    """The attempt that is running, inside a function decorated with `retry(..., expose_attempt=True)`.
+
+    It is that of the nearest such function, in the same thread or in a task made from it.
+    """
+    for around in reversed(scope.current.get()):
+        if (run := around.run) is not None and run.options.exposes:
+            return Attempt(run)
+    raise RuntimeError("no attempt is running here; decorate the function with retry(..., expose_attempt=True)")
 
 
 class Block(Attempt):
     """An attempt that is the body of a `with` statement."""
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(
-            run.number, run.timeout, lambda: run.made_progress() if self._stage == "inside" else None, self._settle
-        )
-        self._run, self._stage = run, "new"
-        self._hook: object = None  # an async `on_give_up`, for the loop to await
+    _stage = "new"
+    _hook: object = None  # an async `on_give_up`, for the loop to await
 
     def __enter__(self) -> "Block":
         if self._stage != "new":
             raise RuntimeError("each attempt takes one `with attempt:` block")
         self._stage = "inside"
-        if self._run.watchdog is not None:
-            self._run.watchdog.watch()
+        self._run.enter()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
@@ -66,11 +81,6 @@ class Block(Attempt):
                 run.result()  # raises here, so that the code after the block does not run
         return True
 
-    def _settle(self, cost: float) -> bool:
-        if self._stage == "inside":
-            self._run.settle(cost)
-        return self._stage == "inside"
-
     def _check_used(self) -> None:
         if self._stage != "over":
             raise RuntimeError("put the work inside `with attempt:`, or its errors cannot be seen")
@@ -84,7 +94,6 @@ class Attempts:
 
     def __iter__(self) -> Iterator[Block]:
         run = self._new_run()
-        refuse_async_limiter(run.policy)
         try:
             while run.begin():
                 yield (block := Block(run))
@@ -117,7 +126,7 @@ class _AsyncBlocks:
         try:
             if self._block is not None:
                 self._block._check_used()
-                await settle(self._block._hook)
+                await await_if_needed(self._block._hook)
             if await run.begin_async():
                 self._block = Block(run)
                 return self._block
@@ -152,6 +161,17 @@ def attempts(
 
     The hooks and `stop` are those of `retry`. `group` and `cost` are values, where it takes functions.
     """
-    source, options = source_of(policy), Options(on_retry, on_give_up, stop=stop_of(stop))
-    refuse_hedge(source, "a block in `attempts`")
-    return Attempts(runs(source, options, group, cost))
+    return Attempts(runs(_BLOCK.accept(policy), Options(on_retry, on_give_up, stop=stop_of(stop)), group, cost))
+
+
+def runs(source: PolicySource, options: Options, group: Hashable, cost: float) -> Callable[[], Run]:
+    """What makes each run of a block or a stream. Bad arguments are refused now, and not when the first begins."""
+    check_hooks(on_retry=options.on_retry, on_give_up=options.on_give_up)
+    cost = cost_under(source.current, cost)
+
+    def new_run() -> Run:
+        run = Run(source, options, group=group)
+        run.cost = cost_under(run.policy, cost)
+        return run
+
+    return new_run

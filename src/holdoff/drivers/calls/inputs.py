@@ -63,29 +63,29 @@ _COLLECTIONS: tuple[Any, ...] = (list, tuple, set, frozenset, deque, type({}.val
 class Inputs:
     """The inputs of one call."""
 
-    __slots__ = ("_notes", "_unsearched")
+    __slots__ = ("_unsearched", "notes")
 
     def __init__(self, notes: "Notes | None", unsearched: tuple[list[Any], list[Any]] | None) -> None:
-        self._notes, self._unsearched = notes, unsearched
+        self.notes, self._unsearched = notes, unsearched
 
     def rewind(self, last: object) -> str | None:
         """A run's veto: make ready for a retry, or name the rule by which to give up."""
         if self._unsearched is not None:
             if found := _search(*self._unsearched, _ALL)[0]:
-                self._notes = self._notes or _new_notes(None, True)
-                self._notes.add(found, late=True)
+                self.notes = self.notes or _new_notes(True)
+                self.notes.add(found, late=True)
             self._unsearched = None
-        return None if self._notes is None or self._notes.put_back() else "body_consumed"
+        return None if self.notes is None or self.notes.put_back() else "body_consumed"
 
     def close(self) -> None:
         """The call has ended, so it shares its files with no later one."""
-        if self._notes is not None:
-            self._notes.close()
+        if self.notes is not None:
+            self.notes.close()
 
 
 def find(function: object, args: tuple[Any, ...], kwargs: dict[str, Any], rewind: Rewind) -> Inputs | None:
     """A call's inputs, or None if a retry needs no care. Call it in the context that the attempts will run in."""
-    function, given, enclosed = _reach(function, args, kwargs)
+    given, enclosed = _reach(function, args, kwargs)
     if not (given or enclosed):
         return None
     found, is_all = _search(given, enclosed, _GLANCE)
@@ -93,14 +93,14 @@ def find(function: object, args: tuple[Any, ...], kwargs: dict[str, Any], rewind
         return None if is_all else Inputs(None, (given, enclosed))
     if not is_all and any(sort == "file" for _, sort, _ in found):  # the rest may be files too
         found, is_all = _search(given, enclosed, _ALL)[0], True
-    notes = _new_notes(function, rewind)
+    notes = _new_notes(rewind)
     notes.add(found, late=False)
     return Inputs(notes, None if is_all else (given, enclosed))
 
 
 def holds_any(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the call has a file or an iterator, which two sends could not use at once."""
-    _, given, enclosed = _reach(function, args, kwargs)
+    given, enclosed = _reach(function, args, kwargs)
     return any(sort == "file" or not is_enclosed for _, sort, is_enclosed in _search(given, enclosed, _ALL)[0])
 
 
@@ -124,14 +124,14 @@ def rewind_choice(value: object) -> Rewind:
     raise error(f'rewind: expected True, False or "writes", not {values.shown(value)}')
 
 
-def _new_notes(function: object, rewind: Rewind) -> "Notes":
+def _new_notes(rewind: Rewind) -> "Notes":
     from holdoff.drivers.calls.rewinding import Notes  # most programs never need it
 
-    return Notes(function, cuts_writes=rewind == "writes")
+    return Notes(cuts_writes=rewind == "writes")
 
 
-def _reach(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[object, list[Any], list[Any]]:
-    """The function inside any partial or method, and what it is given and encloses, less what is plainly no input."""
+def _reach(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """What the function inside any partial or method is given, and what it encloses, less what is plainly no input."""
     while type(function) is not FunctionType:
         if type(function) is MethodType:
             function, args = function.__func__, (None, *args)  # what a method's own object holds is the caller's own
@@ -142,7 +142,7 @@ def _reach(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     if args and type(args[0]) not in PLAIN and _is_method_of(args[0], function):
         args = args[1:]
     given = _not_plain((*args, *kwargs.values()) if kwargs else args) if args or kwargs else []
-    return function, given, _not_plain(_closure(function)) if type(function) is FunctionType else []
+    return given, _not_plain(_closure(function)) if type(function) is FunctionType else []
 
 
 def _not_plain(candidates: Iterable[Any]) -> list[Any]:

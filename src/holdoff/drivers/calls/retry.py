@@ -11,15 +11,18 @@ from holdoff.core.backoff import Backoff, Delay
 from holdoff.core.classify import Classify, Patterns
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource
-from holdoff.drivers.arguments import check_functions, check_hooks, source_of, stop_of
+from holdoff.drivers.arguments import Driver, check_function, check_functions, check_hooks, is_async, source_of, stop_of
+from holdoff.drivers.calls.deferred import DecoratedWork, deferring_of, entered
 from holdoff.drivers.calls.inputs import Rewind, rewind_choice
-from holdoff.drivers.calls.run import Hook, Options
-from holdoff.drivers.calls.work import Work, check_function
-from holdoff.drivers.calls.wrappers import wrap
+from holdoff.drivers.calls.work import Work, retrying, retrying_async
+from holdoff.drivers.run import Function, Hook, Options
 
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F")
+
+_PLAIN = Driver("a plain function", "make it `async def`, ", blocks=True)
+_LONGEST_HINT = 60.0  # seconds, in the short form
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Coroutine
@@ -91,17 +94,21 @@ def retry(
     """Decorate a function, or anything that returns an awaitable, so that it is retried under a policy.
 
     The short form, `retry(on=ConnectionError, retries=5)`, makes a policy with that total (3 if not given). Its
-    `backoff` is a `Backoff`, a `Schedule` or the first wait. On giving up, the caller gets the function's own last
-    exception or value, or else what `fallback(error)` returns. Once the event `stop` is set, waits end and calls give
-    up by rule `stopped`. With `expose_attempt`, the function can call `current_attempt()`.
+    `backoff` is a `Backoff`, a `Schedule` or the first wait, and it gives up if a server asks for more than a minute.
+
+    On giving up, the caller gets the function's own last exception or value, or else what `fallback(error)` returns.
+    A fallback never answers for an error that no pattern names. Once the event `stop` is set, waits end and calls give
+    up by rule `stopped`, as do the retries inside them. With `expose_attempt`, the function can call
+    `current_attempt()`.
 
     `read_result(value)` says whether a returned value is a failure: a `Failure`, True, or else None or False.
     `recover(error)` gives the value for a failure classed `success`. The hooks get the error or value, and the
     `Decision`. `group` gets the call's arguments, and names its group for gates that are `per_group`. `cost` gets
     them too, and says what each attempt takes from a weighted limiter. `settle(value)` gives a success's true cost.
 
-    A file to read is rewound for a retry. If any other file or iterator may have moved, the call gives up by rule
-    `body_consumed`. `rewind="writes"` also cuts a written file back, and `rewind=False` leaves all to the function.
+    A file to read is rewound for a retry. If an attempt may have moved any other file or iterator among the arguments,
+    the call gives up by rule `body_consumed`. `rewind="writes"` also cuts a written file back, and `rewind=False`
+    leaves them all to the function.
     """
     if callable(policy):
         raise TypeError("say what to retry: @retry(policy), or @retry(on=ConnectionError)")
@@ -114,12 +121,12 @@ def retry(
     if inspect.iscoroutinefunction(read_result):
         raise TypeError("read_result cannot be async; read what it needs inside the function")
     check_functions(cost=cost, settle=settle)
-    rewind = rewind_choice(rewind)
     check_hooks(read_result=read_result, recover=recover, on_retry=on_retry, on_give_up=on_give_up, group=group)
     if fallback is not None:
         _check_fallback(fallback)
     source = source_of(_short_form(on, retries, backoff) if policy is None else policy)
     options = Options(on_retry, on_give_up, recover, read_result, settle, fallback, stop_of(stop), expose_attempt)
+    rewinding = rewind_choice(rewind)
 
     def decorate(function: Any) -> Any:
         if isinstance(function, staticmethod | classmethod):
@@ -127,10 +134,25 @@ def retry(
         check_function(function, "retry")
         # A callable object's attributes are its own state, and are not copied.
         updated = ("__dict__",) if inspect.isroutine(function) else ()
-        wrapper = wrap(Work(source, options, function, group, cost, rewind))
+        if is_async(function):
+            wrapper = retrying_async(Work(source, options, group, cost, rewinding), function)
+        else:
+            wrapper = retrying(_plain(DecoratedWork(source, options, group, cost, rewinding), function), function)
         return functools.update_wrapper(wrapper, function, updated=updated)
 
     return decorate
+
+
+def _plain(work: DecoratedWork, function: Function) -> Work:
+    """Refuse what a plain function cannot do. One that `contextmanager` has made is known to defer its work."""
+    if deferring := deferring_of(function):
+        work.defer_from_now_on(deferring)
+        Driver("a context manager", blocks=deferring is entered).accept(work.source)
+    else:
+        _PLAIN.accept(work.source)
+        if work.options.fallback is not None and is_async(work.options.fallback):
+            raise TypeError("an async fallback needs an async function; make the function `async def`")
+    return work
 
 
 def _short_form(on: Patterns | None, retries: int | None, backoff: Delay | values.Duration | None) -> Policy:
@@ -142,7 +164,8 @@ def _short_form(on: Patterns | None, retries: int | None, backoff: Delay | value
                 f"backoff: expected Backoff(...), Schedule([...]) or a duration, not {values.shown(backoff)}"
             )
         backoff = Backoff() if backoff is None else Backoff(values.named("backoff", values.duration)(backoff))
-    return Policy(Classify(transient=() if on is None else on), TotalLimit(3 if retries is None else retries), backoff)
+    parts = Classify(transient=() if on is None else on), TotalLimit(3 if retries is None else retries), backoff
+    return Policy(*parts, max_hint=_LONGEST_HINT, long_hint="give_up")
 
 
 def _check_fallback(fallback: Any) -> None:

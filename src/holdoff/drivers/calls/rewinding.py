@@ -13,9 +13,10 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from types import CoroutineType
 from typing import Any, NamedTuple
+
+from holdoff.drivers import scope
 
 Check = Callable[[], bool]
 
@@ -28,15 +29,13 @@ _LIST_ITERATOR: type = type(iter([]))
 
 _lock = threading.Lock()
 _users_of: "weakref.WeakValueDictionary[int, _Users]" = weakref.WeakValueDictionary()  # by a file's id
-# The calls that the running code is inside. They are held weakly, since an abandoned call is never closed.
-_enclosing: "ContextVar[tuple[weakref.ref[Notes], ...]]" = ContextVar("holdoff_enclosing_notes", default=())
 
 
 class Notes:
     """What one call has noted."""
 
-    def __init__(self, function: object, cuts_writes: bool) -> None:
-        self._function, self._cuts_writes = function, cuts_writes
+    def __init__(self, cuts_writes: bool) -> None:
+        self._cuts_writes = cuts_writes
         self._checks: dict[int, tuple[object, Check | None]] = {}  # by id, with the input, so that no id is used twice
         self._files: dict[int, _File] = {}  # those that it may move, until the call ends
 
@@ -78,14 +77,11 @@ class Notes:
         return noted.put_back
 
     def _begin_using(self) -> None:
-        # A plain function that returns a coroutine leaves its call open in the caller's context. So the next call of
-        # that function is beside it, and not inside.
-        outer = [notes for ref in _enclosing.get() if (notes := ref()) and notes._files]
-        outer = [notes for notes in outer if notes._function is not self._function]
+        enclosing = (around.run.inputs for around in scope.current.get() if around.run)
+        outer = [inputs.notes for inputs in enclosing if inputs and inputs.notes]
         with _lock:
             for key, file in self._files.items():
                 file.join([each for notes in outer if (each := notes._files.get(key))])
-        _enclosing.set(tuple(map(weakref.ref, [*outer, self])))
 
 
 class _Users:

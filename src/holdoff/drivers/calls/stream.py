@@ -12,9 +12,10 @@ from holdoff.core import values
 from holdoff.core.classify import matcher_of
 from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.arguments import check_functions, refuse_async_limiter, refuse_hedge, settle, source_of, stop_of
-from holdoff.drivers.calls.run import Hook, Options, Run, runs
+from holdoff.drivers.arguments import Driver, await_if_needed, check_functions, stop_of
+from holdoff.drivers.calls.attempts import runs
 from holdoff.drivers.calls.seen import Seen
+from holdoff.drivers.run import Hook, Options, Run
 
 if TYPE_CHECKING:
     from holdoff.gates.stop import Flag
@@ -112,10 +113,10 @@ class Stream(Generic[T]):
     def __iter__(self) -> Generator[T, None, None]:
         reading = self._new_reading()
         run, source, items = reading.run, None, None
-        refuse_async_limiter(run.policy)
         try:
             while run.begin():
                 while True:
+                    run.enter()
                     # Only the connection's errors are retried: not the consumer's, nor those of `position`.
                     try:
                         if items is None:
@@ -129,6 +130,7 @@ class Stream(Generic[T]):
                     except BaseException as error:
                         reading.broke(error)
                         break
+                    run.leave()
                     if reading.delivers(item):
                         yield item
                 _hang_up(items, source)
@@ -144,8 +146,7 @@ class Stream(Generic[T]):
         try:
             while await run.begin_async():
                 while True:
-                    if run.watchdog is not None:
-                        run.watchdog.watch()
+                    run.enter()
                     try:
                         if items is None:
                             source = self._factory(reading.resume())
@@ -160,8 +161,7 @@ class Stream(Generic[T]):
                     except BaseException as error:
                         reading.broke(error)
                         break
-                    if run.watchdog is not None:
-                        run.watchdog.release()  # the consumer's code must never be cancelled
+                    run.leave()
                     if reading.delivers(item):
                         yield item
                 await _hang_up_async(items, source)
@@ -181,7 +181,7 @@ def _hang_up(items: object, source: object) -> None:
 async def _hang_up_async(items: object, source: object) -> None:
     for close in _hang_ups(items, source, "aclose"):
         with contextlib.suppress(Exception):
-            await settle(close())
+            await await_if_needed(close())
 
 
 def _hang_ups(items: object, source: object, close: str) -> list[Callable[[], object]]:
@@ -221,8 +221,7 @@ def stream(
     """
     if not callable(factory):
         raise TypeError("stream needs a function that opens the stream, such as lambda resume: stub.Watch(...)")
-    source, options = source_of(policy), Options(on_retry, on_give_up, stop=stop_of(stop))
-    refuse_hedge(source, "a stream")
+    source, options = Driver("a stream").accept(policy), Options(on_retry, on_give_up, stop=stop_of(stop))
     healthy = values.named("healthy_after", values.optional_duration)(healthy_after)
     check_functions(position=position, identity=identity, settle=settle)
     if after_items not in (None, "reconnect", "give_up"):

@@ -1,117 +1,194 @@
-"""A function that is to be retried: what sort it is, and how a run of it begins."""
+"""Calling a function under a policy, and the one short cut: a first attempt that needs nothing runs bare.
 
-import functools
+A bare attempt has a scope but no `Run`. If it fails, a run is made, and goes on as if it had made that attempt.
+"""
+
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from holdoff.core.policy import Policy, PolicySource, plan_of
+from holdoff.core.policy import PolicySource, plan_of
+from holdoff.drivers import scope
 from holdoff.drivers.arguments import hedges_here
 from holdoff.drivers.calls import inputs
-from holdoff.drivers.calls.functions import Arguments, Function, call_async
-from holdoff.drivers.calls.run import Options, Run
-from holdoff.engine.admission import Admission
-from holdoff.gates.protocol import Refusal, Wait
+from holdoff.drivers.calls.inputs import Inputs
+from holdoff.drivers.run import Args, Function, Kwargs, Options, Run, not_async
+from holdoff.engine.admission import cost_under
+from holdoff.engine.execution import SUCCEEDED
+
+UNFINISHED: Any = object()
+
+
+class Bare:
+    """A first attempt that ran bare, and did not end the call."""
+
+    def __init__(self, scope: scope.Scope, last: Any, raised: bool) -> None:
+        self.scope, self.last, self.raised = scope, last, raised
+
+    def take(self) -> Any:
+        """Its error or value, once. Frames that an error's traceback holds must not hold the error."""
+        last, self.last = self.last, None
+        return last
 
 
 class Work:
-    """What all calls of one function under one policy share."""
+    """What the calls of one decorated function, or all those of one transport, share."""
 
     def __init__(
         self,
         source: PolicySource,
         options: Options,
-        function: Function,
         group: Function | None = None,
         cost: Function | None = None,
         rewind: inputs.Rewind = True,
     ) -> None:
-        self.source, self.options, self.group, self.rewind = source, options, group, rewind
-        self.cost = cost
-        # Whether even a first attempt needs a `Run`, and so cannot take the short cut.
-        self.needs_run = bool(options.read_result or options.settle or options.exposes or cost)
-        self.name: str | None = getattr(function, "__qualname__", None)
-        # `bound` stands for what the function carries, in a wrapper's look at the classes of the arguments.
-        self.function, self.bound = function, () if inputs.carries_nothing(function) else (functools.partial(function),)
-        self.can_hedge = False
+        self.source, self.options = source, options
+        self._group_of, self._cost_of, self.rewind = group, cost, rewind
+        self.needs_run = bool(options.read_result or options.settle or options.exposes or group or cost)
 
-    def inputs_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inputs.Inputs | None:
-        return inputs.find(self.function, args, kwargs, self.rewind) if self.rewind else None
+    def inputs_of(self, function: Function, args: Args, kwargs: Kwargs) -> Inputs | None:
+        return inputs.find(function, args, kwargs, self.rewind) if self.rewind else None
 
-    def may_have_deadline(self) -> bool:
-        return self.source is not self.source.current or plan_of(self.source.current).has_deadline
+    def is_result(self, value: Any) -> bool:
+        """Whether a value ends the call with no more ado."""
+        return True
 
-    def watches_attempts(self, policy: Policy) -> bool:
-        """Whether even the first attempt of an async call needs a run."""
-        timed = policy.attempt_timeout or policy.progress_timeout
-        return bool(self.needs_run or timed or "hedge" in policy.gates)
+    def in_full(self, function: Function, args: Args, kwargs: Kwargs, given: Inputs | None, first: Bare | None) -> Any:
+        """Make a call with a run, or go on from its `first` attempt."""
+        return drive(self.new_run(function, args, kwargs, given, first), function, args, kwargs)
 
-    def in_full(self, function: Function, arguments: Arguments, given: inputs.Inputs | None = None) -> Awaitable[Any]:
-        """An async call that takes no short cut."""
-        run, (args, kwargs) = self.new_run(arguments, given), arguments
-        may_hedge = "hedge" in run.policy.gates and self.can_hedge and hedges_here(self.source)
-        if may_hedge and not inputs.holds_any(self.function, args, kwargs):
-            from holdoff.drivers.calls.hedged import hedged  # it imports asyncio
+    def in_full_async(
+        self, function: Function, args: Args, kwargs: Kwargs, given: Inputs | None, first: Bare | None
+    ) -> Awaitable[Any]:
+        run = self.new_run(function, args, kwargs, given, first)
+        if "hedge" in run.policy.gates and hedges_here(self.source) and not inputs.holds_any(function, args, kwargs):
+            from holdoff.drivers.racing import hedged  # it imports asyncio
 
             function = hedged(run, function)
-        return call_async(run, function, arguments)
+        return drive_async(run, function, args, kwargs)
 
-    def new_run(self, arguments: Arguments, given: inputs.Inputs | None = None) -> Run:
-        run = Run(self.source, self.options, self.name, self.group and self.group(*arguments[0], **arguments[1]))
-        if self.cost is not None:
-            run.costing(self.cost(*arguments[0], **arguments[1]))
-        if given is not None:
-            run.veto = given.rewind
-        return run
-
-    def after_short_cut(
-        self,
-        arguments: Arguments,
-        admission: Admission | None,
-        answer: Wait | Refusal | None,
-        began: float | None,
-        last_mark: int,
-    ) -> Run:
-        run = Run(self.source, self.options, self.name, admission.group) if admission else self.new_run(arguments)
-        run.take_over(admission, answer, began)
-        run.last_mark = last_mark
-        return run
-
-    def after_failure(
-        self,
-        arguments: Arguments,
-        error: Exception,
-        last_mark: int,
-        admission: Admission | None = None,
-        began: float | None = None,
-    ) -> Run:
-        """The run that goes on from a short cut whose attempt has failed."""
-        run = self.after_short_cut(arguments, admission, None, began, last_mark)
-        run.raised(error)
+    def new_run(self, function: Function, args: Args, kwargs: Kwargs, given: Inputs | None, first: Bare | None) -> Run:
+        run = Run(self.source, self.options, getattr(function, "__qualname__", None))
+        try:
+            if given is not None:
+                run.care_for(given)
+            if self._group_of is not None:
+                run.group = self._group_of(*args, **kwargs)
+            if self._cost_of is not None:
+                run.cost = cost_under(run.policy, self._cost_of(*args, **kwargs))
+            if first is not None:
+                run.go_on_from(first.scope)
+                if first.raised and run.begin():
+                    run.raised(first.take())
+        except BaseException:
+            run.close()
+            raise
         return run
 
 
-def check_function(function: object, user: str) -> None:
-    if not callable(function):
-        raise TypeError(f"{type(function).__name__} is not callable; give {user} the function, not its result")
-    if _is(function, inspect.isgeneratorfunction) or _is(function, inspect.isasyncgenfunction):
-        cure = "use holdoff.stream, or put retry above @contextmanager"
-        raise TypeError(f"{user} cannot see the errors of a generator function; {cure}")
+# The two wrappers reach shared objects through modules, since cloudpickle copies whatever else a closure names.
 
 
-def _is(function: Any, test: Callable[[Any], bool]) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return test(function) or test(type(function).__call__)
+def retrying(work: Work, function: Function) -> Function:
+    """The function, with each of its calls made under the work's policy."""
+    source, stop, is_bare, enclosed = _constants(work, function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = first = None
+        for value in (*args, *kwargs.values(), *enclosed) if kwargs or enclosed else args:
+            if type(value) not in inputs.PLAIN:
+                given = work.inputs_of(function, args, kwargs)
+                break
+        if not (given or work.needs_run or scope.current.get()) and (is_bare or plan_of(source.current).is_bare):
+            token = scope.current.set((bare := scope.Scope(stop),))
+            try:
+                value = function(*args, **kwargs) if kwargs else function(*args)
+                if work.is_result(value):
+                    return value
+                first = Bare(bare, value, raised=False)
+            except Exception as error:
+                first = Bare(bare, error, raised=True)
+            finally:
+                bare.is_open = first is not None
+                scope.current.reset(token)
+        return work.in_full(function, args, kwargs, given, first)
+
+    return call
 
 
-def is_async(function: Any) -> bool:
-    # A grpc.aio stub method is known in advance, so that even its first attempt never blocks the loop.
-    return _is(function, inspect.iscoroutinefunction) or _is(function, _is_aio_stub_method)
+def retrying_async(work: Work, function: Function) -> Function:
+    source, stop, is_bare, enclosed = _constants(work, function)
+
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        given = first = made = None
+        for value in (*args, *kwargs.values(), *enclosed) if kwargs or enclosed else args:
+            if type(value) not in inputs.PLAIN:
+                given = work.inputs_of(function, args, kwargs)
+                break
+        if not (given or work.needs_run or scope.current.get()) and (is_bare or plan_of(source.current).is_bare):
+            token = scope.current.set((bare := scope.Scope(stop),))
+            try:
+                made = [function(*args, **kwargs) if kwargs else function(*args)]
+                if work.is_result(value := await made[0]):
+                    return value
+                first = Bare(bare, value, raised=False)
+            except Exception as error:
+                if made and not inspect.isawaitable(made.pop()):
+                    raise not_async(function) from None
+                first = Bare(bare, error, raised=True)
+            finally:
+                bare.is_open = first is not None
+                try:  # noqa: SIM105 (`suppress` would cost as much as the rest)
+                    scope.current.reset(token)
+                except ValueError:  # a coroutine can be closed in another context
+                    pass
+        return await work.in_full_async(function, args, kwargs, given, first)
+
+    return call
 
 
-def _is_aio_stub_method(function: Any) -> bool:
-    return any(
-        cls.__module__.startswith("grpc.aio") and cls.__name__ == "UnaryUnaryMultiCallable"
-        for cls in type(function).__mro__
-    )
+def _constants(work: Work, function: Function) -> tuple[PolicySource, Any, bool, tuple[Any, ...]]:
+    """What a wrapper need not work out for each call. The last stands for a closure that may hold an input."""
+    source = work.source
+    is_bare = source is source.current and plan_of(source.current).is_bare
+    return source, work.options.stop, is_bare, () if not work.rewind or inputs.carries_nothing(function) else ([],)
+
+
+def drive(
+    run: Run, function: Function, args: Args, kwargs: Kwargs, is_result: Callable[[Any], bool] | None = None
+) -> Any:
+    """Take a run to its end.
+
+    If the function returns what is no result, this returns `UNFINISHED`. That attempt goes on, as `run.last`.
+    """
+    try:
+        while run.begin():
+            run.enter()
+            try:
+                value = function(*args, **kwargs)
+            except BaseException as error:
+                run.raised(error)
+            else:
+                if is_result is not None and not is_result(value):
+                    run.leave()
+                    run.last = value
+                    return UNFINISHED
+                run.returned(value)
+                if run.decision is SUCCEEDED:
+                    break
+    except BaseException:
+        run.close()
+        raise
+    run.close()
+    return run.result()
+
+
+async def drive_async(run: Run, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    try:
+        while await run.begin_async():
+            await run.attempt_async(function, args, kwargs)
+            if run.decision is SUCCEEDED:
+                return run.last
+    finally:
+        run.close()
+    return await run.result_async()

@@ -1,1 +1,1 @@
-"""`RetryExecutor`: one submitted call, the board that holds them all, the threads, and the class that users hold."""
+"""`RetryExecutor`: the class that users hold, its threads, and the board that holds its tasks."""

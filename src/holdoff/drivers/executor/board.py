@@ -7,42 +7,17 @@
 A task leaves once, by `finish` or `withdraw`, and whoever made it leave completes its future.
 """
 
-import contextvars
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from math import inf
-from typing import Any
 
 from holdoff import clock
 from holdoff.drivers import hosts
-from holdoff.drivers.executor.call import Call, Submitted
+from holdoff.drivers.executor.task import Task
 from holdoff.engine.execution import Step
-from holdoff.engine.scheduler import Item, Scheduler
+from holdoff.engine.scheduler import Scheduler
 from holdoff.gates import waiting
 from holdoff.gates.protocol import Refusal, Wait
-
-
-class Task(Item):
-    """One submitted call. It gets its `Call` only when a thread first takes it, so that a backlog is light."""
-
-    __slots__ = ("call", "context", "future", "is_cancelled", "is_last", "submitted")
-
-    def __init__(self, submitted: Submitted, future: Future[Any]) -> None:
-        self.submitted, self.future, self.context = submitted, future, contextvars.copy_context()
-        self.call: Call | None = None
-        self.wait_id = self.lane = None
-        self.is_cancelled = False
-        self.is_last = False  # someone tried to withdraw it while it ran, so it gets no retry
-
-    @property
-    def is_retry(self) -> bool:
-        return self.call is not None and self.call.number > 0
-
-    def close(self) -> None:
-        """The scheduler and the future refer to a task long after it has left, so let go of its arguments."""
-        if self.call is not None:
-            self.call.close()
-        del self.call, self.context, self.submitted
+from holdoff.gates.stop import LOOK_EVERY, Stop
 
 
 class Alarm:
@@ -71,6 +46,13 @@ class Board:
         self.tasks: dict[Task, None] = {}  # that have not left, oldest first
         self.taken: set[Task] = set()  # by a thread, running or not. It may have been withdrawn since.
         self.running: set[Task] = set()
+        self._looked_at = -inf
+        self._stoppable: dict[Stop, set[Task]] = {}  # those that wait, by the stop that they inherit
+
+    @property
+    def next_look(self) -> float:
+        """When a thread must `take` again, though nothing wakes it."""
+        return min(self.alarm.due, self._looked_at + LOOK_EVERY) if self._stoppable else self.alarm.due
 
     def add(self, task: Task) -> None:
         self.scheduler.put(task)
@@ -79,6 +61,8 @@ class Board:
     def take(self) -> Task | None:
         if self.alarm.due < inf:
             self.alarm.ring_if_due()
+        if self._stoppable and self.next_look <= clock.current.now():
+            self._wake_stopped()
         if (task := self.scheduler.take()) is not None:
             self.taken.add(task)
         return task
@@ -101,12 +85,14 @@ class Board:
         """Take a task back from its thread, to wait for its backoff or for a gate. False if it has been withdrawn."""
         if task not in self.tasks:
             return False
-        call = task.call
-        assert call is not None
+        run = task.run
+        assert run is not None
         if isinstance(step, Step):
-            self.scheduler.put_at(task, call.state.now + call.state.delay)
-        elif self.scheduler.hold(task, call, step) and isinstance(step, Wait) and call.admission is not None:
-            waiting.note(call.admission, step)
+            self.scheduler.put_at(task, run.state.now + run.state.delay)
+        elif self.scheduler.hold(task, run, step) and isinstance(step, Wait) and run.admission is not None:
+            waiting.note(run.admission.request, step)
+        if run.stop is not None:
+            self._stoppable.setdefault(run.stop, set()).add(task)
         self.taken.remove(task)
         return True
 
@@ -115,6 +101,8 @@ class Board:
         self.running.discard(task)
         self.tasks.pop(task, None)
         self.scheduler.passed(task)
+        if self._stoppable and task.run and (stop := task.run.stop) in self._stoppable:
+            self._stoppable[stop].discard(task)
         task.close()
         if not self.tasks:
             self.scheduler.clear()
@@ -132,3 +120,10 @@ class Board:
                     self.scheduler.remove(task)
                     self.finish(task)
         return withdrawn
+
+    def _wake_stopped(self) -> None:
+        self._looked_at = clock.current.now()
+        for stop in [stop for stop, tasks in self._stoppable.items() if stop.is_set or not tasks]:
+            for task in self._stoppable.pop(stop):
+                if task.wait_id is not None:
+                    self.scheduler.put(task)

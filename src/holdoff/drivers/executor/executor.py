@@ -11,14 +11,12 @@ from typing import Any, ParamSpec, TypeVar
 from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.policy import PolicySource
-from holdoff.drivers import within
-from holdoff.drivers.arguments import refuse_async_limiter, refuse_hedge, source_of
+from holdoff.drivers.arguments import Driver
 from holdoff.drivers.calls.inputs import Rewind, rewind_choice
-from holdoff.drivers.calls.run import Hook, Options
-from holdoff.drivers.executor.board import Task
-from holdoff.drivers.executor.call import NEEDS_A_LOOP, Job
 from holdoff.drivers.executor.pool import Pool
-from holdoff.engine.costs import cost_under
+from holdoff.drivers.executor.task import NEEDS_A_LOOP, Job, Task
+from holdoff.drivers.run import Hook, Options
+from holdoff.engine.admission import cost_under
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -56,9 +54,7 @@ class RetryExecutor(Executor):
         settle: Callable[[Any], float | None] | None = None,
         rewind: Rewind = True,
     ) -> None:
-        source = source_of(policy)
-        refuse_async_limiter(source.current)
-        refuse_hedge(source, "RetryExecutor")
+        source = Driver("RetryExecutor", blocks=True).accept(policy)
         max_workers = values.named("max_workers", values.positive_count)(8 if max_workers is None else max_workers)
         if not isinstance(thread_name_prefix, str):
             raise TypeError(f"thread_name_prefix: expected a string, not {type(thread_name_prefix).__name__}")
@@ -88,7 +84,7 @@ class RetryExecutor(Executor):
             hash(group := self._group_of(*args, **kwargs))  # here, where the caller sees the error
         cost = cost_under(job.source.current, self._cost_of(*args, **kwargs)) if self._cost_of else 1.0
         future: _Future[R] = _Future()
-        future.pool, future.task = self._pool, Task((job, fn, (args, kwargs), group, cost, within.in_force()), future)
+        future.pool, future.task = self._pool, Task(job, (fn, args, kwargs), group, cost, future)
         self._pool.add(future.task)
         return future
 

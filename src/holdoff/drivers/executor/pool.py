@@ -5,25 +5,54 @@ if there is more to do, so a burst wakes them one after another. They stay until
 """
 
 import contextvars
+import functools
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from concurrent.futures.thread import BrokenThreadPool
 from math import inf
+from typing import Any, TypeVar
 
 from holdoff import clock, locks, telemetry
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.executor.board import Board, Task
-from holdoff.drivers.executor.lock import YieldingLock
-from holdoff.drivers.executor.turn import deliver, take_turn
+from holdoff.drivers.executor.board import Board
+from holdoff.drivers.executor.task import Task
 from holdoff.engine.admission import in_order
+from holdoff.engine.execution import FINISHED, START
 from holdoff.gates.protocol import lock_of
 from holdoff.gates.stop import Signal
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 _exiting = threading.Event()
+
+A = TypeVar("A")
+T = TypeVar("T")
+
+_PAUSE_SECONDS, _MOST_PAUSES = 1e-4, 100
+
+
+class _YieldingLock(locks.Lock):
+    """A thread that finds it held pauses for the holder to finish, and blocks on it only as a last resort.
+
+    One that blocks is given the lock before it has the GIL, so the running thread soon blocks too. That is a convoy:
+    from then on, every use of the lock switches threads.
+    """
+
+    def run(self, function: Callable[[A], T], argument: A) -> T:
+        pauses = 0
+        try:
+            while not self.mutex.acquire(False) and pauses < _MOST_PAUSES:
+                time.sleep(_PAUSE_SECONDS)
+                pauses += 1
+        finally:
+            try:  # noqa: SIM105
+                self.mutex.release()
+            except RuntimeError:  # it was never free
+                pass
+        return locks.Lock.run(self, function, argument)
 
 
 class Pool:
@@ -36,7 +65,7 @@ class Pool:
         self, source: PolicySource, max_workers: int, name: str, initializer: Callable[[], object] | None
     ) -> None:
         self._source, self._max_workers, self._name, self._initializer = source, max_workers, name, initializer
-        self._lock = YieldingLock()
+        self._lock = _YieldingLock()
         self._is_closed = False
         self._broken_by: BaseException | None = None
         self.start_afresh()
@@ -117,15 +146,41 @@ class Pool:
             return self._break(error)
         ended: Task | None = None
         while (task := self._wait_for_task(ended)) is not None:
-            ended = task if take_turn(task, self._board, self._lock, self._commit) else None
+            ended = task if self._advance(task) else None
         return self._bell.set()  # for the next to leave
+
+    def _advance(self, task: Task) -> bool:
+        """Ask the gates, and make at most one attempt. True if the task has ended, and False if it was given back.
+
+        A context can be entered by one thread at a time, so the task's is left before the task is given back.
+        """
+        board, locked, in_context = self._board, self._lock.run, task.context.run
+        try:
+            step, run = in_context(task.step), task.run
+            assert run is not None
+            if step is START:
+                if not locked(self._commit, task):
+                    run.postpone()
+                    return True
+                in_context(task.attempt, run)
+                if run.decision is None and not locked(board.may_retry, task):
+                    in_context(run.give_up, "stopped")
+                step = in_context(task.step) if run.decision is None else FINISHED
+            if step is not FINISHED:
+                return not locked(functools.partial(board.set_aside, step), task)
+            if task in board.running or locked(self._commit, task):
+                _end(task, task.future.set_result, in_context(task.outcome, run))
+        except BaseException as error:  # the call's own, or a fault of a predicate, a rule, a gate or `recover`
+            if locked(self._commit, task):
+                _end(task, task.future.set_exception, error)
+        return True
 
     def _break(self, cause: BaseException) -> None:
         telemetry.logger.error("an initializer of %s raised %s", self._name, cause)
         self._broken_by = cause
         self.close()
         for task in self._lock.run(self._withdraw, None):
-            deliver(task, task.future.set_exception, self._broken())
+            _deliver(task, task.future.set_exception, self._broken())
 
     def _wait_for_task(self, ended: Task | None) -> Task | None:
         """Finish the task that has `ended`, and wait for the next. None when there will be no more."""
@@ -173,7 +228,7 @@ class Pool:
             return task
         if self._is_closed and not board.tasks:
             return None
-        until = self._idle[me] = board.alarm.due if has_worked or self._is_alarm_unwatched() else inf
+        until = self._idle[me] = board.next_look if has_worked or self._is_alarm_unwatched() else inf
         return until
 
     def _commit(self, task: Task) -> bool:
@@ -190,7 +245,7 @@ class Pool:
             self._call_a_thread()
 
     def _is_alarm_unwatched(self) -> bool:
-        return self._board.alarm.due < min(self._idle.values(), default=inf)
+        return self._board.next_look < min(self._idle.values(), default=inf)
 
     def _call_a_thread(self) -> None:
         if self._idle:
@@ -206,6 +261,21 @@ class Pool:
                     raise
             else:
                 self._threads.append(thread)
+
+
+def _end(task: Task, complete: Callable[[Any], None], outcome: object) -> None:
+    if task.run is not None:
+        task.run.close()  # first, so that whoever sees the outcome finds its gates and files free
+        task.run.last = None
+    _deliver(task, complete, outcome)
+
+
+def _deliver(task: Task, complete: Callable[[Any], None], outcome: object) -> None:
+    try:
+        complete(outcome)
+    except BaseException as fault:  # `Future` catches only an `Exception`
+        telemetry.logger.error("a future's callback raised %s", fault)
+    del task.future  # which refers to the task, as an error's traceback does
 
 
 def _finish_all() -> None:

@@ -1,46 +1,45 @@
 """A queue's keys. Each has one entry, which is ready, waiting or with a worker, and leaves through `end`, once."""
 
 import asyncio
+import contextvars
 import functools
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from typing import Any
 
 from holdoff.core.mutable_state import MutableState
-from holdoff.engine.execution import Execution
+from holdoff.drivers.calls.inputs import Inputs
+from holdoff.drivers.run import Run
+from holdoff.drivers.scope import Outer
 from holdoff.engine.scheduler import Item, Scheduler
 
 GiveUpHook = Callable[[Any, BaseException], object]
-
-
-class Holder(Protocol):
-    """The worker that has an entry."""
-
-    committed: bool  # it has handed the item to the handler, or is ending it, so a newer item cannot take its place
-
-    def cancel(self) -> None: ...
 
 
 class Entry(Item):
     """What a queue keeps for one key. A million of these may be waiting, so each is kept small."""
 
     __slots__ = (
-        "again", "context", "cost", "due", "error", "execution", "group", "history", "hooks", "item", "key",
-        "submitters", "worker",
+        "again", "context", "cost", "due", "error", "group", "history", "hooks", "inputs", "item", "key", "outer",
+        "run", "submitters", "worker",
     )  # fmt: skip
 
-    def __init__(self, key: Hashable, item: Any, group: Hashable, cost: float, context: Any, due: float) -> None:
-        self.key, self.item, self.group = key, item, group
-        self.cost, self.context = cost, context
-        self.due = due  # of the first attempt, until a worker takes it; 0 is at once
+    def __init__(self, key: Hashable, item: Any, group: Hashable, cost: float, due: float) -> None:
+        self.key, self.item = key, item
+        self.group, self.cost = group, cost
+        self.context = contextvars.copy_context()
+        self.due = due  # of the first attempt, until it is taken; 0 is at once
         self.wait_id = self.lane = None
         self.submitters: list[asyncio.Future[Any]] | None = None
+        self.outer: Outer | None = None  # what it inherits from its submitter, unless someone else wants it too
         self.hooks: tuple[GiveUpHook, ...] | None = None  # None unless `add` wants it, submitters or not
-        self.worker: Holder | None = None
-        self.execution: Execution | None = None  # only with a worker, or in a gate's own line
-        self.again: Entry | None = None  # the same key, added while this one runs
+        self.worker: asyncio.Task[None] | None = None  # the task that makes its attempt, or ends it
+        self.run: Run | None = None  # only with a worker, or in a gate's own line
+        self.again: Entry | None = None  # the same key, added while this one has a worker
+        self.inputs: Inputs | None = None  # the item's files and iterators, from its first attempt on
         self.history: tuple[Any, ...] | None = None  # its state, packed; None until it has failed
-        self.error: Exception | None = None  # the last, if a deadline may yet give up on it
+        self.error: Exception | None = None  # the last, if it may yet be given up on without another attempt
 
     @property
     def is_retry(self) -> bool:
@@ -48,13 +47,23 @@ class Entry(Item):
 
     @property
     def may_wait_unasked(self) -> bool:
-        return self.history is None and not self.due
+        return self.history is None and not self.due and self.outer is None
+
+    @property
+    def subject(self) -> Hashable:
+        """What log lines call it. A key may be logged, but an item is an argument, and may hold a secret."""
+        return None if self.key is self.item else self.key
 
     def absorb(self, later: "Entry") -> None:
         """Collapse a duplicate into this entry. The latest item runs, and both share its outcome."""
+        if later.item is not self.item:
+            self.forget_inputs()
         self.key, self.item, self.context = later.key, later.item, later.context  # an item that is its key stays so
-        if self.execution is None:
+        self.outer = None
+        if self.run is None:
             self.group, self.cost = later.group, later.cost
+        else:
+            self.run.stop = None
         if later.submitters:
             self.submitters = self.submitters or []
             self.submitters += later.submitters
@@ -62,13 +71,19 @@ class Entry(Item):
             known = self.hooks or ()
             self.hooks = known + tuple(hook for hook in later.hooks if hook not in known)
 
-    def pack(self, state: MutableState) -> None:
-        """Keep what the next step needs, in place of the execution."""
-        counts = state.attempts, state.kind, tuple(state.tallies.items()), tuple(state.memory.items())
-        self.history, self.execution = (state.since, state.delay, _shared(counts)), None
+    def forget_inputs(self) -> None:
+        if self.inputs is not None:
+            self.inputs.close()
+            self.inputs = None
+            if self.run is not None:
+                self.run.veto = None
 
-    def unpack(self) -> MutableState:
-        state = MutableState()
+    def pack(self, state: MutableState) -> None:
+        """Keep what the next step needs, in place of the run."""
+        counts = state.attempts, state.kind, tuple(state.tallies.items()), tuple(state.memory.items())
+        self.history, self.run = (state.since, state.delay, _shared(counts)), None
+
+    def unpack(self, state: MutableState) -> MutableState:
         if self.history is not None:
             state.since, state.delay, (state.attempts, state.kind, tallies, memory) = self.history
             state.tallies, state.memory = dict(tallies), dict(memory)
@@ -87,6 +102,16 @@ class Entry(Item):
                 outcome.cancel()
             else:
                 outcome.set_exception(error)
+
+
+def cancel_once(worker: "asyncio.Task[None]") -> None:
+    """A second cancel would cut a handler's clean-up short."""
+    if worker not in cancelled:
+        cancelled.add(worker)
+        worker.cancel()
+
+
+cancelled: "weakref.WeakSet[asyncio.Task[None]]" = weakref.WeakSet()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,8 +133,8 @@ class Entries(dict[Hashable, Entry]):
     def put(self, entry: Entry) -> None:
         known = self.setdefault(entry.key, entry)
         if known is entry:
-            return self.scheduler.put_at(entry, entry.due) if entry.due else self.scheduler.put(entry)
-        if known.worker is None or not known.worker.committed:
+            return self._schedule(entry)
+        if known.worker is None:
             known.absorb(entry)
             # An `after` can be brought forward. A backoff, or a wait for a gate, cannot.
             if entry.due < known.due and known.wait_id is not None:
@@ -122,19 +147,19 @@ class Entries(dict[Hashable, Entry]):
             known.again.due = min(known.again.due, entry.due)
         return None
 
-    def retry(self, entry: Entry, state: MutableState) -> None:
-        if entry.again is not None:  # the retry serves as that run
+    def take_back(self, entry: Entry) -> None:
+        """An entry leaves its worker, to wait. Its next attempt serves any run that was asked for meanwhile."""
+        if entry.again is not None:
             entry.absorb(entry.again)
         entry.again = entry.worker = None
-        entry.pack(state)
-        self.scheduler.put_at(entry, state.now + state.delay)
 
     def end(self, entry: Entry, result: Any, error: BaseException | None) -> None:
-        if entry.execution is not None:
-            entry.execution.cancel()
+        if entry.run is not None:
+            entry.run.close()
+        entry.forget_inputs()
         if entry.submitters:
             entry.deliver(result, error)
-        entry.worker = entry.item = entry.error = entry.execution = None
+        entry.worker = entry.item = entry.error = entry.run = None
         if entry.again is not None:
             self[entry.key] = entry.again
             return self._schedule(entry.again)
@@ -149,7 +174,7 @@ class Entries(dict[Hashable, Entry]):
 
     def cancel(self, entry: Entry) -> None:
         if entry.worker is not None:
-            entry.worker.cancel()  # it ends the entry once the handler has unwound
+            cancel_once(entry.worker)  # the entry ends once the handler has unwound
         else:
             self.scheduler.remove(entry)
             self.end(entry, None, asyncio.CancelledError())

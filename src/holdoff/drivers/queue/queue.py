@@ -1,25 +1,26 @@
 """`RetryQueue`: a pool of workers in which an item that waits holds no worker and no task."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Hashable
 from threading import get_ident
 from typing import Any, Generic, Self, TypeVar
 
-from opentelemetry import context as tracing
-
-from holdoff import clock, loops, marks, telemetry
+from holdoff import clock, loops, telemetry
 from holdoff.core import values
 from holdoff.core.decision import GIVE_UP, Decision
 from holdoff.core.failure import Failure
+from holdoff.core.mutable_state import MutableState
 from holdoff.core.policy import PolicySource
-from holdoff.drivers import within
+from holdoff.drivers import scope
 from holdoff.drivers.arguments import check_functions, source_of
 from holdoff.drivers.calls.attempts import Attempt
+from holdoff.drivers.calls.inputs import Rewind, rewind_choice
 from holdoff.drivers.queue.entries import Entry
-from holdoff.drivers.queue.pool import Pool
-from holdoff.drivers.queue.worker import Job, Worker
-from holdoff.engine.costs import cost_under
-from holdoff.engine.timeouts import AttemptTimeout
+from holdoff.drivers.queue.pool import Job, Pool
+from holdoff.drivers.run import Options
+from holdoff.engine.admission import cost_under
+from holdoff.engine.timeouts import AttemptTimeout, Limit
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -33,7 +34,7 @@ class RetryQueue(Generic[T, R]):
     An item is its own key, unless `key` computes one or `add` and `submit` are given one. One key never runs
     twice at once. `group` computes an item's group for gates that are `per_group`, and `cost` what it takes from a
     weighted limiter. At `max_size` keys, `submit` waits and `add` raises `asyncio.QueueFull`.
-    A queue belongs to one event loop.
+    `rewind` is as in `retry`, for the files and iterators in an item. A queue belongs to one event loop.
     """
 
     def __init__(
@@ -49,11 +50,14 @@ class RetryQueue(Generic[T, R]):
         on_retry: Callable[[T, Exception, Decision], object] | None = None,
         on_give_up: Callable[[T, BaseException], object] | None = None,
         max_size: int = 2_000_000,
+        rewind: Rewind = True,
     ) -> None:
         _need_asyncio()
         if not callable(handler):
             raise TypeError(f"the handler must be an async function, not {type(handler).__name__}")
-        self._job = Job(source_of(policy), handler, recover, on_retry, on_give_up)
+        self._job = Job(
+            source_of(policy), handler, Options(recover=recover), on_retry, on_give_up, rewind_choice(rewind)
+        )
         check_functions(cost=cost)
         self._key_of, self._group_of, self._cost_of = key, group, cost
         self._max_workers: int = values.named("workers", values.positive_count)(workers)
@@ -100,13 +104,24 @@ class RetryQueue(Generic[T, R]):
         Cancelling this cancels the item, unless someone else submitted or added the same key. So does the end of a
         `within` block's time, at which it raises a `TimeoutError`.
         """
-        entry, limit = self._new_entry(item, key, after), within.in_force()
-        return await (self._submit(entry) if limit is None else self._submit_within(entry, limit))
+        entry = self._new_entry(item, key, after)
+        if (outer := scope.outer()) is None:
+            return await self._submit(entry)
+        entry.outer, pool = outer._replace(limit=None), self._pool  # the limit is on the wait for its outcome
+        try:
+            with contextlib.ExitStack() as stack:
+                if outer.stop is not None:
+                    stack.enter_context(outer.stop.waking(lambda: pool.loop.call_soon_threadsafe(pool.hurry, entry)))
+                return await (self._submit_within(entry, outer.limit) if outer.limit else self._submit(entry))
+        except Exception as error:
+            scope.pass_up(error)
+            raise
 
-    async def _submit_within(self, entry: Entry, limit: within.Limit) -> R:
-        if limit.left:
+    async def _submit_within(self, entry: Entry, limit: Limit) -> R:
+        subject = entry.subject  # now, since an entry that ends lets go of its item
+        if left := limit.left(clock.current.now()):
             timeout = asyncio.timeout(None)
-            timer = clock.current.time_out(limit.left, lambda: timeout.reschedule(0))
+            timer = clock.current.time_out(left, lambda: timeout.reschedule(0))
             try:
                 async with timeout:
                     return await self._submit(entry)
@@ -116,10 +131,11 @@ class RetryQueue(Generic[T, R]):
             finally:
                 timer.cancel()
         failure = Failure("timeout:attempt", f"the queue gave no result within {values.spell(limit.seconds)}")
-        error, attempts, waited = AttemptTimeout(failure), entry.unpack().attempts, clock.current.now() - limit.began
-        decision = Decision(GIVE_UP, failure, None, attempts, rule=within.RULE, count=waited, limit=limit.seconds)
-        telemetry.gave_up(policy := self._job.source.current.name, decision, entry.key, is_awaited=True)
-        marks.mark(error, policy, decision)
+        error, attempts = AttemptTimeout(failure), entry.unpack(MutableState()).attempts
+        waited = clock.current.now() - limit.end + limit.seconds
+        decision = Decision(GIVE_UP, failure, None, attempts, rule=limit.rule, count=waited, limit=limit.seconds)
+        telemetry.gave_up(policy := self._job.source.current.name, decision, subject, is_awaited=True)
+        scope.gave_up_raising(error, policy, decision, has_caller=False)
         raise error
 
     async def _submit(self, entry: Entry) -> R:
@@ -142,9 +158,9 @@ class RetryQueue(Generic[T, R]):
     def attempt(self, key: Hashable) -> Attempt:
         """For a handler: the running attempt of its key, with its `number`, `timeout`, `progress` and `settle`."""
         entry = self._pool and self._pool.entries.get(key)
-        if not (entry and isinstance(entry.worker, Worker) and entry.worker.running):
+        if not (entry and entry.run and entry.run.scope.is_open):
             raise KeyError(f"no attempt is running for the key {values.shown(key)}")
-        return entry.worker.attempt(entry)
+        return Attempt(entry.run)
 
     async def join(self) -> None:
         """Wait until every item has ended, and its hooks have run."""
@@ -175,9 +191,10 @@ class RetryQueue(Generic[T, R]):
         if self._group_of:
             hash(group := self._group_of(item))  # here, where the caller sees the error
         cost = cost_under(self._job.source.current, self._cost_of(item)) if self._cost_of else 1.0
-        return Entry(
-            key, item, group, cost, tracing.get_current(), clock.current.now() + _after(after) if after else 0.0
-        )
+        entry = Entry(key, item, group, cost, clock.current.now() + _after(after) if after else 0.0)
+        if scope.current.get():  # an item may outlive its caller, or serve others too
+            entry.context.run(scope.current.set, ())
+        return entry
 
 
 def _need_asyncio() -> None:

@@ -12,7 +12,7 @@ from holdoff.core.classify import Classify
 from holdoff.core.decision import GIVE_UP, Decision
 from holdoff.core.policy import Policy
 from holdoff.core.state import StateError
-from holdoff.drivers.arguments import settle
+from holdoff.drivers.arguments import await_if_needed
 from holdoff.drivers.queue.queue import RetryQueue, leave_out_of_gauges
 from holdoff.drivers.reconciler.ports import Launcher, Reconciled, changes_of, key_text, only_our_own_cancels
 from holdoff.drivers.reconciler.records import state_of
@@ -130,7 +130,7 @@ class ReconcileLoop:
         if self._on_end is not None:
             try:
                 with only_our_own_cancels():
-                    await settle(self._on_end(key, result.decision))
+                    await await_if_needed(self._on_end(key, result.decision))
             except Exception as error:
                 telemetry.hook_failed(_CONTROLLER_ERRORS.name, error)
 

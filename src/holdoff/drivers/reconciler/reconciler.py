@@ -22,8 +22,8 @@ from holdoff.core.events import Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, Random, give_up, plan_of
 from holdoff.core.state import State
-from holdoff.drivers.arguments import check_functions, source_of, warn_of_hedge
-from holdoff.drivers.gatekeeper import Gatekeeper
+from holdoff.drivers.arguments import check_functions, source_of
+from holdoff.drivers.gatekeeper import DRIVER, Gatekeeper
 from holdoff.drivers.reconciler import claims, records
 from holdoff.drivers.reconciler.loop import ReconcileLoop
 from holdoff.drivers.reconciler.ports import (
@@ -198,7 +198,7 @@ class Reconciler:
         found = self._policy_for(key)
         policy = source_of(await found if isinstance(found, Awaitable) else found).current
         if "hedge" in policy.gates:
-            warn_of_hedge(policy.name, "a reconciler or Gatekeeper")
+            DRIVER.warn_of_hedge(policy.name)
         return policy
 
     async def _advance(self, policy: Policy, key: str, state: State, poll: float) -> State | Reconciled:

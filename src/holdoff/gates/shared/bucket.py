@@ -197,7 +197,7 @@ class SharedTokenBucket(SharedGate, Bucket):
         return {"weighted": self.weighted, "pause_on_hint": self.pause_on_hint}
 
     def _wanted_by(self, request: Request) -> float:
-        return request.cost if self.weighted else request.unweighted
+        return request.cost if self.weighted else request.tokens
 
     def _may_be_paused(self, reservation: _Reservation) -> bool:
         """Whether a pause may have begun since the reservation was made: it is old, or this process began one."""

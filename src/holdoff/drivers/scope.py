@@ -1,0 +1,205 @@
+"""What an attempt passes down to the retries inside it, and what they pass back up.
+
+    down    its time limit, its stop, and the slot that it holds
+    up      that an inner policy has given up, so that the attempt's own policy sees `gave_up:NAME`
+
+One context variable has the scopes around the running code: one for each attempt, and one for each `within` block.
+A task keeps a copy of its maker's, so a scope that has ended says so itself.
+"""
+
+import itertools
+import weakref
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from datetime import timedelta
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from holdoff import clock
+from holdoff.core import values
+from holdoff.core.decision import Decision
+from holdoff.core.failure import Failure
+from holdoff.core.outcome import ATTRIBUTE, GiveUp, own_give_up
+from holdoff.engine.admission import Admission
+from holdoff.engine.timeouts import Limit
+
+if TYPE_CHECKING:
+    from holdoff.gates.stop import Stop
+
+WITHIN = "within"
+_TAG = "_holdoff_stamp"
+
+current: "ContextVar[tuple[Scope, ...]]" = ContextVar("holdoff_scope", default=())  # the outermost is first
+_serials = itertools.count(1)
+_latest_serial = 0  # of the give-ups that were made outside every scope
+
+
+class Outer(NamedTuple):
+    """What work inherits from the scopes in which it begins."""
+
+    limit: Limit | None = None
+    stop: "Stop | None" = None
+    lenders: tuple[Admission, ...] = ()
+
+
+class _Tag:
+    """Stands for an error that has been given up on, since an exception has no weak references."""
+
+    serial = thread = 0  # of the latest give-up on it that was made outside every scope
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()  # it means nothing in another process
+
+
+class Scope:
+    """One attempt, or one `within` block."""
+
+    __slots__ = ("_began_after", "_errors", "_values", "admission", "is_open", "limit", "run", "stop")
+
+    def __init__(
+        self,
+        stop: "Stop | None" = None,
+        limit: Limit | None = None,
+        admission: Admission | None = None,
+        run: Any = None,
+    ) -> None:
+        self.stop, self.limit, self.admission = stop, limit, admission
+        self.run = run  # for `current_attempt`
+        self.is_open, self._began_after = True, _latest_serial
+        self._errors: weakref.WeakKeyDictionary[_Tag, GiveUp] | None = None  # that inner policies gave up on
+        self._values: dict[str, tuple[GiveUp, object]] | None = None  # that they returned then, the latest by code
+
+    def enter(self) -> None:
+        around = current.get()
+        current.set((*filter(Scope._has_effect, around), self) if around else (self,))
+
+    def leave(self) -> None:
+        """Safe to repeat, in any context and in any order, as generators end."""
+        if (around := current.get()) and around[-1] is self:
+            current.set(around[:-1])
+        elif self in around:
+            current.set(tuple(scope for scope in around if scope is not self))
+
+    def close(self) -> None:
+        self.is_open, self.admission, self.run = False, None, None
+        self.leave()
+
+    def inner_give_up(self, error: BaseException) -> GiveUp | None:
+        """The give-up with which a policy inside this attempt raised the error.
+
+        Callers can share one exception object, so the error's own mark may be a sibling's. It counts only where a
+        scope cannot reach: if it was made in another process, or during this attempt by a thread that had no scope.
+        """
+        tag = vars(error).get(_TAG)
+        if not isinstance(tag, _Tag):
+            return own_give_up(error)
+        if self._errors and tag in self._errors:
+            return self._errors[tag]
+        return own_give_up(error) if tag.serial > self._began_after and tag.thread != get_ident() else None
+
+    def traced(self, failure: Failure, last: object) -> Failure:
+        """The attempt's failure, under `gave_up:` if an inner policy gave up by returning that value or that code."""
+        if self._values and not failure.code.startswith("gave_up:"):
+            codes = {link.code for link in failure.chain()}
+            for code, (gave_up, value) in self._values.items():
+                if value is last or code in codes:
+                    return Failure(f"gave_up:{gave_up.policy}", f"by rule {gave_up.rule}", cause=failure)
+        return failure
+
+    def _has_effect(self) -> bool:
+        """A task that outlives a scope keeps only its time limit, and that only until it runs out."""
+        return self.is_open or (self.limit is not None and self.limit.end > clock.current.now())
+
+
+def outer() -> Outer | None:
+    """What work that begins here inherits."""
+    if not (around := current.get()):
+        return None
+    limit = min((scope.limit for scope in around if scope.limit and scope._has_effect()), default=None)
+    lenders = tuple(scope.admission for scope in reversed(around) if scope.admission)
+    stop = None
+    for scope in around:
+        if scope.stop is not None and scope.is_open:
+            stop = scope.stop.or_else(stop)
+    return Outer(limit, stop, lenders)
+
+
+def time_limit() -> Limit | None:
+    """The limit that ends first."""
+    return (outer() or Outer()).limit
+
+
+def gave_up_raising(error: BaseException, policy: str, decision: Decision, has_caller: bool = True) -> None:
+    """Put a give-up on the error, as data and as a note, and tell the attempts around it."""
+    global _latest_serial
+    attributes = vars(error)  # works on frozen exceptions too
+    gave_up = attributes[ATTRIBUTE] = _give_up(policy, decision)
+    # One exception object can be raised by many calls. It keeps the latest note from each policy.
+    prefix, notes = f"holdoff: policy {policy} ", attributes.get("__notes__")
+    others = [note for note in notes if not str(note).startswith(prefix)] if notes else []
+    attributes["__notes__"] = [*others, f"holdoff: {gave_up}"]
+    if not isinstance(tag := attributes.get(_TAG), _Tag):
+        tag = attributes[_TAG] = _Tag()
+    if not pass_up(error) and has_caller:
+        _latest_serial = tag.serial = next(_serials)
+        tag.thread = get_ident()
+
+
+def pass_up(error: BaseException) -> bool:
+    """Tell the attempts around the running code of the error's give-up. False if there are none."""
+    attempts = [scope for scope in current.get() if scope.is_open and not isinstance(scope, _Within)]
+    if isinstance(tag := vars(error).get(_TAG), _Tag) and (gave_up := own_give_up(error)):
+        for scope in attempts:
+            if scope._errors is None:
+                scope._errors = weakref.WeakKeyDictionary()
+            scope._errors[tag] = gave_up
+    return bool(attempts)
+
+
+def gave_up_returning(value: object, policy: str, decision: Decision) -> None:
+    """Tell the attempts around the running code of a give-up whose caller gets the last value, such as a response."""
+    assert decision.failure is not None
+    code = next(link.code for link in decision.failure.chain() if not link.code.startswith("gave_up:"))
+    for scope in current.get():
+        if scope.is_open and not isinstance(scope, _Within):
+            scope._values = {**(scope._values or {}), code: (_give_up(policy, decision), value)}
+
+
+def _give_up(policy: str, decision: Decision) -> GiveUp:
+    return GiveUp(policy, decision.rule or "", decision.attempts, decision.failure, decision.count, decision.limit)
+
+
+class _Within(Scope):
+    """The scope of a `within` block, which is no attempt."""
+
+
+class _WithinBlock:
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = seconds
+        self._scope: Scope | None = None
+
+    def __enter__(self) -> None:
+        if self._scope is not None:
+            raise RuntimeError("this limit is already in use; call within() for each `with` block")
+        if self._seconds is not None:
+            self._scope = _Within(limit=Limit(clock.current.now() + self._seconds, self._seconds, WITHIN))
+            self._scope.enter()
+
+    def __exit__(self, *error: object) -> None:
+        scope, self._scope = self._scope, None
+        if scope is not None:
+            scope.close()
+
+
+def within(limit: values.Duration | None) -> AbstractContextManager[None]:
+    """Give all the retries inside a `with` block one time limit, however deeply they are nested.
+
+    No retry starts and no wait lasts past it: the work gives up by rule `within`. It caps `attempt.timeout` and the
+    time-outs of the gRPC and httpx adapters, but does not interrupt other code. Of nested limits the earliest holds.
+    None adds no limit, and a negative number is one that has run out.
+    """
+    if isinstance(limit, timedelta):
+        limit = limit.total_seconds()
+    if isinstance(limit, int | float) and limit < 0:
+        limit = 0
+    return _WithinBlock(values.named("within", values.optional_duration)(limit))

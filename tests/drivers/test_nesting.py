@@ -1,0 +1,324 @@
+"""What an attempt passes to the retries inside it: its slot and its stop. And what they pass back, by returning."""
+
+import asyncio
+import contextlib
+import contextvars
+import io
+import threading
+
+import httpx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import holdoff
+from holdoff import AdaptiveConcurrency, Classify, ConcurrencyLimit, Hedge, RetryExecutor, RetryQueue, retry, why
+from holdoff.adapters.httpx import AsyncRetryTransport, RetryTransport
+from holdoff.testing import VirtualClock
+from tests.isolation import PATIENCE
+from tests.support import Flaky, Handler, policy, poll, virtual
+
+# Each runs the async function `work` under a policy.
+
+
+async def by_retry(under, work, **options):
+    async def attempt():
+        return await work()
+
+    return await retry(under, **options)(attempt)()
+
+
+async def by_lambda(under, work, **options):
+    call = retry(under, **options)(lambda work: work())
+    await call(Flaky(None).later)
+    return await call(work)
+
+
+async def by_attempts(under, work, **options):
+    async for attempt in holdoff.attempts(under, **options):
+        with attempt:
+            return await work()
+    return None
+
+
+async def by_stream(under, work, **options):
+    async def connect(resume):
+        yield await work()
+
+    (result,) = [item async for item in holdoff.stream(connect, under, after_items="reconnect", **options)]
+    return result
+
+
+async def by_queue(under, work):
+    async with RetryQueue(under, lambda item: work()) as queue:
+        return await queue.submit("item")
+
+
+async def by_transport(under, work):
+    async def send(request):
+        return httpx.Response(200, json=await work())
+
+    async with httpx.AsyncClient(transport=AsyncRetryTransport(under, httpx.MockTransport(send))) as client:
+        return (await client.get("http://127.0.0.1/")).json()
+
+
+STOPPABLE = [by_retry, by_lambda, by_attempts, by_stream]
+DRIVERS = [by_retry, by_attempts, by_stream, by_queue, by_transport]
+
+
+class Busy:
+    """Work that takes a second, and counts how much of it overlaps."""
+
+    now = most = done = 0
+
+    async def __call__(self):
+        self.now += 1
+        self.most = max(self.most, self.now)
+        try:
+            await asyncio.sleep(1)
+        finally:
+            self.now -= 1
+        self.done += 1
+        return "done"
+
+
+@pytest.mark.parametrize("inner", DRIVERS)
+@pytest.mark.parametrize("outer", DRIVERS)
+@virtual
+async def test_attempts_that_fill_a_limit_lend_their_slots_to_the_calls_inside(clock, outer, inner):
+    under, work = policy(slots := ConcurrencyLimit(2)), Busy()
+
+    async def three_at_once():
+        await asyncio.sleep(1)
+        return await asyncio.gather(*(inner(under, work) for _ in range(3)))
+
+    assert await asyncio.gather(*(outer(under, three_at_once) for _ in range(2))) == [["done"] * 3] * 2
+    assert (work.most, clock.now(), poll(slots)) == (2, pytest.approx(4), 0)
+
+
+@virtual
+async def test_inner_calls_also_take_the_slots_that_are_free(clock):
+    under, work = policy(ConcurrencyLimit(5)), Busy()
+    await by_retry(under, lambda: asyncio.gather(*(by_retry(under, work) for _ in range(10))))
+    assert (work.most, clock.now()) == (5, 2)
+
+
+@virtual
+async def test_a_task_that_outlives_its_attempt_keeps_the_slot_until_it_ends(clock):
+    under, work, tasks = policy(ConcurrencyLimit(1)), Busy(), []
+
+    async def spawn():
+        tasks.extend(asyncio.create_task(by_retry(under, work)) for _ in range(2))
+        await asyncio.sleep(0.5)
+
+    await by_retry(under, spawn)
+    await asyncio.gather(by_retry(under, work), *tasks)
+    assert (work.most, work.done) == (1, 3)
+
+
+@virtual
+async def test_a_slot_is_lent_only_within_its_group(clock):
+    under, work = policy(ConcurrencyLimit(1, per_group=True)), Busy()
+
+    def for_b():
+        return by_attempts(under, work, group="b")
+
+    await asyncio.gather(by_attempts(under, for_b, group="a"), by_attempts(under, for_b, group="b"))
+    assert (work.most, work.done) == (1, 2)
+
+
+@virtual
+async def test_a_queues_backlog_does_not_bury_an_item_that_could_borrow(clock):
+    under, handler = policy(ConcurrencyLimit(1)), Handler(clock, 1)
+    async with RetryQueue(under, handler, workers=1) as queue:
+
+        async def submit_two():
+            for number in range(10):
+                queue.add(number)
+            return await asyncio.gather(queue.submit("a"), queue.submit("b"))
+
+        assert await by_retry(under, submit_two) == ["a", "b"]
+    assert [at for _, at in handler.starts] == list(range(12))
+
+
+@virtual
+async def test_each_send_of_a_hedge_lends_its_own_slot(clock):
+    slots, seconds = ConcurrencyLimit(2), [100, 1]
+    inner = policy(slots)
+    await by_retry(policy(slots, Hedge(1)), lambda: by_retry(inner, lambda: asyncio.sleep(seconds.pop(0))))
+    assert clock.now() == 2
+
+
+@pytest.mark.parametrize("gate", [ConcurrencyLimit(1), AdaptiveConcurrency(ceiling=1)], ids=type)
+def test_threads_borrow_too(gate):
+    under = policy(gate)
+    with RetryExecutor(under) as executor:
+        innermost = retry(under)(lambda: "done")
+        assert retry(under)(lambda: executor.submit(innermost).result(PATIENCE))() == "done"
+    assert poll(gate) == 0
+
+
+# A call is its patience, how often it fails, and the calls that it makes at once.
+trees = st.recursive(
+    st.tuples(st.sampled_from([None, 0.5, 1, 2]), st.integers(0, 2), st.just([])),
+    lambda inner: st.tuples(st.sampled_from([None, None, 1.5, 3]), st.integers(0, 1), st.lists(inner, max_size=3)),
+    max_leaves=8,
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@given(st.integers(1, 3), st.lists(trees, min_size=1, max_size=4))
+def test_any_tree_of_calls_ends_within_the_limit_and_frees_every_slot(limit, calls):
+    under, work = policy(slots := ConcurrencyLimit(limit)), Busy()
+
+    async def make(patience, failures, inner):
+        ending = Flaky(*[ConnectionError] * failures, None)
+
+        async def attempt():
+            await (asyncio.gather(*(make(*call) for call in inner)) if inner else work())
+            ending()
+
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(by_retry(under, attempt), patience)
+
+    async def main():
+        await asyncio.wait_for(asyncio.gather(*(make(*call) for call in calls)), 10**5)
+
+    with VirtualClock() as clock:
+        clock.run(main())
+        keeper = holdoff.Gatekeeper(policy(slots))
+        assert [keeper.admit(key) == 0 for key in range(limit + 1)] == [True] * limit + [False]
+    assert work.most <= limit
+
+
+@pytest.mark.parametrize("inner", DRIVERS)
+@pytest.mark.parametrize("outer", STOPPABLE)
+@virtual
+async def test_a_stop_ends_the_waits_of_the_retries_inside(clock, outer, inner):
+    stop, work = asyncio.Event(), Flaky(ConnectionError)
+    asyncio.get_running_loop().call_later(1, stop.set)
+    with pytest.raises(ConnectionError) as caught:
+        await outer(policy(), lambda: inner(policy(wait=100), work.later), stop=stop)
+    assert (why(caught.value).rule, work.calls, clock.now()) == ("stopped", 1, pytest.approx(1, abs=0.1))
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["outer", "inner"])
+def test_an_inner_call_heeds_both_its_own_stop_and_the_outer_one(clock, which):
+    stops, work = [threading.Event(), threading.Event()], Flaky(ConnectionError)
+    inner = retry(policy(), stop=stops[1], fallback=lambda error: why(error).rule)(lambda: stops[which].set() or work())
+    assert (retry(policy(), stop=stops[0])(inner)(), work.calls) == ("stopped", 1)
+
+
+def test_a_stop_ends_the_wait_of_what_the_attempt_gave_to_an_executor():
+    stop, work = threading.Event(), Flaky(ConnectionError)
+    with RetryExecutor(policy(wait=500), on_retry=lambda *_: stop.set()) as executor:
+        error = retry(policy(), stop=stop)(lambda: executor.submit(work).exception(PATIENCE))()
+    assert (why(error).rule, work.calls) == ("stopped", 1)
+
+
+@virtual
+async def test_a_stop_ends_the_wait_of_an_item_that_has_not_been_tried(clock):
+    stop, bucket, handler = asyncio.Event(), holdoff.TokenBucket("1/h"), Handler(clock)
+    assert bucket.try_acquire()
+    asyncio.get_running_loop().call_later(1, stop.set)
+    with pytest.raises(holdoff.FailureError, match="stop:set"):
+        await by_retry(policy(), lambda: by_queue(policy(bucket), lambda: handler("item")), stop=stop)
+    assert (handler.starts, clock.now()) == ([], pytest.approx(1, abs=0.1))
+
+
+@virtual
+async def test_work_that_outlives_an_attempt_is_not_stopped_by_it(clock):
+    stop, handler = asyncio.Event(), Handler(clock, added=2, spawned=2)
+
+    async def later():
+        await asyncio.sleep(1)
+        return await retry(policy())(handler)("spawned")
+
+    async def start():
+        queue.add("added")
+        stop.set()
+        return asyncio.create_task(later())
+
+    async with RetryQueue(policy(), handler) as queue:
+        assert await (await retry(policy(), stop=stop)(start)()) == "spawned"
+    assert len(handler.starts) == 6
+
+
+HTTP = holdoff.load(env={}).policy("http").replace(holdoff.Backoff(0))
+
+
+def raise_its_status(response):
+    raise holdoff.FailureError(holdoff.read_response(response))
+
+
+@pytest.mark.parametrize(
+    ("use", "read_result"),
+    [
+        (httpx.Response.raise_for_status, None),
+        (raise_its_status, None),
+        (lambda response: response, holdoff.read_response),
+        (lambda response: response, lambda response: response.is_error),
+    ],
+    ids=["raise_for_status", "an error of its own", "read_response", "a predicate"],
+)
+def test_a_give_up_that_returns_its_last_response_does_not_multiply(use, read_result):
+    send = Flaky(httpx.Response(503))
+    client = httpx.Client(transport=RetryTransport(HTTP, httpx.MockTransport(send)))
+    with contextlib.suppress(httpx.HTTPStatusError, holdoff.FailureError):
+        retry(HTTP, read_result=read_result)(lambda: use(client.get("http://127.0.0.1/")))()
+    assert send.calls == 4
+
+
+@pytest.mark.parametrize("inner", [Flaky(ConnectionError), Flaky("busy")], ids=["raised", "returned"])
+def test_an_inner_give_up_that_the_attempt_got_over_stops_nothing(clock, inner):
+    under, work = policy(Classify(transient=ConnectionError, fatal="gave_up:*")), Flaky(ConnectionError, "done")
+
+    def attempt():
+        with contextlib.suppress(ConnectionError):
+            retry(under, read_result=bool)(inner)()
+        return work()
+
+    assert retry(under)(attempt)() == "done"
+
+
+def test_a_recursive_function_rewinds_one_file_at_each_depth(clock):
+    sent, ending = [], Flaky(ConnectionError, None)
+
+    @retry(policy())
+    def send(file, depth):
+        if depth:
+            return send(file, depth - 1)
+        sent.append(file.read())
+        return ending()
+
+    send(io.BytesIO(b"report"), 2)
+    assert sent == [b"report"] * 2
+
+
+user = contextvars.ContextVar("user", default="nobody")
+
+
+@virtual
+async def test_each_item_of_a_queue_runs_in_the_context_that_it_was_added_in(clock):
+    seen, ending = [], Flaky(ConnectionError, None)
+
+    async def handle(item):
+        seen.append((item, user.get()))
+        user.set("set by a handler")
+        ending()
+
+    async with RetryQueue(policy(), handle, workers=1) as queue:
+        for name in "alice", "bob":
+            user.set(name)
+            queue.add(name)
+        contextvars.Context().run(queue.add, "nobody")
+    assert seen == [(name, name) for name in ("alice", "bob", "nobody", "alice")]
+
+
+@virtual
+async def test_an_item_that_times_out_in_the_queue_is_not_logged(clock, caplog):
+    async with RetryQueue(policy(), Handler(clock, 5)) as queue:
+        with pytest.raises(TimeoutError), holdoff.within(1):
+            await queue.submit("a secret")
+    assert "within" in caplog.text
+    assert "secret" not in caplog.text
