@@ -4,6 +4,7 @@ Idle threads wait for one bell, and one of them also for the scheduler's alarm. 
 if there is more to do, so a burst wakes them one after another. They stay until the pool is closed and has no task.
 """
 
+import contextlib
 import contextvars
 import functools
 import threading
@@ -65,7 +66,7 @@ class Pool:
         self, source: PolicySource, max_workers: int, name: str, initializer: Callable[[], object] | None
     ) -> None:
         self._source, self._max_workers, self._name, self._initializer = source, max_workers, name, initializer
-        self._lock = _YieldingLock()
+        self._lock, self._starting = _YieldingLock(), locks.Lock()  # the second is for adding to `_threads`
         self._is_closed = False
         self._broken_by: BaseException | None = None
         self.start_afresh()
@@ -114,9 +115,9 @@ class Pool:
         self._bell.set()
 
     def join(self) -> None:
-        if self._lock.is_mine():
+        if self._lock.is_mine() or self._starting.is_mine():
             raise RuntimeError("a signal handler cannot wait for the executor that it interrupted; pass wait=False")
-        if threading.current_thread() in self._lock.run(list, self._threads):
+        if threading.current_thread() in self._starting.run(list, self._threads):
             raise RuntimeError("an executor's own thread cannot wait for it to shut down; pass wait=False")
         for thread in self._threads:  # the list may yet grow, but only while a thread in it lives
             thread.join()
@@ -245,22 +246,30 @@ class Pool:
             self._call_a_thread()
 
     def _is_alarm_unwatched(self) -> bool:
-        return self._board.next_look < min(self._idle.values(), default=inf)
+        look = self._board.next_look
+        return look < inf and all(look < until for until in self._idle.values())
 
     def _call_a_thread(self) -> None:
         if self._idle:
             self._bell.set()
+        elif not self._threads:
+            self._starting.run_soon(self._start_thread)  # at once, so that `submit` raises if the system has none
         elif len(self._threads) < self._max_workers:
+            self._lock.defer(self._try_to_start_thread)  # it takes long, and every other thread would wait for the lock
+
+    # With or without the lock
+
+    def _try_to_start_thread(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the system has no more, or the interpreter is exiting
+            self._starting.run_soon(self._start_thread)
+
+    def _start_thread(self) -> None:
+        if len(self._threads) < self._max_workers:
             # An empty context, since a free-threaded build would give it that of whoever happened to start it.
             name = f"{self._name}_{len(self._threads)}"
             thread = threading.Thread(target=contextvars.Context().run, args=[self._work], name=name)
-            try:
-                thread.start()
-            except RuntimeError:  # the system has no more, or the interpreter is exiting
-                if not self._threads:
-                    raise
-            else:
-                self._threads.append(thread)
+            thread.start()
+            self._threads.append(thread)
 
 
 def _end(task: Task, complete: Callable[[Any], None], outcome: object) -> None:
