@@ -102,9 +102,7 @@ class Admission:
     ) -> None:
         self.policy, self._host = policy, host
         self._gates, self.lock = plan_of(policy).gates or _arrange(policy)
-        request = self.request = Request(self.lock, host, policy.name)
-        request.key, request.group = key, group
-        request.attempt, request.cost = attempt, cost
+        request = self.request = Request(self.lock, host, policy.name, key, group, attempt, cost)
         if not host.has_caller:
             request.patient, request.queues = True, host.queues
         self._lenders = lenders  # the attempts around this one, nearest first

@@ -47,12 +47,21 @@ class Request:
         "patient", "queues", "running", "started_at", "tokens", "waker", "woken",
     )  # fmt: skip
 
-    def __init__(self, lock: locks.Lock | None = None, host: Surroundings | None = None, policy: str = "") -> None:
+    def __init__(
+        self,
+        lock: locks.Lock | None = None,
+        host: Surroundings | None = None,
+        policy: str = "",
+        key: Hashable = None,
+        group: Hashable = None,
+        attempt: int = 1,
+        cost: float = 1.0,
+    ) -> None:
         self._lock, self._host, self._policy = lock, host, policy
-        self.key: Hashable = None  #: The queue's or reconciler's key, or the name of the function or method.
-        self.group: Hashable = None  #: What the driver's `group=` gave.
-        self.attempt = 1  #: From 1, so above 1 is a retry.
-        self.cost = 1.0  #: What the driver's `cost=` gave.
+        self.key = key  #: The queue's or reconciler's key, or the name of the function or method.
+        self.group = group  #: What the driver's `group=` gave.
+        self.attempt = attempt  #: From 1, so above 1 is a retry.
+        self.cost = cost  #: What the driver's `cost=` gave.
         self.tokens = 1.0  #: What it takes from a limiter that is not weighted: 1, or the `n` of `acquire(n)`.
         self.patient = False  #: Whether it will ask again after a refusal, where a call would give up.
         self.queues = True  #: Whether it takes a place in a line. Otherwise it polls, and may never come back.

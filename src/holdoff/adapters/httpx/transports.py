@@ -177,7 +177,7 @@ class _Requests(Work):
     def __init__(self, settings: Settings) -> None:
         self._settings, self.closed = settings, Stop()
         super().__init__(settings.source, Options(stop=self.closed), rewind=False)
-        self.needs_run = bool(settings.auth or settings.read_result)
+        self.needs_run |= bool(settings.auth or settings.read_result)
         self.sends: dict[type, Function] = {}  # by the class of the request
 
     def is_result(self, value: Any) -> bool:

@@ -44,7 +44,8 @@ class Work:
     ) -> None:
         self.source, self.options = source, options
         self._group_of, self._cost_of, self.rewind = group, cost, rewind
-        self.needs_run = bool(options.read_result or options.settle or options.exposes or group or cost)
+        is_never_bare = source is source.current and not plan_of(source.current).is_bare
+        self.needs_run = bool(is_never_bare or options.read_result or options.settle or options.exposes or group or cost)
 
     def inputs_of(self, function: Function, args: Args, kwargs: Kwargs) -> Inputs | None:
         return inputs.find(function, args, kwargs, self.rewind) if self.rewind else None
@@ -91,7 +92,7 @@ class Work:
 
 def retrying(work: Work, function: Function) -> Function:
     """The function, with each of its calls made under the work's policy."""
-    source, stop, is_bare, enclosed = _constants(work, function)
+    source, stop, is_fixed, enclosed = _constants(work, function)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         given = first = None
@@ -99,7 +100,7 @@ def retrying(work: Work, function: Function) -> Function:
             if type(value) not in inputs.PLAIN:
                 given = work.inputs_of(function, args, kwargs)
                 break
-        if not (given or work.needs_run or scope.current.get()) and (is_bare or plan_of(source.current).is_bare):
+        if not (given or work.needs_run or scope.current.get()) and (is_fixed or plan_of(source.current).is_bare):
             token = scope.current.set((bare := scope.Scope(stop),))
             try:
                 value = function(*args, **kwargs) if kwargs else function(*args)
@@ -117,7 +118,7 @@ def retrying(work: Work, function: Function) -> Function:
 
 
 def retrying_async(work: Work, function: Function) -> Function:
-    source, stop, is_bare, enclosed = _constants(work, function)
+    source, stop, is_fixed, enclosed = _constants(work, function)
 
     async def call(*args: Any, **kwargs: Any) -> Any:
         given = first = made = None
@@ -125,7 +126,7 @@ def retrying_async(work: Work, function: Function) -> Function:
             if type(value) not in inputs.PLAIN:
                 given = work.inputs_of(function, args, kwargs)
                 break
-        if not (given or work.needs_run or scope.current.get()) and (is_bare or plan_of(source.current).is_bare):
+        if not (given or work.needs_run or scope.current.get()) and (is_fixed or plan_of(source.current).is_bare):
             token = scope.current.set((bare := scope.Scope(stop),))
             try:
                 made = [function(*args, **kwargs) if kwargs else function(*args)]
@@ -149,9 +150,8 @@ def retrying_async(work: Work, function: Function) -> Function:
 
 def _constants(work: Work, function: Function) -> tuple[PolicySource, Any, bool, tuple[Any, ...]]:
     """What a wrapper need not work out for each call. The last stands for a closure that may hold an input."""
-    source = work.source
-    is_bare = source is source.current and plan_of(source.current).is_bare
-    return source, work.options.stop, is_bare, () if not work.rewind or inputs.carries_nothing(function) else ([],)
+    enclosed = () if not work.rewind or inputs.carries_nothing(function) else ([],)
+    return work.source, work.options.stop, work.source is work.source.current, enclosed
 
 
 def drive(
@@ -175,7 +175,8 @@ def drive(
                     return UNFINISHED
                 run.returned(value)
                 if run.decision is SUCCEEDED:
-                    break
+                    run.close()
+                    return value
     except BaseException:
         run.close()
         raise
