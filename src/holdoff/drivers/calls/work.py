@@ -45,7 +45,9 @@ class Work:
         self.source, self.options = source, options
         self._group_of, self._cost_of, self.rewind = group, cost, rewind
         is_never_bare = source is source.current and not plan_of(source.current).is_bare
-        self.needs_run = bool(is_never_bare or options.read_result or options.settle or options.exposes or group or cost)
+        self.needs_run = bool(
+            is_never_bare or options.read_result or options.settle or options.exposes or group or cost
+        )
 
     def inputs_of(self, function: Function, args: Args, kwargs: Kwargs) -> Inputs | None:
         return inputs.find(function, args, kwargs, self.rewind) if self.rewind else None
@@ -150,7 +152,7 @@ def retrying_async(work: Work, function: Function) -> Function:
 
 def _constants(work: Work, function: Function) -> tuple[PolicySource, Any, bool, tuple[Any, ...]]:
     """What a wrapper need not work out for each call. The last stands for a closure that may hold an input."""
-    enclosed = () if not work.rewind or inputs.carries_nothing(function) else ([],)
+    enclosed: Args = () if not work.rewind or inputs.carries_nothing(function) else ([],)
     return work.source, work.options.stop, work.source is work.source.current, enclosed
 
 
