@@ -35,7 +35,6 @@ docs: $(VENV)/docs.installed
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(BENCH)
-	$(if $(BENCH),,$(BIN)/python benchmarks/simulate.py)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -10,7 +10,7 @@ import platform
 import sys
 from pathlib import Path
 
-from benchmarks import adapters, adaptive, calls, growth, hedging, pools
+from benchmarks import adapters, adaptive, calls, growth, hedging, pools, simulate
 
 TRIES = 3  # a group that fails is measured again, since a burst of other work can slow one contender alone
 CHARTED = [f"{work}, {mode}" for work in ("bare success", "retry") for mode in ("sync", "async")]
@@ -31,6 +31,7 @@ def groups(short):
         "executor-8": (pools.measure_few_threads, rounds),
         "executor-1000": (pools.measure_many_threads, rounds),
         "waiting": (growth.measure_waiting, few, many),
+        "simulate": (simulate.measure, short),
         "reconcile": (growth.measure_reconciling,),
         "window": (growth.measure_window, rounds),
         "masking": (growth.measure_masking,),
@@ -76,7 +77,7 @@ def draw(figures, path):
 
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("--short", action="store_true", help="fewer rounds, and a fifth of the waiting items")
+parser.add_argument("--short", action="store_true", help="fewer rounds, and smaller jobs")
 parser.add_argument(
     "--only", action="append", choices=groups(True), metavar="NAME", help="a group of rows; repeatable: %(choices)s"
 )

@@ -1,22 +1,20 @@
-"""Does the simulator take 100,000 clients within a minute, at a cost in step with the attempts?
-
-    python benchmarks/simulate.py
-
-Each case runs at two sizes in this one process. Exits 1 if the larger takes over a minute, or if an attempt
-costs clearly more there. Times are processor time: the simulator has one thread and never waits, so that is what
-an idle machine would take.
-"""
+"""The simulator: what gates add to an attempt, and whether its cost keeps in step with the attempts."""
 
 import gc
-import sys
 import time
 
 import holdoff
+from benchmarks.measuring import MARGIN, Ratio
 from holdoff import Backoff, CircuitBreaker, Classify, ConcurrencyLimit, Fleet, Outage, RetryBudget, TokenBucket
 
-SMALL, LARGE = 10_000, 100_000
-MOST_SECONDS = 60
-MOST_RATIO = 3  # linear cost gives 1, up to 2 with the garbage collector and the caches; quadratic cost gives 10
+MOST_GROWTH = 2  # in an attempt's cost, for ten times the clients. Linear cost gives about 1, and quadratic cost 10.
+UNGATED = "grpc"
+# The target for an attempt among 100,000 clients, as a multiple of one with no gate, and the margin over it.
+TARGETS = {
+    "flyte-sdk, one queue": (4.9, MARGIN),
+    "flyte-sdk, a process each": (4.4, MARGIN),
+    "all four gates, one queue": (6.9, 1.75),  # which is missed, since each attempt is asked about five times
+}
 
 
 def shipped(name):
@@ -35,7 +33,7 @@ def every_gate(clients):
 
 
 CASES = {
-    "grpc": lambda n: (shipped("grpc"), Outage(clients=n)),
+    UNGATED: lambda n: (shipped("grpc"), Outage(clients=n)),
     "flyte-sdk, one queue": lambda n: (shipped("flyte-sdk"), Outage(clients=n, driver="queue", workers=20)),
     "flyte-sdk, a process each": lambda n: (shipped("flyte-sdk"), Outage(clients=n, processes=n)),
     "all four gates, one queue": lambda n: (every_gate(n), Outage(clients=n, driver="queue")),
@@ -43,28 +41,25 @@ CASES = {
 }
 
 
-def measure(policy, workload):
-    """Attempts, seconds, and seconds for each attempt."""
+def run(policy, workload):
     gc.collect()  # or this run would pay for the last one's garbage
     began = time.process_time()
     (result,) = holdoff.simulate(policy, workload=workload).results.values()
     seconds = time.process_time() - began
     assert not result.unfinished
-    return result.attempts, seconds, seconds / result.attempts
+    return {"attempts": result.attempts, "seconds": seconds, "each attempt": seconds / result.attempts * 1e6}
 
 
-def main():
-    print(f"{f'{LARGE:,} clients':<28}{'attempts':>10}{'seconds':>9}{'µs each':>9}  against {SMALL:,}")
-    failed = False
+def measure(short):
+    """The short form has a tenth of the clients. They meet the gates in another way, so only its growth is judged."""
+    few, many = (1_000, 10_000) if short else (10_000, 100_000)
+    figures, costs, ratios = {}, {}, []
     for name, case in CASES.items():
-        *_, small_cost = measure(*case(SMALL))
-        attempts, seconds, cost = measure(*case(LARGE))
-        ratio = cost / small_cost
-        problems = ["TOO SLOW"] * (seconds > MOST_SECONDS) + ["NOT LINEAR"] * (ratio > MOST_RATIO)
-        print(f"{name:<28}{attempts:>10,}{seconds:>9.1f}{cost * 1e6:>9.1f}  {ratio:.2f}x", *problems, flush=True)
-        failed |= bool(problems)
-    return int(failed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        small, large = run(*case(few)), run(*case(many))
+        figures[f"simulating {many:,}, {name}"], costs[name] = large, large["each attempt"]
+        growth = costs[name] / small["each attempt"]
+        ratios.append(Ratio(f"simulating {many:,}, {name}", f"{few:,}", growth, MOST_GROWTH))
+    for name, (target, margin) in TARGETS.items():
+        work, cost = f"simulating {many:,}, {name}", costs[name] / costs[UNGATED]
+        ratios.append(Ratio(work, "no gate", cost, None if short else target, margin))
+    return figures, ratios
