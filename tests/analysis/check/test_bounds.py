@@ -17,6 +17,7 @@ from holdoff import (
 )
 from holdoff.analysis.check import endless, longest
 from tests.analysis.check.replaying import replay
+from tests.support import Flaky
 
 ONE_KIND = Classify(transient="UNAVAILABLE")
 TWO_KINDS = Classify(transient="UNAVAILABLE", preempted="pod:Evicted")
@@ -190,6 +191,47 @@ def test_a_slow_kind_adds_only_its_own_waits():
 def test_longest_wait_on_servers_hints(jitter, max_hint, seconds):
     report = checked(TotalLimit(3), Backoff(1, jitter=jitter), max_hint=max_hint)
     assert (report.max_wait, report.max_wait_with_hints) == (7, pytest.approx(seconds))
+
+
+@attrs.define(eq=False)
+class Turnstile(holdoff.Gate):
+    pass
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [
+        holdoff.TokenBucket(1),
+        holdoff.ConcurrencyLimit(1),
+        holdoff.RetryBudget(),
+        holdoff.CircuitBreaker(),
+        Turnstile(),
+    ],
+    ids=lambda gate: gate.role,
+)
+def test_a_gate_leaves_only_the_backoffs_bounded(gate):
+    report = checked(TotalLimit(3), every(1), Deadline(60, only="transient"), gate, table=TWO_KINDS)
+    assert (report.max_wait, report.max_wait_with_hints, report.max_backoff) == (None, None, 3)
+    assert "It backs off for at most 3s in all" in str(report)
+    assert f"It can wait without limit at `{gate.role}`." in str(report)
+
+
+def test_a_hedge_adds_no_wait():
+    report = checked(TotalLimit(3), every(1), holdoff.Hedge(after=1))
+    assert (report.max_wait, report.waits_at) == (3, ())
+
+
+@pytest.mark.parametrize("taken", [0, 1, 5])
+def test_a_deadline_bounds_the_waits_at_a_gate(clock, taken):
+    limiter = holdoff.TokenBucket("1/min")
+    policy = Policy(Classify(transient=ConnectionError), TotalLimit(9), every(1), Deadline(150), limiter)
+    for _ in range(taken):
+        limiter.reserve()
+    with pytest.raises((ConnectionError, holdoff.FailureError)):
+        holdoff.call(policy, Flaky(ConnectionError))
+    report = holdoff.check(policy)
+    assert clock.now() <= report.max_wait == report.max_wait_with_hints == 150
+    assert "With its waits at `limiter`, it waits at most 2m30s" in str(report)
 
 
 @attrs.frozen

@@ -111,3 +111,10 @@ def test_layers_multiply_unless_the_outer_one_stops(fatal, options, stops):
 
 def test_a_layer_with_one_attempt_multiplies_nothing():
     assert holdoff.check(Policy(TABLE, TotalLimit(0)), Policy(TABLE, TotalLimit(4))).warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_warned"), [({"weighted": True}, True), ({"weighted": True, "burst": 500}, False), ({}, False)]
+)
+def test_a_weighted_limiter_that_no_real_cost_can_pass(settings, is_warned):
+    assert ("small_burst limiter" in warned(TotalLimit(3), holdoff.TokenBucket("30000/min", **settings))) == is_warned

@@ -61,7 +61,11 @@ def analyse(policy: Policy, declared: Collection[str]) -> Report:
         if not all(map(adversary.is_known, adversary.occurring)):
             run = None
     retries, sends = or_infinity(bound), layers.sends_per_attempt(policy)
-    knows_waits = all(map(adversary.is_known, adversary.kinds))
+    backoff = hinted = math.inf
+    if all(map(adversary.is_known, adversary.kinds)):
+        backoff = waits.longest_wait(adversary, caps, retries)
+        hinted = waits.longest_wait_with_hints(adversary, retries, policy.max_hint)
+    gates, with_gates = waits.holding_gates(policy), waits.longest_wait_with_gates(adversary)
     return Report(
         name=policy.name,
         bounded=False if loops else None if undecided else True,
@@ -69,10 +73,11 @@ def analyse(policy: Policy, declared: Collection[str]) -> Report:
         max_sends=None if bound is None else (bound + 1) * sends,
         exact=run is not None and length(run) == bound and not matcher_of(policy.classify).predicates,
         witness_attempts=None if run is None else length(run) + (not loops),
-        max_wait=_finite(waits.longest_wait(adversary, caps, retries)) if knows_waits else None,
-        max_wait_with_hints=(
-            _finite(waits.longest_wait_with_hints(adversary, retries, policy.max_hint)) if knows_waits else None
-        ),
+        max_wait=_finite(with_gates if gates else backoff),
+        max_wait_with_hints=_finite(with_gates if gates else hinted),
+        max_backoff=_finite(backoff),
+        max_backoff_with_hints=_finite(hinted),
+        waits_at=gates,
         cycles=tuple(_describe(adversary, loop, kind in declared, sends) for kind, loop in loops.items()),
         warnings=(
             *find_warnings(policy, adversary, caps, retries),

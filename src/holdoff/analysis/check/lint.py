@@ -35,6 +35,7 @@ def find_warnings(policy: Policy, adversary: Adversary, caps: list[Cap], retries
     yield from _timeouts(policy, adversary)
     yield from patterns.find_warnings(policy, adversary)
     yield from _idle_limiters(policy, adversary)
+    yield from _small_bursts(policy)
     for kind in adversary.kinds:
         if adversary.is_known(kind) and (reason := _why_no_delay(adversary, kind)):
             brake = " Only the limiter slows it." if limiters(policy.gates.values()) else ""
@@ -98,6 +99,13 @@ def _idle_limiters(policy: Policy, adversary: Adversary) -> Iterator[Note]:
         if isinstance(gate, AdaptiveRate) and "throttled" not in adversary.occurring:
             text = f"`{label(gate)}` learns nothing from this policy: no failure can have the kind throttled."
             yield Note("idle_gate", label(gate), text)
+
+
+def _small_bursts(policy: Policy) -> Iterator[Note]:
+    for gate in policy.gates.values():
+        if (most := getattr(gate, "most_cost", inf)) <= 1:
+            text = f"`{label(gate)}` refuses every cost above {most:g}. Set its burst to at least the largest cost."
+            yield Note("small_burst", label(gate), text)
 
 
 def _why_no_delay(adversary: Adversary, kind: str) -> str | None:

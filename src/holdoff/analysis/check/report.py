@@ -35,7 +35,7 @@ class Cycle:
 
 @attrs.frozen(kw_only=True)
 class Report:
-    """The worst that one key can suffer under a policy. Gates and time-outs are not counted on."""
+    """The worst that one key can suffer under a policy. No gate or time-out is counted on to end it sooner."""
 
     name: str
     bounded: bool | None  # None: not known, and `problems` or `warnings` says why
@@ -45,6 +45,9 @@ class Report:
     witness_attempts: int | None = None  # None: there is no witness
     max_wait: float | None = None  # an upper bound on the sum of the waits, if no server sends a hint
     max_wait_with_hints: float | None = None
+    max_backoff: float | None = None  # these two leave out the waits at gates
+    max_backoff_with_hints: float | None = None
+    waits_at: tuple[str, ...] = ()  # the gates that can hold it back
     cycles: tuple[Cycle, ...] = ()
     warnings: tuple[Note, ...] = ()
     problems: tuple[str, ...] = ()  # why the check fails
@@ -94,12 +97,15 @@ def _verdict(report: Report) -> str:
 def _details(report: Report) -> Iterator[str]:
     if report.bounded and not report.exact and report.witness_attempts not in (None, report.max_attempts):
         yield f"That is an upper bound. The longest run found has {report.witness_attempts:,}."
-    if report.max_wait is not None and report.max_attempts != 1:
-        hinted = "without limit" if report.max_wait_with_hints is None else spell(report.max_wait_with_hints)
-        same = report.max_wait_with_hints == report.max_wait
-        yield f"It waits at most {spell(report.max_wait)} in all" + (
-            "." if same else f", or {hinted} on servers' hints."
-        )
+    if report.max_backoff is not None and report.max_attempts != 1:
+        hinted = "without limit" if report.max_backoff_with_hints is None else spell(report.max_backoff_with_hints)
+        ending = "." if report.max_backoff_with_hints == report.max_backoff else f", or {hinted} on servers' hints."
+        yield f"It {'backs off for' if report.waits_at else 'waits'} at most {spell(report.max_backoff)} in all{ending}"
+    if gates := " and ".join(f"`{gate}`" for gate in report.waits_at):
+        if report.max_wait is None:
+            yield f"It can wait without limit at {gates}."
+        else:
+            yield f"With its waits at {gates}, it waits at most {spell(report.max_wait)}, which is its deadline."
 
 
 def quoted(rules: Iterable[Rule]) -> str:

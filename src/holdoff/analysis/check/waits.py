@@ -1,4 +1,4 @@
-"""Upper bounds on the sum of one run's waits, under the highest jitter."""
+"""Upper bounds on the sum of one run's waits: its backoffs under the highest jitter, and its waits at gates."""
 
 import math
 
@@ -7,8 +7,20 @@ from holdoff.analysis.check.caps import most_retries
 from holdoff.analysis.check.pace import FAR, TABLE_SIZE, voted_wait
 from holdoff.analysis.check.packing import Cap
 from holdoff.core.backoff import Delay
-from holdoff.core.policy import plan_of
+from holdoff.core.gate import label
+from holdoff.core.policy import Policy, plan_of
+from holdoff.gates.hedge import Hedge
 from holdoff.rules.schedule import Schedule
+
+
+def holding_gates(policy: Policy) -> tuple[str, ...]:
+    """The gates at which work can wait. A queue waits even at those that make a call give up."""
+    return tuple(label(gate) for gate in policy.gates.values() if not isinstance(gate, Hedge))
+
+
+def longest_wait_with_gates(adversary: Adversary) -> float:
+    """Other work can keep a gate shut, so only deadlines help. Those of `transient` apply before the first failure."""
+    return max(_last_deadline(adversary), adversary.deadline("transient"))
 
 
 def longest_wait(adversary: Adversary, caps: list[Cap], retries: float) -> float:
