@@ -14,8 +14,8 @@ from typing import NamedTuple, TypeVar
 
 import attrs
 
-from holdoff.analysis.check import samples
 from holdoff.analysis.check.pace import Pace
+from holdoff.analysis.check.samples import Sampler
 from holdoff.core.backoff import Backoff, Delay, yields_to_hints
 from holdoff.core.classify import ENDING, RETRIED, Classify, matcher_of
 from holdoff.core.decision import RETRY
@@ -69,7 +69,8 @@ class Adversary:
         # These keep the default backoff away from the kinds that an unknown rule paces.
         no_waits = [Backoff(0, name=r.name, only=r.only, exempt=r.exempt) for r in self.unknown_rules if r.paces]
         self.policy = Policy(_without_predicates(policy.classify), *self.rules, *no_waits, endless=True)
-        self.samples = samples.by_kind(self.policy.classify)
+        self.sampler = Sampler(matcher_of(self.policy.classify))
+        self.samples = self.sampler.by_kind()
         self.occurring = sorted(self.samples.keys() - ENDING)
         self.kinds = [kind for kind in self.occurring if self._can_retry(kind)]
         self.all_paces = [Pace(rule) for rule in self.rules if isinstance(rule, Delay) and not yields_to_hints(rule)]

@@ -14,8 +14,9 @@ from holdoff.analysis.check.lint import find_warnings
 from holdoff.analysis.check.longest import find_longest
 from holdoff.analysis.check.report import Cycle, Note, Report, quoted
 from holdoff.analysis.words import counted
+from holdoff.config.limits import MAX_PARTS
 from holdoff.core import plan, values
-from holdoff.core.classify import matcher_of
+from holdoff.core.classify import RETRIED, matcher_of
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.core.rule import Rule
 from holdoff.drivers.arguments import source_of
@@ -48,6 +49,8 @@ def enforce_max_attempts(report: Report, max_attempts: int | None) -> Report:
 
 def analyse(policy: Policy, declared: Collection[str]) -> Report:
     """The report on one policy. `declared` holds the kinds that its author called endless."""
+    if (parts := len(policy.rules) + len(matcher_of(policy.classify).retried.difference(RETRIED))) > MAX_PARTS:
+        raise ValueError(f"{policy.name} has {parts:,} rules and custom kinds, and at most {MAX_PARTS} can be checked")
     adversary = Adversary(policy)
     loops, undecided = _find_loops(adversary, declared)
     caps = find_caps(adversary, endless=[*loops, *undecided])

@@ -60,11 +60,19 @@ def _cut(rows: list[Row]) -> Row | None:
 def _pivot(rows: list[Row], broken: Row) -> list[Row]:
     """Raise the broken row to zero, by the variable that costs the sum least."""
     raising = [column for column in range(1, len(broken)) if broken[column] > 0]
-    best = max(raising, key=lambda column: [row[column] / broken[column] for row in rows])
+    for row in rows:  # each breaks the ties that those before it left
+        if len(raising) == 1:
+            break
+        gains = {column: row[column] and row[column] / broken[column] for column in raising}
+        most = max(gains.values())
+        raising = [column for column in raising if gains[column] == most]
+    best = raising[0]
 
     def rewritten(row: Row) -> Row:
         share = row[best] / broken[best]
-        return [share if i == best else x - share * broken[i] for i, x in enumerate(row)] if share else row
+        if not share:
+            return row
+        return [share if i == best else x - share * broken[i] if broken[i] else x for i, x in enumerate(row)]
 
     return list(map(rewritten, rows))
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import attrs
 
-from holdoff.analysis.check import samples
 from holdoff.analysis.check.adversary import Adversary
 from holdoff.analysis.check.report import Note
+from holdoff.analysis.check.samples import Sampler
 from holdoff.analysis.unread import why_unread
 from holdoff.config.catalog import Catalog
 from holdoff.config.characters import odd_character
@@ -37,7 +37,7 @@ def _dead_patterns(policy: Policy, adversary: Adversary) -> Iterator[Note]:
             reason = INTERRUPT.reason
         elif pattern.text and attrs.evolve(pattern, text="") == CLEAN_EXIT:
             reason = "a clean exit has no message"
-        elif samples.for_pattern(adversary.policy.classify, pattern) is None:
+        elif adversary.sampler.for_pattern(pattern) is None:
             reason = "more specific patterns take every failure that it fits"
         else:
             continue
@@ -96,12 +96,12 @@ def newly_retried(policy: Policy, defined: Definition) -> Iterator[Note]:
     matcher = matcher_of(policy.classify)
     lost = {pattern: kind for pattern, (kind, _) in defined.dropped.items() if kind in ENDING}
     lost.pop(CLEAN_EXIT, None)  # no other pattern retries it
-    restored = attrs.evolve(matcher, patterns={**matcher.patterns, **lost})
+    present, restored = Sampler(matcher), Sampler(attrs.evolve(matcher, patterns={**matcher.patterns, **lost}))
     classes = [pattern for pattern in matcher.patterns if pattern.namespace == "python"]
-    wrappers = list(filter(None, (samples.for_pattern(policy.classify, pattern) for pattern in classes)))
+    wrappers = list(filter(None, map(present.for_pattern, classes)))
     for pattern, was in lost.items():
-        for failure in _cases(pattern, list(samples.decided_by(restored, pattern)), wrappers):
-            if restored.kind(failure) in ENDING and (kind := matcher.kind(failure)) not in ENDING:
+        for failure in _cases(pattern, list(restored.decided_by(pattern)), wrappers):
+            if restored.match(failure).kind in ENDING and (kind := present.match(failure).kind) not in ENDING:
                 where = f" when it causes {failure.code}" if failure.cause else ""
                 text = (
                     f"{defined.dropped[pattern][1].place} replaces the inherited list, so '{pattern}' is no longer"
