@@ -91,10 +91,10 @@ class Lock:
         self.successor = self.successor or older
 
     def run_deferred(self) -> None:
-        while not self._depth:  # or else whoever holds the lock does the rest
+        while self.deferred and not self._depth:  # or else whoever holds the lock does the rest
             try:
                 function = self.deferred.pop(0)
-            except IndexError:
+            except IndexError:  # another thread has taken it
                 return
             try:
                 function()

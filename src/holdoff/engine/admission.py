@@ -5,7 +5,7 @@ they are asked again after the wait. So an attempt starts only at an instant whe
 lasting permit, such as a slot, is kept, and only while the attempt has a place in a gate's line.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from math import inf, isnan, nan
 from typing import Any
 
@@ -192,7 +192,8 @@ class Admission:
             gates = self._gates
         if permits or places:
             request.woken = False
-            gates = self._not_passed(gates, now)
+            for passed, _ in permits:
+                gates = [gate for gate in gates if gate is not passed]
         elif self._lenders:
             self.loan = next(filter(None, (lender._lend_to(self) for lender in self._lenders)), None)
         for gate in gates:
@@ -216,6 +217,8 @@ class Admission:
                 self._withdraw(gate, now)
             else:
                 return answer if ahead else self._hold_back(answer, now)
+        if self._expected_at:
+            self._expect((), None, now)
         self.gate = None
         if not ahead:
             request.started_at = now
@@ -235,28 +238,28 @@ class Admission:
                 return permit
         return None
 
-    def _not_passed(self, gates: Iterable[Gate], now: float) -> Iterator[Gate]:
-        """The gates that are still to be asked. If it gets past them all, no limiter need expect it any longer."""
-        passed = [id(gate) for gate, _ in self._permits]
-        yield from [gate for gate in gates if id(gate) not in passed] if passed else gates
-        if self._expected_at:
-            self._expect((), None, now)
-
     def _hold_back(self, answer: Wait | Refusal, now: float) -> Wait | Refusal:
         gate = self.gate
         assert gate is not None
         in_line, pending = (answer.in_line, answer.pending) if isinstance(answer, Wait) else (False, False)
-        _, since = self._places.get(id(gate), (gate, inf))
+        _, since = self._places.get(key := id(gate), (gate, inf))
         if since == inf and not (pending or self.request.is_copy):
             self.lock.defer(self._host.report.held_back, self.policy.name, gate, self.request)
             since = now
-        self._places[id(gate)], watchers_of(gate)[self.request] = (gate, since), None
-        passed = tuple(other for other, _ in self._permits if other.role == "limiter")
-        if in_line and not pending and self._must_yield_slot(gate):
+        self._places[key], watchers_of(gate)[self.request] = (gate, since), None
+        passed: tuple[Gate, ...] = ()
+        all_last = True
+        for other, permit in self._permits:
+            all_last = all_last and permit.lasting
+            if other.role == "limiter":
+                passed += (other,)
+        if in_line and gate.per_group and not pending and self._must_yield_slot(gate):
             self._has_yielded = True
             self._give_back(None, _is_lasting_in_a_group)
-        elif self._permits or len(self._places) > 1:
-            self._give_back(None, _is_lasting if in_line else lambda other, permit: other is gate)
+        elif in_line and not all_last:
+            self._give_back(None, _is_lasting)
+        elif not in_line and (self._permits or len(self._places) > 1):
+            self._give_back(None, lambda other, permit: other is gate)
         if passed and isinstance(answer, Wait):
             self._expect(passed, now if pending else now + answer.seconds, now)
         elif self._expected_at and (gate.role != "limiter" or isinstance(answer, Refusal)):
@@ -268,8 +271,7 @@ class Admission:
 
         One group's backlog must not sit on those slots. It yields only once, or it could go to and fro for ever.
         """
-        is_groups_own = gate.per_group and gate.role == "limiter" and self.request.group is not None
-        return is_groups_own and not self._has_yielded
+        return gate.role == "limiter" and self.request.group is not None and not self._has_yielded
 
     def _expect(self, limiters: tuple[Gate, ...], due: float | None, now: float) -> None:
         """Tell limiters when the attempt will be back, or with no time, tell all that were told that it will not."""

@@ -175,7 +175,8 @@ class Refusal:
     def __init__(
         self, retry_after: values.Duration | None = None, reason: str = "closed", *, scope: Hashable = ...
     ) -> None:
-        self.retry_after: float | None = None if retry_after is None else _span("retry_after", retry_after)
+        is_plain = retry_after is None or (type(retry_after) is float and 0 <= retry_after < math.inf)
+        self.retry_after: float | None = retry_after if is_plain else _span("retry_after", retry_after)  # type: ignore[arg-type, assignment]
         self.reason: str = _reason(reason)
         self.scope = scope
 
@@ -284,9 +285,10 @@ class Gate(GateBase):
             raise TypeError(f"{cls.__name__}.role: {cls.role!r} is not a word of small letters, digits and '_'")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        owner = next(base for base in cls.__mro__ if "__setattr__" in vars(base))
-        if owner is not Gate and "__attrs_own_setattr__" in vars(owner):  # attrs wrote it, and it would hide ours
-            cls.__setattr__ = Gate.__setattr__  # type: ignore[method-assign]
+        if cls.__setattr__ is not Gate.__setattr__:
+            owner = next(base for base in cls.__mro__ if "__setattr__" in vars(base))
+            if "__attrs_own_setattr__" in vars(owner):  # attrs wrote it, and it would hide ours
+                cls.__setattr__ = Gate.__setattr__  # type: ignore[method-assign]
         gate = super().__new__(cls)
         _assign(gate, {"_lock": locks.Lock(), "_clock": clock.now, "_watchers": {}, "_groups": None, "_group": None})
         _gates[id(gate)] = gate
@@ -313,7 +315,7 @@ def _span(name: str, value: values.Duration) -> float:
 
 
 def settings_of(gate: Gate) -> dict[str, Any]:
-    return {field.name: getattr(gate, field.name) for field in attrs.fields(type(gate)) if field.init}
+    return {field.name: getattr(gate, field.name) for field in gate.__attrs_attrs__ if field.init}
 
 
 def retune(gate: Gate, settings: Mapping[str, Any]) -> None:
@@ -373,7 +375,7 @@ def lock_of(gate: Gate) -> locks.Lock:
 
 def share_lock(gates: Sequence[Gate]) -> locks.Lock:
     """Give gates one lock between them, and return it."""
-    lock = functools.reduce(locks.Lock.merge, map(lock_of, gates), locks.Lock())
+    lock = functools.reduce(locks.Lock.merge, [gate._lock for gate in gates] or [locks.Lock()]).current()
     for gate in gates:
         object.__setattr__(gate, "_lock", lock)
     return lock
@@ -402,7 +404,8 @@ def _assign(gate: Gate, attributes: Mapping[str, Any]) -> None:
 
 
 def _start_afresh(gate: Gate, given: Mapping[str, Any]) -> None:
-    for field in attrs.fields(type(gate)):
+    field: Any
+    for field in gate.__attrs_attrs__:
         if not field.init and (value := field.default) is not attrs.NOTHING:
             if isinstance(value, attrs.Factory):  # type: ignore[arg-type]
                 value = value.factory(gate) if value.takes_self else value.factory()
