@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import io
 import threading
 
@@ -142,6 +143,43 @@ async def test_a_queues_backlog_does_not_bury_an_item_that_could_borrow(clock):
 
 
 @virtual
+async def test_a_slot_is_lent_through_a_queue_that_needs_none(clock):
+    under, work = policy(ConcurrencyLimit(1)), Busy()
+    assert await by_retry(under, lambda: by_queue(policy(), lambda: by_retry(under, work))) == "done"
+
+
+@pytest.mark.parametrize("added_first", [False, True])
+@virtual
+async def test_an_item_that_several_want_borrows_from_any_of_them(clock, added_first):
+    under, handler = policy(ConcurrencyLimit(2)), Handler(clock, 1)
+    async with RetryQueue(under, handler) as queue:
+
+        async def submit():
+            await asyncio.sleep(1)
+            return await queue.submit("same")
+
+        if added_first:
+            asyncio.get_running_loop().call_later(0.5, queue.add, "same")
+        assert await asyncio.gather(by_retry(under, submit), by_retry(under, submit)) == ["same"] * 2
+    assert handler.starts == [("same", 1)]
+
+
+@virtual
+async def test_tasks_that_outlive_a_borrower_all_get_its_slot(clock):
+    under, work = policy(ConcurrencyLimit(1)), Busy()
+
+    async def spawn():
+        tasks = [asyncio.create_task(by_retry(under, work)) for _ in range(2)]
+        await asyncio.sleep(0.5)
+        return tasks
+
+    async def outermost():
+        return await asyncio.gather(*await by_retry(under, spawn))
+
+    assert (await by_retry(under, outermost), work.most) == (["done"] * 2, 1)
+
+
+@virtual
 async def test_each_send_of_a_hedge_lends_its_own_slot(clock):
     slots, seconds = ConcurrencyLimit(2), [100, 1]
     inner = policy(slots)
@@ -226,6 +264,28 @@ async def test_a_stop_ends_the_wait_of_an_item_that_has_not_been_tried(clock):
     assert (handler.starts, clock.now()) == ([], pytest.approx(1, abs=0.1))
 
 
+@pytest.mark.parametrize(
+    ("items", "options", "raised", "starts"),
+    [
+        ("a", {"after": 3600}, [holdoff.FailureError], 0),
+        ("aa", {}, [ConnectionError] * 2, 1),
+        ("ab", {}, [ConnectionError, holdoff.FailureError], 1),
+    ],
+    ids=["put off", "shared", "waiting for room"],
+)
+@virtual
+async def test_a_stop_ends_every_wait_of_a_submit(clock, items, options, raised, starts):
+    stop, handler = asyncio.Event(), Handler(clock, a=9)
+    asyncio.get_running_loop().call_later(1, stop.set)
+    async with RetryQueue(policy(wait=100), handler, max_size=1) as queue:
+        submits = (functools.partial(queue.submit, item, **options) for item in items)
+        errors = await by_retry(
+            policy(), lambda: asyncio.gather(*(submit() for submit in list(submits)), return_exceptions=True), stop=stop
+        )
+    assert [(type(error), why(error).rule) for error in errors] == [(cls, "stopped") for cls in raised]
+    assert (len(handler.starts), clock.now()) == (starts, pytest.approx(1, abs=0.1))
+
+
 @virtual
 async def test_work_that_outlives_an_attempt_is_not_stopped_by_it(clock):
     stop, handler = asyncio.Event(), Handler(clock, added=2, spawned=2)
@@ -248,7 +308,10 @@ HTTP = holdoff.load(env={}).policy("http").replace(holdoff.Backoff(0))
 
 
 def raise_its_status(response):
-    raise holdoff.FailureError(holdoff.read_response(response))
+    try:
+        response.raise_for_status()
+    except httpx.HTTPStatusError as error:
+        raise holdoff.FailureError(holdoff.Failure("http:503")) from error
 
 
 @pytest.mark.parametrize(
@@ -279,6 +342,18 @@ def test_an_inner_give_up_that_the_attempt_got_over_stops_nothing(clock, inner):
         return work()
 
     assert retry(under)(attempt)() == "done"
+
+
+def test_a_like_response_from_elsewhere_is_still_retried():
+    optional = httpx.Client(transport=RetryTransport(HTTP, httpx.MockTransport(lambda request: httpx.Response(503))))
+    main = httpx.Client(transport=httpx.MockTransport(Flaky(httpx.Response(503), httpx.Response(200))))
+
+    @retry(HTTP)
+    def attempt():
+        optional.get("http://127.0.0.1/metrics")
+        return main.get("http://127.0.0.1/").raise_for_status()
+
+    assert attempt().status_code == 200
 
 
 def test_a_recursive_function_rewinds_one_file_at_each_depth(clock):

@@ -21,8 +21,8 @@ RETRY, GIVE_UP, DONE = Action.RETRY, Action.GIVE_UP, Action.DONE
 # By the name of a rule that gives up to protect the user: what would allow the retry.
 _REMEDIES = {
     "after_items": 'give the stream position=, identity= or after_items="reconnect"',
-    "body_consumed": 'pass rewind="writes" to cut a written file back, or rewind=False to leave files and iterators'
-    " to the function, or in an HTTP adapter give the body as bytes",
+    "body_consumed": "pass a list or bytes, or open the file or iterator inside the function; or give retry()"
+    ' rewind="writes" for a file that only it writes, or rewind=False if it goes on from where it stopped',
     "committed": 'set resend="any" in the policy, though nothing can retry a stream that has delivered a message',
     "not_idempotent": 'set resend="any" in the policy, or send an Idempotency-Key header',
     "server": "give a policy with a larger max_hint=",

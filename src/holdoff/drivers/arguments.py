@@ -121,7 +121,8 @@ async def await_if_needed(result: object) -> None:
         await result
 
 
-def refuse_awaitable(result: Any) -> None:
+def refuse_awaitable(result: Any) -> Any:
     if result is not None and isinstance(result, Awaitable):
         getattr(result, "close", lambda: None)()
         raise TypeError("an async hook needs async work: this work is sync, so make the hook a plain function")
+    return result

@@ -9,7 +9,7 @@ from typing import Any
 from holdoff import clock
 from holdoff.core.failure import Failure
 from holdoff.drivers import scope
-from holdoff.drivers.raising import raise_as_it_was, shield_from_anyio
+from holdoff.drivers.raising import outlast, raise_as_it_was
 from holdoff.drivers.run import Function, Run
 from holdoff.engine.race import Race, Send, is_hedged
 
@@ -104,7 +104,7 @@ class TaskRace:
         task.add_done_callback(lambda task: self._ended(send, task))
 
     async def _send(self, send: Send) -> None:
-        own = self._scopes[send] = scope.Scope(admission=send.admission)
+        own = self._scopes[send] = scope.Scope(lenders=(send.admission,))
         own.enter()
         try:
             send.value = await self._start(send.number)
@@ -150,11 +150,8 @@ class TaskRace:
                     tasks.append(asyncio.gather(self._discard(value), return_exceptions=True))
             if not (tasks := [task for task in tasks if not task.done()]):
                 break
-            try:
-                with shield_from_anyio() if cancelled else contextlib.nullcontext():
-                    await asyncio.wait(tasks)
-            except asyncio.CancelledError as error:
-                cancelled, keep = error, None
+            if cancelled := await outlast(tasks, cancelled):
+                keep = None
         if cancelled is not None:
             raise cancelled
 

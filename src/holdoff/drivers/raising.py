@@ -3,7 +3,8 @@
 import contextlib
 import math
 import sys
-from typing import NoReturn
+from collections.abc import Iterable
+from typing import Any, NoReturn
 
 from holdoff import loops
 
@@ -52,7 +53,13 @@ def drop_frames(error: BaseException) -> None:
             unseen += [link.__cause__, link.__context__, *leaves]
 
 
-def shield_from_anyio() -> contextlib.AbstractContextManager[object]:
-    """A scope that keeps anyio's cancels out. It repeats them on every turn of the loop, which makes a wait spin."""
-    anyio = sys.modules.get("anyio")
-    return anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext()
+async def outlast(tasks: Iterable[Any], interrupt: BaseException | None) -> BaseException | None:
+    """Wait for asyncio tasks. If this one is cancelled meanwhile, return that `interrupt`, to raise once they end."""
+    asyncio, anyio = sys.modules["asyncio"], sys.modules.get("anyio")
+    try:
+        # anyio repeats its cancel on every pass of the loop, which would make the wait spin.
+        with anyio.CancelScope(shield=True) if anyio and interrupt else contextlib.nullcontext():
+            await asyncio.wait(tasks)
+    except asyncio.CancelledError as error:
+        return error  # type: ignore[no-any-return]
+    return interrupt

@@ -50,7 +50,7 @@ Kwargs = dict[str, Any]
 Hook = Callable[[Any, Decision], object]
 
 _REJECTED = Failure("result:rejected", "the call returned a value that counts as a failure")
-_STOPPED = Failure("stop:set", "the work was stopped while it waited for a gate, so nothing was sent")
+STOPPED = Failure("stop:set", "the work was stopped while it waited, so nothing was sent")
 _YIELD_EVERY = 32  # retries with no wait; a pass of the event loop costs more than the rest of a retry
 
 
@@ -71,10 +71,11 @@ class Run(Execution):
     __slots__ = (
         "_ambient",
         "_announced",
+        "_fallback",
         "checks_requests",
         "commit",
-        "has_begun",
         "inputs",
+        "is_resuming",
         "last",
         "last_raised",
         "options",
@@ -98,7 +99,7 @@ class Run(Execution):
         self.scope: Scope = _NO_ATTEMPT  # that of the current attempt, or else of the last
         self.last: Any = None  # what the last attempt raised or returned
         self.last_raised = self._announced = False
-        self.has_begun = False  # an attempt has begun, and `begin` has yet to say so
+        self.is_resuming = False  # whether the next `begin` only goes back to an attempt that is under way
         self.inputs: Inputs | None = None
         # Given the last error or value, the rule by which to give up if the driver cannot repeat that attempt.
         self.veto: Callable[[Any], str | None] | None = None
@@ -106,8 +107,8 @@ class Run(Execution):
         self.watchdog: Watchdog | None = None
         self.commit: Callable[[], bool] | None = None  # while an attempt is hedged: `TaskRace.commit`
         self._ambient = sys.exception()  # what the caller was already handling
-        if options.fallback is not None:
-            self.is_awaited = False
+        self._fallback = options.fallback  # None while the last failure is one that it must not answer for
+        self.is_awaited &= options.fallback is None
 
     # Until an attempt begins
 
@@ -165,8 +166,8 @@ class Run(Execution):
         """As `next`, once the caller has had its say. It never waits."""
         if self.decision is not None:
             return FINISHED
-        if self.has_begun:
-            self.has_begun = False
+        if self.is_resuming:
+            self.is_resuming = False
             return START
         if blocks and (self.plan.needs_loop or self.source is not self.policy):
             refuse_async_limiter(self.source.current)
@@ -181,7 +182,8 @@ class Run(Execution):
         step = self.next(clock.current.now())
         if step is START:
             self.last = None  # lets the failed attempt's frames go
-            self.scope = Scope(self.stop, self.limit, self.admission, self)
+            lenders = self.lenders if self.admission is None else (self.admission, *self.lenders)
+            self.scope = Scope(self.stop, self.limit, lenders, self)
         elif self.stop is not None and step is not BACK_OFF and self._heed_stop():
             return FINISHED
         return step
@@ -193,7 +195,7 @@ class Run(Execution):
 
     def go_on_from(self, bare: Scope) -> None:
         """Take a first attempt that ran bare for this run's own."""
-        self.number, self.scope, self.has_begun = 1, bare, True
+        self.number, self.scope = 1, bare
 
     def is_stopped(self) -> bool:
         return self.stop is not None and self.stop.is_set
@@ -306,22 +308,27 @@ class Run(Execution):
             scope.gave_up_returning(self.last, self.policy.name, decision)
         return self.call_hook(self.options.on_give_up, decision) if self.options.on_give_up else None
 
-    def result(self) -> Any:
+    def result(self, can_await: bool = False) -> Any:
         """What the caller gets once the work has ended: its own last value or exception, or what stands in for it."""
-        if self.decision is SUCCEEDED:
-            return self.last
-        stand_in = self._stand_in()
-        result = self._outcome()
-        if stand_in:
-            refuse_awaitable(result)
-        return result
+        assert self.decision is not None
+        last, self.last = self.last, None
+        try:
+            if stand_in := self._stand_in():
+                try:
+                    result = stand_in(last)
+                except Exception as fault:
+                    keep_in_sight(last, fault)
+                    raise
+                return result if can_await else refuse_awaitable(result)
+            if self.last_raised and self.decision.action is GIVE_UP:
+                raise_as_it_was(last)
+            return None if self.last_raised else last
+        finally:
+            del last  # its traceback holds this frame
 
     async def result_async(self) -> Any:
-        if self.decision is SUCCEEDED:
-            return self.last
-        stand_in = self._stand_in()
-        result = self._outcome()
-        return await result if stand_in and inspect.isawaitable(result) else result
+        result = self.result(can_await=True)
+        return await result if self._stand_in() and inspect.isawaitable(result) else result
 
     def close(self) -> None:
         """Give back whatever is still held. Safe to repeat."""
@@ -343,7 +350,8 @@ class Run(Execution):
 
     def _count(self, failure: Failure) -> None:
         if self.options.fallback is not None:  # it must not turn a bug into a value
-            self.is_awaited = not _is_named(failure, self.plan.matcher)
+            self._fallback = self.options.fallback if _is_named(failure, self.plan.matcher) else None
+            self.is_awaited = self._fallback is None
         self.failed(failure, clock.current.now())
         if self.decision is None and self.policy.resend == "idempotent" and self.checks_requests:
             from holdoff.drivers.resending import refusal_after
@@ -363,7 +371,7 @@ class Run(Execution):
         if self.options.stop is not None:
             self.options.stop.check()
         if not self.number:
-            self.state.whole_failure = _STOPPED
+            self.state.whole_failure = STOPPED
         self.give_up("stopped")
         return True
 
@@ -374,26 +382,9 @@ class Run(Execution):
 
     def _stand_in(self) -> Callable[[Any], Any] | None:
         """What answers in place of the last error or value."""
-        assert self.decision is not None
-        if self.decision.action is DONE:
-            return self.options.recover
-        return None if self.is_awaited else self.options.fallback
-
-    def _outcome(self) -> Any:
-        assert self.decision is not None
-        last, self.last = self.last, None
-        try:
-            if stand_in := self._stand_in():
-                try:
-                    return stand_in(last)
-                except Exception as fault:
-                    keep_in_sight(last, fault)
-                    raise
-            if self.last_raised and self.decision.action is GIVE_UP:
-                raise_as_it_was(last)
-            return None if self.last_raised else last
-        finally:
-            del last  # its traceback holds this frame
+        if self.decision is None or self.decision is SUCCEEDED:
+            return None
+        return self.options.recover if self.decision.action is DONE else self._fallback
 
 
 _NO_ATTEMPT = Scope()

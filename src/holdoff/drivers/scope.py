@@ -9,6 +9,8 @@ A task keeps a copy of its maker's, so a scope that has ended says so itself.
 
 import itertools
 import weakref
+from collections import deque
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from datetime import timedelta
@@ -18,16 +20,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from holdoff import clock
 from holdoff.core import values
 from holdoff.core.decision import Decision
-from holdoff.core.failure import Failure
+from holdoff.core.failure import MAX_CAUSES, Failure
 from holdoff.core.outcome import ATTRIBUTE, GiveUp, own_give_up
 from holdoff.engine.admission import Admission
 from holdoff.engine.timeouts import Limit
+from holdoff.readers.plain import cause_of
 
 if TYPE_CHECKING:
     from holdoff.gates.stop import Stop
 
 WITHIN = "within"
 _TAG = "_holdoff_stamp"
+_MOST_VALUES = 256
 
 current: "ContextVar[tuple[Scope, ...]]" = ContextVar("holdoff_scope", default=())  # the outermost is first
 _serials = itertools.count(1)
@@ -54,20 +58,21 @@ class _Tag:
 class Scope:
     """One attempt, or one `within` block."""
 
-    __slots__ = ("_began_after", "_errors", "_values", "admission", "is_open", "limit", "run", "stop")
+    __slots__ = ("_began_after", "_errors", "_values", "is_open", "lenders", "limit", "run", "stop")
 
     def __init__(
         self,
         stop: "Stop | None" = None,
         limit: Limit | None = None,
-        admission: Admission | None = None,
+        lenders: tuple[Admission, ...] = (),
         run: Any = None,
     ) -> None:
-        self.stop, self.limit, self.admission = stop, limit, admission
+        self.stop, self.limit = stop, limit
+        self.lenders = lenders  # whose slots the calls inside may borrow, nearest first
         self.run = run  # for `current_attempt`
         self.is_open, self._began_after = True, _latest_serial
         self._errors: weakref.WeakKeyDictionary[_Tag, GiveUp] | None = None  # that inner policies gave up on
-        self._values: dict[str, tuple[GiveUp, object]] | None = None  # that they returned then, the latest by code
+        self._values: deque[tuple[object, GiveUp]] | None = None  # the latest that they returned on giving up
 
     def enter(self) -> None:
         around = current.get()
@@ -81,7 +86,7 @@ class Scope:
             current.set(tuple(scope for scope in around if scope is not self))
 
     def close(self) -> None:
-        self.is_open, self.admission, self.run = False, None, None
+        self.is_open, self.lenders, self.run = False, (), None
         self.leave()
 
     def inner_give_up(self, error: BaseException) -> GiveUp | None:
@@ -98,11 +103,11 @@ class Scope:
         return own_give_up(error) if tag.serial > self._began_after and tag.thread != get_ident() else None
 
     def traced(self, failure: Failure, last: object) -> Failure:
-        """The attempt's failure, under `gave_up:` if an inner policy gave up by returning that value or that code."""
+        """The attempt's failure, under `gave_up:` if `last` is or carries what an inner policy gave up by returning."""
         if self._values and not failure.code.startswith("gave_up:"):
-            codes = {link.code for link in failure.chain()}
-            for code, (gave_up, value) in self._values.items():
-                if value is last or code in codes:
+            carried = [last, *_responses_of(last)]
+            for value, gave_up in self._values:
+                if any(value is each for each in carried):
                     return Failure(f"gave_up:{gave_up.policy}", f"by rule {gave_up.rule}", cause=failure)
         return failure
 
@@ -116,7 +121,7 @@ def outer() -> Outer | None:
     if not (around := current.get()):
         return None
     limit = min((scope.limit for scope in around if scope.limit and scope._has_effect()), default=None)
-    lenders = tuple(scope.admission for scope in reversed(around) if scope.admission)
+    lenders = tuple(dict.fromkeys(lender for scope in reversed(around) for lender in scope.lenders))
     stop = None
     for scope in around:
         if scope.stop is not None and scope.is_open:
@@ -147,7 +152,7 @@ def gave_up_raising(error: BaseException, policy: str, decision: Decision, has_c
 
 def pass_up(error: BaseException) -> bool:
     """Tell the attempts around the running code of the error's give-up. False if there are none."""
-    attempts = [scope for scope in current.get() if scope.is_open and not isinstance(scope, _Within)]
+    attempts = _attempts()
     if isinstance(tag := vars(error).get(_TAG), _Tag) and (gave_up := own_give_up(error)):
         for scope in attempts:
             if scope._errors is None:
@@ -158,11 +163,22 @@ def pass_up(error: BaseException) -> bool:
 
 def gave_up_returning(value: object, policy: str, decision: Decision) -> None:
     """Tell the attempts around the running code of a give-up whose caller gets the last value, such as a response."""
-    assert decision.failure is not None
-    code = next(link.code for link in decision.failure.chain() if not link.code.startswith("gave_up:"))
-    for scope in current.get():
-        if scope.is_open and not isinstance(scope, _Within):
-            scope._values = {**(scope._values or {}), code: (_give_up(policy, decision), value)}
+    for scope in _attempts():
+        scope._values = scope._values or deque(maxlen=_MOST_VALUES)
+        scope._values.append((value, _give_up(policy, decision)))
+
+
+def _attempts() -> list[Scope]:
+    return [scope for scope in current.get() if scope.is_open and not isinstance(scope, _Within)]
+
+
+def _responses_of(error: object) -> Iterator[object]:
+    for _ in range(MAX_CAUSES):
+        if not isinstance(error, BaseException):
+            return
+        if (response := vars(error).get("response")) is not None:
+            yield response
+        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else cause_of(error)
 
 
 def _give_up(policy: str, decision: Decision) -> GiveUp:

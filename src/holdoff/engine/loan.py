@@ -44,12 +44,11 @@ class Loan(Permit):
                 self._permit.release(request, outcome, now)
         elif request is self._borrower:
             self._borrower = None
-            if self._has_owner_left:  # a task outlived the attempt, and has kept the slot until now
-                return self._permit.release(self.owner, Outcome(None), now)
             while self._waiters and self._borrower is None:
                 waiter, _ = self._waiters.popitem(last=False)
                 self._borrower = waiter if waiter.wake() else None
-        return None
+            if self._has_owner_left and self._borrower is None:  # tasks that outlived the attempt had kept the slot
+                self._permit.release(self.owner, Outcome(None), now)
 
     def progress(self, request: Request, now: float) -> None:
         if request is self.owner:

@@ -190,6 +190,12 @@ async def test_entering_is_retried_if_a_function_returns_what_is_good_for_nothin
         assert reply == "reply"
 
 
+def test_a_function_that_has_returned_a_manager_can_still_return_a_value():
+    find = retry(policy())(lambda found: Request(int) if found else None)
+    with find(True) as value:
+        assert (value, find(False)) == (0, None)
+
+
 def test_a_manager_that_has_other_uses_is_the_functions_result():
     file = io.StringIO()
     assert retry(policy())(lambda: file)() is file

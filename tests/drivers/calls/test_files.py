@@ -19,6 +19,7 @@ from unittest import mock
 import aiohttp
 import anyio
 import httpx
+import pydantic
 import pytest
 import requests
 
@@ -26,7 +27,7 @@ import holdoff
 from holdoff import retry, why
 from holdoff.drivers.calls import inputs
 from tests.servers.relay import refusing_port
-from tests.support import policy
+from tests.support import Flaky, policy
 
 WEB = policy(holdoff.Classify(transient=["http:503", OSError]), wait=0)
 put = retry(WEB, read_result=holdoff.read_response)(requests.put)
@@ -594,3 +595,32 @@ def test_the_usual_call_needs_no_care():
     client, seen, count = object(), ["a"], 0
     assert inputs.find(lambda *a, **k: read((client, seen, count)), ("url", [1]), {"headers": {"a": "b"}}, True) is None
     assert inputs.carries_nothing(read)
+
+
+def test_an_iterator_that_a_lambda_names_is_its_argument_unless_it_only_polls(clock):
+    rows, ending = map(str, range(3)), Flaky(ConnectionError, None)
+    with pytest.raises(ConnectionError) as caught:
+        holdoff.call(policy(), lambda: (list(rows), ending()))
+    assert holdoff.why(caught.value).rule == "body_consumed"
+
+    answers = iter([None, "ready"])
+    assert holdoff.retry(policy(), read_result=lambda answer: answer is None)(lambda: next(answers))() == "ready"
+
+
+def test_a_streamed_response_is_an_input_and_one_that_has_been_read_is_not(web, clock):
+    web.answer(200)
+    with requests.get(web.url, stream=True) as response:
+        read = holdoff.retry(policy())(lambda response, ending: ending() or response.content)
+        with pytest.raises(ConnectionError) as caught:
+            read(response, Flaky(ConnectionError, None))
+    assert holdoff.why(caught.value).rule == "body_consumed"
+    assert read(requests.get(web.url), Flaky(ConnectionError, None)) == b"body"
+
+
+def test_a_file_in_a_pydantic_model_is_rewound(clock):
+    class Upload(pydantic.BaseModel):
+        file: object
+
+    ending = Flaky(ConnectionError, None)
+    send = holdoff.retry(policy())(lambda upload: (upload.file.read(), ending()))
+    assert send(Upload(file=io.BytesIO(b"report"))) == (b"report", None)

@@ -54,6 +54,7 @@ class Exchange:
             self.run.send_nothing_late(scope.outer())
         else:
             self.run.go_on_from(first.scope)
+            self.run.is_resuming = True  # its response has yet to be read
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:

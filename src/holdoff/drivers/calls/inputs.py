@@ -50,6 +50,7 @@ _CARRIERS = {
     "httpx2._content.IteratorByteStream": "_stream",
     "requests.models.PreparedRequest": "body",
     "requests.models.Request": "data files",
+    "requests.models.Response": "raw",
     "starlette.datastructures.UploadFile": "file",
     "tempfile._TemporaryFileWrapper": "file",
     "trio._file_io.AsyncIOWrapper": "wrapped",
@@ -75,7 +76,7 @@ class Inputs:
                 self.notes = self.notes or _new_notes(True)
                 self.notes.add(found, late=True)
             self._unsearched = None
-        return None if self.notes is None or self.notes.put_back() else "body_consumed"
+        return None if self.notes is None or self.notes.put_back(isinstance(last, BaseException)) else "body_consumed"
 
     def close(self) -> None:
         """The call has ended, so it shares its files with no later one."""
@@ -94,6 +95,8 @@ def find(function: object, args: tuple[Any, ...], kwargs: dict[str, Any], rewind
     if not is_all and any(sort == "file" for _, sort, _ in found):  # the rest may be files too
         found, is_all = _search(given, enclosed, _ALL)[0], True
     notes = _new_notes(rewind)
+    if getattr(function, "__name__", "") == "<lambda>":  # whose variables are how it is given arguments
+        notes.add_named([value for value, sort, _ in found if sort == "iterator" and any(value is v for v in enclosed)])
     notes.add(found, late=False)
     return Inputs(notes, None if is_all else (given, enclosed))
 
@@ -286,7 +289,9 @@ def _entries_of(cls: Any) -> Callable[[Any], Iterable[Any]] | None:
     for base in _COLLECTIONS:
         if issubclass(cls, base):
             return base.__iter__  # type: ignore[no-any-return]
-    is_record = hasattr(cls, "__dataclass_fields__") or hasattr(cls, "__attrs_attrs__")
+    is_record = any(
+        hasattr(cls, mark) for mark in ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields_set__")
+    )
     if is_record and not cls.__module__.startswith("holdoff."):
         members = [member for base in cls.__mro__ for member in vars(base).values()]
         return functools.partial(_fields, [each.__name__ for each in members if type(each) is MemberDescriptorType])

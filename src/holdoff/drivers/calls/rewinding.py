@@ -37,6 +37,7 @@ class Notes:
     def __init__(self, cuts_writes: bool) -> None:
         self._cuts_writes = cuts_writes
         self._checks: dict[int, tuple[object, Check | None]] = {}  # by id, with the input, so that no id is used twice
+        self._checks_after_error: list[Check] = []
         self._files: dict[int, _File] = {}  # those that it may move, until the call ends
 
     def add(self, found: Iterable[tuple[Any, str, bool]], late: bool) -> None:
@@ -55,8 +56,13 @@ class Notes:
         if self._files and not late:
             self._begin_using()
 
-    def put_back(self) -> bool:
-        return all(check() for _, check in self._checks.values() if check is not None)
+    def add_named(self, iterators: Iterable[Any]) -> None:
+        """Note a lambda's own iterators. A poll may take their next item each time, so only an error counts."""
+        self._checks_after_error += filter(None, (_note_iterator(each, late=False) for each in iterators))
+
+    def put_back(self, after_error: bool) -> bool:
+        checks = [check for _, check in self._checks.values() if check is not None]
+        return all(check() for check in (self._checks_after_error + checks if after_error else checks))
 
     def close(self) -> None:
         files, self._files = self._files, {}

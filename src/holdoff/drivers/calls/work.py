@@ -81,7 +81,7 @@ class Work:
                 run.cost = cost_under(run.policy, self._cost_of(*args, **kwargs))
             if first is not None:
                 run.go_on_from(first.scope)
-                if first.raised and run.begin():
+                if first.raised:
                     run.raised(first.take())
         except BaseException:
             run.close()
@@ -151,8 +151,11 @@ def retrying_async(work: Work, function: Function) -> Function:
 
 
 def _constants(work: Work, function: Function) -> tuple[PolicySource, Any, bool, tuple[Any, ...]]:
-    """What a wrapper need not work out for each call. The last stands for a closure that may hold an input."""
-    enclosed: Args = () if not work.rewind or inputs.carries_nothing(function) else ([],)
+    """What a wrapper need not work out for each call.
+
+    The last is what a wrapper looks at beside the arguments: the function, in a list, if its closure may hold an input.
+    """
+    enclosed: Args = () if not work.rewind or inputs.carries_nothing(function) else ([function],)
     return work.source, work.options.stop, work.source is work.source.current, enclosed
 
 

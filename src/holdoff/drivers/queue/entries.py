@@ -29,10 +29,10 @@ class Entry(Item):
         self.key, self.item = key, item
         self.group, self.cost = group, cost
         self.context = contextvars.copy_context()
-        self.due = due  # of the first attempt, until it is taken; 0 is at once
+        self.due = due  # of its next attempt, until it is taken; 0 is at once
         self.wait_id = self.lane = None
         self.submitters: list[asyncio.Future[Any]] | None = None
-        self.outer: Outer | None = None  # what it inherits from its submitter, unless someone else wants it too
+        self.outer: Outer | None = None  # what it inherits from the attempts that submitted it
         self.hooks: tuple[GiveUpHook, ...] | None = None  # None unless `add` wants it, submitters or not
         self.worker: asyncio.Task[None] | None = None  # the task that makes its attempt, or ends it
         self.run: Run | None = None  # only with a worker, or in a gate's own line
@@ -59,17 +59,24 @@ class Entry(Item):
         if later.item is not self.item:
             self.forget_inputs()
         self.key, self.item, self.context = later.key, later.item, later.context  # an item that is its key stays so
-        self.outer = None
+        if self.outer or later.outer:  # it may borrow from either submitter, but a stop must be that of both
+            one, other = self.outer or Outer(), later.outer or Outer()
+            self.outer = Outer(None, one.stop if one.stop is other.stop else None, one.lenders + other.lenders)
         if self.run is None:
             self.group, self.cost = later.group, later.cost
-        else:
-            self.run.stop = None
+        elif self.outer is not None:
+            self.run.stop = self.outer.stop
         if later.submitters:
             self.submitters = self.submitters or []
             self.submitters += later.submitters
         if later.hooks is not None:
             known = self.hooks or ()
             self.hooks = known + tuple(hook for hook in later.hooks if hook not in known)
+
+    def ask_afresh(self) -> None:
+        if self.run is not None:
+            self.run.cancel()
+            self.run = None
 
     def forget_inputs(self) -> None:
         if self.inputs is not None:
@@ -136,8 +143,11 @@ class Entries(dict[Hashable, Entry]):
             return self._schedule(entry)
         if known.worker is None:
             known.absorb(entry)
+            if entry.outer and entry.outer.lenders and known.wait_id is not None and not known.due:
+                known.ask_afresh()  # it may be waiting for the very slot that it can now borrow
+                self.scheduler.put(known)
             # An `after` can be brought forward. A backoff, or a wait for a gate, cannot.
-            if entry.due < known.due and known.wait_id is not None:
+            if entry.due < known.due and known.wait_id is not None and not known.is_retry:
                 known.due = entry.due
                 self._schedule(known)
         elif known.again is None:
@@ -159,7 +169,7 @@ class Entries(dict[Hashable, Entry]):
         entry.forget_inputs()
         if entry.submitters:
             entry.deliver(result, error)
-        entry.worker = entry.item = entry.error = entry.run = None
+        entry.worker = entry.item = entry.run = None
         if entry.again is not None:
             self[entry.key] = entry.again
             return self._schedule(entry.again)

@@ -1,7 +1,6 @@
 """One opening of a queue. It takes ready entries to the gates, and gives each that passes a task for one attempt."""
 
 import asyncio
-import contextlib
 import contextvars
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from holdoff.drivers.arguments import await_if_needed, hedges_here
 from holdoff.drivers.calls import inputs
 from holdoff.drivers.queue.entries import Entries, Entry, GiveUpHook, cancel_once, cancelled
 from holdoff.drivers.racing import hedged
-from holdoff.drivers.raising import drop_frames, shield_from_anyio
+from holdoff.drivers.raising import drop_frames, outlast
 from holdoff.drivers.run import Options, Run
 from holdoff.engine.execution import BACK_OFF, START, Step
 from holdoff.engine.scheduler import Scheduler
@@ -77,11 +76,7 @@ class Pool:
         for worker in self.workers:
             cancel_once(worker)
         while self.workers:
-            try:
-                with shield_from_anyio() if interrupt else contextlib.nullcontext():
-                    await asyncio.wait(self.workers)
-            except asyncio.CancelledError as error:
-                interrupt = error
+            interrupt = await outlast(self.workers, interrupt)
         if interrupt is not None:
             raise interrupt
 
@@ -95,11 +90,6 @@ class Pool:
         """Give a worker's place to another, while it finishes its attempt."""
         self._aside.add(worker)
         self._dispatch_soon()
-
-    def hurry(self, entry: Entry) -> None:
-        """End the wait of an entry whose submitter has been stopped."""
-        if entry.outer is not None and entry.wait_id is not None and self.entries.get(entry.key) is entry:
-            self._scheduler.put(entry)
 
     # With no task
 
@@ -223,7 +213,8 @@ class Pool:
             entry.error = error
         entry.pack(state)
         self.entries.take_back(entry)
-        self._scheduler.put_at(entry, state.now + state.delay)
+        entry.due = state.now + state.delay
+        self._scheduler.put_at(entry, entry.due)
         if self._job.on_retry:
             await self._call_hook(self._job.on_retry, item, error, state.retry())
         if entry.error is not None:

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Hashable
+from math import inf
 from threading import get_ident
 from typing import Any, Generic, Self, TypeVar
 
 from holdoff import clock, loops, telemetry
 from holdoff.core import values
 from holdoff.core.decision import GIVE_UP, Decision
-from holdoff.core.failure import Failure
+from holdoff.core.failure import Failure, FailureError, for_storage
 from holdoff.core.mutable_state import MutableState
 from holdoff.core.policy import PolicySource
 from holdoff.drivers import scope
@@ -18,9 +20,10 @@ from holdoff.drivers.calls.attempts import Attempt
 from holdoff.drivers.calls.inputs import Rewind, rewind_choice
 from holdoff.drivers.queue.entries import Entry
 from holdoff.drivers.queue.pool import Job, Pool
-from holdoff.drivers.run import Options
+from holdoff.drivers.run import STOPPED, Options
 from holdoff.engine.admission import cost_under
 from holdoff.engine.timeouts import AttemptTimeout, Limit
+from holdoff.readers.exceptions import read_for
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -107,36 +110,57 @@ class RetryQueue(Generic[T, R]):
         entry = self._new_entry(item, key, after)
         if (outer := scope.outer()) is None:
             return await self._submit(entry)
-        entry.outer, pool = outer._replace(limit=None), self._pool  # the limit is on the wait for its outcome
+        entry.outer = outer._replace(limit=None)  # the limit is on the wait for its outcome
         try:
-            with contextlib.ExitStack() as stack:
-                if outer.stop is not None:
-                    stack.enter_context(outer.stop.waking(lambda: pool.loop.call_soon_threadsafe(pool.hurry, entry)))
-                return await (self._submit_within(entry, outer.limit) if outer.limit else self._submit(entry))
+            return await self._submit_inside(entry, outer)
         except Exception as error:
             scope.pass_up(error)
             raise
 
-    async def _submit_within(self, entry: Entry, limit: Limit) -> R:
-        subject = entry.subject  # now, since an entry that ends lets go of its item
-        if left := limit.left(clock.current.now()):
-            timeout = asyncio.timeout(None)
-            timer = clock.current.time_out(left, lambda: timeout.reschedule(0))
-            try:
-                async with timeout:
+    async def _submit_inside(self, entry: Entry, outer: scope.Outer) -> R:
+        """Submit from inside an attempt or `within`. The wait ends at the limit, or between attempts at a stop."""
+        limit, key, subject, pool = outer.limit, entry.key, entry.subject, self._pool
+        timeout, last = asyncio.timeout(None), entry
+        rule: str | None = None  # by which the wait has ended
+
+        def end_wait(by: str) -> None:
+            nonlocal rule, last
+            last = pool.entries.get(key, entry)
+            if rule is None and (by != "stopped" or last.worker is None):
+                rule = by
+                timeout.reschedule(0)
+
+        left = inf if limit is None else limit.left(clock.current.now())
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                await stack.enter_async_context(timeout)
+                if limit is not None:
+                    stack.callback(clock.current.time_out(left, lambda: end_wait(limit.rule)).cancel)
+                if outer.stop is not None:
+                    wake = functools.partial(pool.loop.call_soon_threadsafe, end_wait, "stopped")
+                    stack.enter_context(outer.stop.waking(wake))
+                if left:
                     return await self._submit(entry)
-            except TimeoutError:
-                if not timeout.expired():
-                    raise
-            finally:
-                timer.cancel()
-        failure = Failure("timeout:attempt", f"the queue gave no result within {values.spell(limit.seconds)}")
-        error, attempts = AttemptTimeout(failure), entry.unpack(MutableState()).attempts
-        waited = clock.current.now() - limit.end + limit.seconds
-        decision = Decision(GIVE_UP, failure, None, attempts, rule=limit.rule, count=waited, limit=limit.seconds)
-        telemetry.gave_up(policy := self._job.source.current.name, decision, subject, is_awaited=True)
-        scope.gave_up_raising(error, policy, decision, has_caller=False)
-        raise error
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+        finally:
+            is_stopped, rule = rule == "stopped", "ended"
+        raise self._give_up_waiting(last, subject, None if is_stopped else limit)
+
+    def _give_up_waiting(self, entry: Entry, subject: Hashable, limit: Limit | None) -> Exception:
+        """The error for a submitter whose time limit has run out, or else who has been stopped."""
+        policy, attempts = self._job.source.current, entry.unpack(MutableState()).attempts
+        if limit is None:
+            error = entry.error or FailureError(STOPPED)
+            decision = Decision(GIVE_UP, for_storage(read_for(error, policy)), None, attempts, rule="stopped")
+        else:
+            failure = Failure("timeout:attempt", f"the queue gave no result within {values.spell(limit.seconds)}")
+            error, waited = AttemptTimeout(failure), clock.current.now() - limit.end + limit.seconds
+            decision = Decision(GIVE_UP, failure, None, attempts, rule=limit.rule, count=waited, limit=limit.seconds)
+        telemetry.gave_up(policy.name, decision, subject, is_awaited=True)
+        scope.gave_up_raising(error, policy.name, decision, has_caller=False)
+        return error
 
     async def _submit(self, entry: Entry) -> R:
         key, entries = entry.key, self._pool.entries

@@ -163,8 +163,8 @@ class PlainWork(Work):
         """What the caller gets in place of `made`. It may never await or enter that."""
         deferring = deferring_for(made)
         assert deferring is not None
-        run.has_begun = hasattr(made, "add_done_callback")
-        if run.has_begun:  # a task or a gRPC call is under way, so it keeps what the gates gave it
+        run.is_resuming = hasattr(made, "add_done_callback")
+        if run.is_resuming:  # a task or a gRPC call is under way, so it keeps what the gates gave it
             made.add_done_callback(lambda _: run.cancel() if call.run else None)
         else:
             run.scope.close()
@@ -173,7 +173,7 @@ class PlainWork(Work):
 
 
 class DecoratedWork(PlainWork):
-    """Calls of one plain function. Once one has been deferred, the function is called only as its work begins."""
+    """Calls of one plain function. Once it has returned an awaitable, it is called only when that is awaited."""
 
     def __init__(self, *settings: Any) -> None:
         super().__init__(*settings)
@@ -200,14 +200,15 @@ class DecoratedWork(PlainWork):
             run.close()
             raise
         result = self.go_on(run, function, args, kwargs, first)
-        if self._deferring is None and run.number:
+        if self._deferring is None and run.decision is not None and run.number:
             self._is_sync = True
             _remember(function, None)
         return result
 
     def defer(self, call: Deferred, run: Run, function: Function, made: Any) -> Any:
-        self.defer_from_now_on(deferring_for(made))
-        _remember(function, self._deferring)
+        _remember(function, deferring := deferring_for(made))
+        if inspect.isawaitable(made):
+            self.defer_from_now_on(deferring)
         return super().defer(call, run, function, made)
 
     def _spare_the_loop(self, run: Run, function: Function) -> Deferring | None:
@@ -221,7 +222,7 @@ class DecoratedWork(PlainWork):
                 run.wait_at_gate(step, blocking=True, at_most=_BRIEF_SECONDS)
             if not (is_brief or run.admission.request.woken):
                 run.refuse("closed", "; to wait for it on an event loop, make the function `async def`")
-        run.has_begun = step is START
+        run.is_resuming = step is START
         return None
 
 
