@@ -40,9 +40,9 @@ from holdoff.gates.protocol import Refusal, Wait
 from holdoff.readers.exceptions import read_for
 
 if TYPE_CHECKING:
-    from holdoff.drivers.calls.inputs import Inputs
     from holdoff.drivers.watchdog import Watchdog
     from holdoff.gates.stop import Stop
+    from holdoff.safety.inputs import Inputs
 
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -192,6 +192,7 @@ class Run(Execution):
         """Put the call's files and iterators back for each retry, or else give up."""
         if inputs is not None:
             self.inputs, self.veto = inputs, inputs.rewind
+            inputs.begin(around.run.inputs for around in scope.current.get() if around.run)
 
     def go_on_from(self, bare: Scope) -> None:
         """Take a first attempt that ran bare for this run's own."""
@@ -354,7 +355,7 @@ class Run(Execution):
             self.is_awaited = self._fallback is None
         self.failed(failure, clock.current.now())
         if self.decision is None and self.policy.resend == "idempotent" and self.checks_requests:
-            from holdoff.drivers.resending import refusal_after
+            from holdoff.safety.resending import refusal_after
 
             if rule := refusal_after(self.last, failure, self.state.kind):
                 self.give_up(rule)

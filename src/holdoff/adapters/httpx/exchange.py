@@ -15,12 +15,12 @@ from holdoff.drivers import scope
 from holdoff.drivers.arguments import hedges_here
 from holdoff.drivers.calls.work import Bare
 from holdoff.drivers.raising import raise_as_it_was
-from holdoff.drivers.resending import HttpRequest, Resending
 from holdoff.drivers.run import Hook, Options, Run
 from holdoff.engine.race import is_hedged
 from holdoff.engine.timeouts import next_timeout
 from holdoff.gates.stop import Stop
 from holdoff.readers.http import read_response
+from holdoff.safety.resending import HttpRequest, Resending
 
 ReadResult = Callable[[Any], Failure | bool | None]
 

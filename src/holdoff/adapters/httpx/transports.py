@@ -11,10 +11,10 @@ from holdoff.core.failure import Failure
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import Driver, hedges_here
 from holdoff.drivers.calls.work import Bare, Work, drive, drive_async, retrying, retrying_async
-from holdoff.drivers.resending import Resending
 from holdoff.drivers.run import Args, Function, Hook, Kwargs, Options
 from holdoff.engine.race import Send
 from holdoff.gates.stop import Stop
+from holdoff.safety.resending import Resending
 
 if TYPE_CHECKING:
     import httpx

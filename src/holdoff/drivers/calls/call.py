@@ -7,10 +7,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import Driver, check_function, is_async
-from holdoff.drivers.calls.inputs import Inputs
 from holdoff.drivers.calls.plain import Deferred, PlainWork
 from holdoff.drivers.calls.work import Bare, Work, retrying, retrying_async
 from holdoff.drivers.run import Args, Function, Kwargs, Options, Run
+from holdoff.safety.inputs import Inputs
 
 P = ParamSpec("P")
 R = TypeVar("R")

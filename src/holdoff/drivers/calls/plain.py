@@ -13,11 +13,11 @@ from types import GeneratorType
 from typing import Any
 
 from holdoff import loops
-from holdoff.drivers.calls.inputs import Inputs
 from holdoff.drivers.calls.work import UNFINISHED, Bare, Work, drive, drive_async
 from holdoff.drivers.run import Args, Function, Kwargs, Run
 from holdoff.engine.execution import START
 from holdoff.gates.protocol import Wait
+from holdoff.safety.inputs import Inputs
 
 _RESULTS: set[type] = set()  # classes whose objects are known to be results
 _MOST_RESULTS = 4096

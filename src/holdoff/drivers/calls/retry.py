@@ -12,10 +12,10 @@ from holdoff.core.classify import Classify, Patterns
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers.arguments import Driver, check_function, check_functions, check_hooks, is_async, source_of, stop_of
-from holdoff.drivers.calls.inputs import Rewind, rewind_choice
 from holdoff.drivers.calls.plain import DecoratedWork, deferring_of, entered
 from holdoff.drivers.calls.work import Work, retrying, retrying_async
 from holdoff.drivers.run import Function, Hook, Options
+from holdoff.safety.inputs import Rewind, rewind_choice
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -14,8 +14,8 @@ from holdoff.core.failure import Failure, FailureError
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import Driver, await_if_needed, check_functions, stop_of
 from holdoff.drivers.calls.attempts import runs
-from holdoff.drivers.calls.seen import Seen
 from holdoff.drivers.run import Hook, Options, Run
+from holdoff.safety.seen import Seen
 
 if TYPE_CHECKING:
     from holdoff.gates.stop import Flag

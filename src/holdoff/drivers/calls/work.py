@@ -10,11 +10,11 @@ from typing import Any
 from holdoff.core.policy import PolicySource, plan_of
 from holdoff.drivers import scope
 from holdoff.drivers.arguments import hedges_here
-from holdoff.drivers.calls import inputs
-from holdoff.drivers.calls.inputs import Inputs
 from holdoff.drivers.run import Args, Function, Kwargs, Options, Run, not_async
 from holdoff.engine.admission import cost_under
 from holdoff.engine.execution import SUCCEEDED
+from holdoff.safety import inputs
+from holdoff.safety.inputs import Inputs
 
 UNFINISHED: Any = object()
 

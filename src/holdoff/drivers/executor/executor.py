@@ -12,11 +12,11 @@ from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import Driver
-from holdoff.drivers.calls.inputs import Rewind, rewind_choice
 from holdoff.drivers.executor.pool import Pool
 from holdoff.drivers.executor.task import NEEDS_A_LOOP, Job, Task
 from holdoff.drivers.run import Hook, Options
 from holdoff.engine.admission import cost_under
+from holdoff.safety.inputs import Rewind, rewind_choice
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -11,12 +11,12 @@ from holdoff.core.decision import Decision
 from holdoff.core.policy import PolicySource
 from holdoff.drivers import hosts, scope
 from holdoff.drivers.arguments import refuse_awaitable
-from holdoff.drivers.calls import inputs
 from holdoff.drivers.raising import drop_frames
 from holdoff.drivers.run import Args, Function, Hook, Kwargs, Options, Run
 from holdoff.engine.execution import BACK_OFF, Step
 from holdoff.engine.scheduler import Item
 from holdoff.gates.protocol import Refusal, Wait
+from holdoff.safety import inputs
 
 NEEDS_A_LOOP = "RetryExecutor runs plain functions on threads; for async work, use holdoff.RetryQueue"
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from holdoff.core.mutable_state import MutableState
-from holdoff.drivers.calls.inputs import Inputs
 from holdoff.drivers.run import Run
 from holdoff.drivers.scope import Outer
 from holdoff.engine.scheduler import Item, Scheduler
+from holdoff.safety.inputs import Inputs
 
 GiveUpHook = Callable[[Any, BaseException], object]
 

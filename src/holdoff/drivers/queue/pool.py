@@ -10,7 +10,6 @@ from holdoff.core.decision import DONE, Decision
 from holdoff.core.policy import PolicySource
 from holdoff.drivers import hosts
 from holdoff.drivers.arguments import await_if_needed, hedges_here
-from holdoff.drivers.calls import inputs
 from holdoff.drivers.queue.entries import Entries, Entry, GiveUpHook, cancel_once, cancelled
 from holdoff.drivers.racing import hedged
 from holdoff.drivers.raising import drop_frames, outlast
@@ -20,6 +19,7 @@ from holdoff.engine.scheduler import Scheduler
 from holdoff.gates import waiting
 from holdoff.gates.protocol import Refusal, Wait
 from holdoff.readers.exceptions import read_for
+from holdoff.safety import inputs
 
 _YIELD_EVERY = 256  # entries, when gates hold them all back
 _STOPS = (asyncio.CancelledError, KeyboardInterrupt, SystemExit, GeneratorExit)

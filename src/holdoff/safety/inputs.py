@@ -18,7 +18,7 @@ from holdoff.core import values
 from holdoff.core.pattern import class_names
 
 if TYPE_CHECKING:
-    from holdoff.drivers.calls.rewinding import Notes
+    from holdoff.safety.rewinding import Notes
 
 Rewind = bool | Literal["writes"]
 Sort = Literal["file", "reader", "cursor", "iterator"]
@@ -64,28 +64,33 @@ _COLLECTIONS: tuple[Any, ...] = (list, tuple, set, frozenset, deque, type({}.val
 class Inputs:
     """The inputs of one call."""
 
-    __slots__ = ("_unsearched", "notes")
+    __slots__ = ("_notes", "_unsearched")
 
     def __init__(self, notes: "Notes | None", unsearched: tuple[list[Any], list[Any]] | None) -> None:
-        self.notes, self._unsearched = notes, unsearched
+        self._notes, self._unsearched = notes, unsearched
+
+    def begin(self, outer: "Iterable[Inputs | None]") -> None:
+        """The call begins, inside those that have the `outer` inputs. Safe to repeat."""
+        if self._notes is not None:
+            self._notes.begin([each._notes for each in outer if each and each._notes])
 
     def rewind(self, last: object) -> str | None:
         """A run's veto: make ready for a retry, or name the rule by which to give up."""
         if self._unsearched is not None:
             if found := _search(*self._unsearched, _ALL)[0]:
-                self.notes = self.notes or _new_notes(True)
-                self.notes.add(found, late=True)
+                self._notes = self._notes or _new_notes(True)
+                self._notes.add(found, late=True)
             self._unsearched = None
-        return None if self.notes is None or self.notes.put_back(isinstance(last, BaseException)) else "body_consumed"
+        return None if self._notes is None or self._notes.put_back(isinstance(last, BaseException)) else "body_consumed"
 
     def close(self) -> None:
         """The call has ended, so it shares its files with no later one."""
-        if self.notes is not None:
-            self.notes.close()
+        if self._notes is not None:
+            self._notes.close()
 
 
 def find(function: object, args: tuple[Any, ...], kwargs: dict[str, Any], rewind: Rewind) -> Inputs | None:
-    """A call's inputs, or None if a retry needs no care. Call it in the context that the attempts will run in."""
+    """A call's inputs, or None if a retry needs no care."""
     given, enclosed = _reach(function, args, kwargs)
     if not (given or enclosed):
         return None
@@ -128,7 +133,7 @@ def rewind_choice(value: object) -> Rewind:
 
 
 def _new_notes(rewind: Rewind) -> "Notes":
-    from holdoff.drivers.calls.rewinding import Notes  # most programs never need it
+    from holdoff.safety.rewinding import Notes  # most programs never need it
 
     return Notes(cuts_writes=rewind == "writes")
 

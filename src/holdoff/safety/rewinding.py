@@ -16,8 +16,6 @@ from collections.abc import Callable, Iterable
 from types import CoroutineType
 from typing import Any, NamedTuple
 
-from holdoff.drivers import scope
-
 Check = Callable[[], bool]
 
 _SAMPLE = 65_536  # so much of a file, on either side of its position, is compared to tell whether it was written
@@ -35,7 +33,7 @@ class Notes:
     """What one call has noted."""
 
     def __init__(self, cuts_writes: bool) -> None:
-        self._cuts_writes = cuts_writes
+        self._cuts_writes, self._has_begun = cuts_writes, False
         self._checks: dict[int, tuple[object, Check | None]] = {}  # by id, with the input, so that no id is used twice
         self._checks_after_error: list[Check] = []
         self._files: dict[int, _File] = {}  # those that it may move, until the call ends
@@ -53,8 +51,6 @@ class Notes:
             else:
                 check = _note_iterator(value, late)
             self._checks[id(value)] = value, check
-        if self._files and not late:
-            self._begin_using()
 
     def add_named(self, iterators: Iterable[Any]) -> None:
         """Note a lambda's own iterators. A poll may take their next item each time, so only an error counts."""
@@ -66,7 +62,7 @@ class Notes:
 
     def close(self) -> None:
         files, self._files = self._files, {}
-        for file in files.values():
+        for file in files.values() if self._has_begun else ():
             file.users.current.discard(file)
 
     def _note_file(self, file: Any, late: bool) -> Check | None:
@@ -82,9 +78,11 @@ class Notes:
         noted = self._files[id(file)] = _File(file, start, self._cuts_writes)
         return noted.put_back
 
-    def _begin_using(self) -> None:
-        enclosing = (around.run.inputs for around in scope.current.get() if around.run)
-        outer = [inputs.notes for inputs in enclosing if inputs and inputs.notes]
+    def begin(self, outer: "list[Notes]") -> None:
+        """Count the call among its files' users. `outer` are the notes of the calls that it is nested in."""
+        if self._has_begun:
+            return
+        self._has_begun = True
         with _lock:
             for key, file in self._files.items():
                 file.join([each for notes in outer if (each := notes._files.get(key))])

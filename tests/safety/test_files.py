@@ -25,7 +25,7 @@ import requests
 
 import holdoff
 from holdoff import retry, why
-from holdoff.drivers.calls import inputs
+from holdoff.safety import inputs
 from tests.servers.relay import refusing_port
 from tests.support import Flaky, policy
 
