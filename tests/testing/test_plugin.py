@@ -14,8 +14,8 @@ def test_the_fixture(holdoff_clock):
     import holdoff
 
     policy = holdoff.Policy(holdoff.Classify(transient=IndexError), holdoff.TotalLimit(1), holdoff.Schedule(60))
-    items = iter([[], ["found"]])
-    assert (holdoff.retry(policy)(lambda: next(items)[0])(), holdoff_clock.waits) == ("found", [60])
+    items = [[], ["found"]]
+    assert (holdoff.retry(policy)(lambda: items.pop(0)[0])(), holdoff_clock.waits) == ("found", [60])
 """
 
 
