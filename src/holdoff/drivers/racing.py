@@ -104,7 +104,7 @@ class TaskRace:
         task.add_done_callback(lambda task: self._ended(send, task))
 
     async def _send(self, send: Send) -> None:
-        own = self._scopes[send] = scope.Scope(lenders=(send.admission,))
+        own = self._scopes[send] = scope.FullScope(lenders=(send.admission,))
         own.enter()
         try:
             send.value = await self._start(send.number)

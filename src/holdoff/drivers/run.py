@@ -33,7 +33,7 @@ from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers import hosts, scope
 from holdoff.drivers.arguments import await_if_needed, check_function, refuse_async_limiter, refuse_awaitable
 from holdoff.drivers.raising import hides_cancellation, keep_in_sight, raise_as_it_was
-from holdoff.drivers.scope import Outer, Scope
+from holdoff.drivers.scope import FullScope, Outer, Scope
 from holdoff.engine.execution import BACK_OFF, FINISHED, START, SUCCEEDED, Execution, Step
 from holdoff.engine.host import Host
 from holdoff.gates.protocol import Refusal, Wait
@@ -133,9 +133,11 @@ class Run(Execution):
                     refuse_awaitable(self.announce())
                 return False
             if step is BACK_OFF:
+                delay = self.state.delay
                 if self.options.on_retry is not None:
                     refuse_awaitable(self.call_hook(self.options.on_retry, self.state.retry()))
-                if delay := self._backoff_left():
+                    delay = self._backoff_left()
+                if delay:
                     (self.stop or clock.current).sleep(delay)
             else:
                 self.wait_at_gate(step, blocking=True)
@@ -148,9 +150,11 @@ class Run(Execution):
                     await await_if_needed(self.announce())
                 return False
             if step is BACK_OFF:
+                delay = self.state.delay
                 if self.options.on_retry is not None:
                     await await_if_needed(self.call_hook(self.options.on_retry, self.state.retry()))
-                if (delay := self._backoff_left()) and self.stop is not None:
+                    delay = self._backoff_left()
+                if delay and self.stop is not None:
                     from holdoff.gates.waiting import sleep_unless
 
                     await sleep_unless(self.stop, delay)
@@ -166,24 +170,23 @@ class Run(Execution):
         """As `next`, once the caller has had its say. It never waits."""
         if self.decision is not None:
             return FINISHED
-        if self.is_resuming:
-            self.is_resuming = False
-            return START
-        if blocks and (self.plan.needs_loop or self.source is not self.policy):
-            refuse_async_limiter(self.source.current)
-        if scope.current.get() and self.host.has_caller:  # a pool's work inherits where it is given
-            self.inherit(scope.outer())
-        if (
-            self.veto is not None and self.number and not self.has_failed
-        ):  # a client may have closed a file during the backoff
-            self._heed_veto()
+        if not self.has_failed:
+            if self.is_resuming:
+                self.is_resuming = False
+                return START
+            if blocks and (self.plan.needs_loop or self.source is not self.policy):
+                refuse_async_limiter(self.source.current)
+            if scope.current.get() and self.host.has_caller:  # a pool's work inherits where it is given
+                self.inherit(scope.outer())
+            if self.veto is not None and self.number:  # a client may have closed a file during the wait
+                self._heed_veto()
         if self.stop is not None and (self.number or self.admission):  # a first attempt that need not wait is made
             self._heed_stop()
         step = self.next(clock.current.now())
         if step is START:
             self.last = None  # lets the failed attempt's frames go
             lenders = self.lenders if self.admission is None else (self.admission, *self.lenders)
-            self.scope = Scope(self.stop, self.limit, lenders, self)
+            self.scope = FullScope(self.stop, self.limit, lenders, self)
         elif self.stop is not None and step is not BACK_OFF and self._heed_stop():
             return FINISHED
         return step
@@ -378,7 +381,7 @@ class Run(Execution):
 
     def _backoff_left(self) -> float:
         """The backoff, less the time that `on_retry` has taken."""
-        spent = clock.current.now() - self.state.now if self.options.on_retry else 0.0
+        spent = clock.current.now() - self.state.now
         return max(0.0, self.state.delay - spent) if spent > 1e-6 else self.state.delay
 
     def _stand_in(self) -> Callable[[Any], Any] | None:
@@ -388,7 +391,7 @@ class Run(Execution):
         return self.options.recover if self.decision.action is DONE else self._fallback
 
 
-_NO_ATTEMPT = Scope()
+_NO_ATTEMPT = FullScope()
 _NO_ATTEMPT.is_open = False
 
 

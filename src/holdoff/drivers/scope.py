@@ -35,7 +35,7 @@ _MOST_VALUES = 256
 
 current: "ContextVar[tuple[Scope, ...]]" = ContextVar("holdoff_scope", default=())  # the outermost is first
 _serials = itertools.count(1)
-_latest_serial = 0  # of the give-ups that were made outside every scope
+latest_serial = 0  # of the give-ups that were made outside every scope
 
 
 class Outer(NamedTuple):
@@ -55,24 +55,26 @@ class _Tag:
         return tuple, ()  # it means nothing in another process
 
 
+class _Notes:
+    """What the policies inside an attempt have given up on."""
+
+    def __init__(self) -> None:
+        self.errors = weakref.WeakKeyDictionary[_Tag, GiveUp]()
+        self.values = deque[tuple[object, GiveUp]](maxlen=_MOST_VALUES)  # that they returned, such as responses
+
+
 class Scope:
-    """One attempt, or one `within` block."""
+    """An attempt's scope. This class serves a bare attempt, whose wrapper fills in the slots to save a call."""
 
-    __slots__ = ("_began_after", "_errors", "_values", "is_open", "lenders", "limit", "run", "stop")
+    __slots__ = ("began_after", "is_open", "notes", "stop")
 
-    def __init__(
-        self,
-        stop: "Stop | None" = None,
-        limit: Limit | None = None,
-        lenders: tuple[Admission, ...] = (),
-        run: Any = None,
-    ) -> None:
-        self.stop, self.limit = stop, limit
-        self.lenders = lenders  # whose slots the calls inside may borrow, nearest first
-        self.run = run  # for `current_attempt`
-        self.is_open, self._began_after = True, _latest_serial
-        self._errors: weakref.WeakKeyDictionary[_Tag, GiveUp] | None = None  # that inner policies gave up on
-        self._values: deque[tuple[object, GiveUp]] | None = None  # the latest that they returned on giving up
+    stop: "Stop | None"
+    is_open: bool
+    began_after: int  # `latest_serial`, when it began
+    notes: _Notes | None
+    limit: Limit | None = None
+    lenders: tuple[Admission, ...] = ()  # whose slots the calls inside may borrow, nearest first
+    run: Any = None
 
     def enter(self) -> None:
         around = current.get()
@@ -86,7 +88,7 @@ class Scope:
             current.set(tuple(scope for scope in around if scope is not self))
 
     def close(self) -> None:
-        self.is_open, self.lenders, self.run = False, (), None
+        self.is_open = False
         self.leave()
 
     def inner_give_up(self, error: BaseException) -> GiveUp | None:
@@ -98,15 +100,15 @@ class Scope:
         tag = vars(error).get(_TAG)
         if not isinstance(tag, _Tag):
             return own_give_up(error)
-        if self._errors and tag in self._errors:
-            return self._errors[tag]
-        return own_give_up(error) if tag.serial > self._began_after and tag.thread != get_ident() else None
+        if self.notes and tag in self.notes.errors:
+            return self.notes.errors[tag]
+        return own_give_up(error) if tag.serial > self.began_after and tag.thread != get_ident() else None
 
     def traced(self, failure: Failure, last: object) -> Failure:
         """The attempt's failure, under `gave_up:` if `last` is or carries what an inner policy gave up by returning."""
-        if self._values and not failure.code.startswith("gave_up:"):
+        if self.notes and not failure.code.startswith("gave_up:"):
             carried = [last, *_responses_of(last)]
-            for value, gave_up in self._values:
+            for value, gave_up in self.notes.values:
                 if any(value is each for each in carried):
                     return Failure(f"gave_up:{gave_up.policy}", f"by rule {gave_up.rule}", cause=failure)
         return failure
@@ -114,6 +116,27 @@ class Scope:
     def _has_effect(self) -> bool:
         """A task that outlives a scope keeps only its time limit, and that only until it runs out."""
         return self.is_open or (self.limit is not None and self.limit.end > clock.current.now())
+
+
+class FullScope(Scope):
+    """The scope of a run's attempt, of a hedge's send, or of a `within` block."""
+
+    __slots__ = ("lenders", "limit", "run")
+
+    def __init__(
+        self,
+        stop: "Stop | None" = None,
+        limit: Limit | None = None,
+        lenders: tuple[Admission, ...] = (),
+        run: Any = None,
+    ) -> None:
+        self.stop, self.is_open = stop, True
+        self.began_after, self.notes = latest_serial, None
+        self.limit, self.lenders, self.run = limit, lenders, run
+
+    def close(self) -> None:
+        self.is_open, self.lenders, self.run = False, (), None  # a task that outlives it must not keep the run alive
+        self.leave()
 
 
 def outer() -> Outer | None:
@@ -136,7 +159,7 @@ def time_limit() -> Limit | None:
 
 def gave_up_raising(error: BaseException, policy: str, decision: Decision, has_caller: bool = True) -> None:
     """Put a give-up on the error, as data and as a note, and tell the attempts around it."""
-    global _latest_serial
+    global latest_serial
     attributes = vars(error)  # works on frozen exceptions too
     gave_up = attributes[ATTRIBUTE] = _give_up(policy, decision)
     # One exception object can be raised by many calls. It keeps the latest note from each policy.
@@ -146,30 +169,33 @@ def gave_up_raising(error: BaseException, policy: str, decision: Decision, has_c
     if not isinstance(tag := attributes.get(_TAG), _Tag):
         tag = attributes[_TAG] = _Tag()
     if not pass_up(error) and has_caller:
-        _latest_serial = tag.serial = next(_serials)
+        latest_serial = tag.serial = next(_serials)
         tag.thread = get_ident()
 
 
 def pass_up(error: BaseException) -> bool:
     """Tell the attempts around the running code of the error's give-up. False if there are none."""
-    attempts = _attempts()
+    around = _notes_around()
     if isinstance(tag := vars(error).get(_TAG), _Tag) and (gave_up := own_give_up(error)):
-        for scope in attempts:
-            if scope._errors is None:
-                scope._errors = weakref.WeakKeyDictionary()
-            scope._errors[tag] = gave_up
-    return bool(attempts)
+        for notes in around:
+            notes.errors[tag] = gave_up
+    return bool(around)
 
 
 def gave_up_returning(value: object, policy: str, decision: Decision) -> None:
     """Tell the attempts around the running code of a give-up whose caller gets the last value, such as a response."""
-    for scope in _attempts():
-        scope._values = scope._values or deque(maxlen=_MOST_VALUES)
-        scope._values.append((value, _give_up(policy, decision)))
+    for notes in _notes_around():
+        notes.values.append((value, _give_up(policy, decision)))
 
 
-def _attempts() -> list[Scope]:
-    return [scope for scope in current.get() if scope.is_open and not isinstance(scope, _Within)]
+def _notes_around() -> list[_Notes]:
+    """Those of each attempt around the running code."""
+    around = []
+    for scope in current.get():
+        if scope.is_open and not isinstance(scope, _Within):
+            scope.notes = scope.notes or _Notes()
+            around.append(scope.notes)
+    return around
 
 
 def _responses_of(error: object) -> Iterator[object]:
@@ -185,7 +211,7 @@ def _give_up(policy: str, decision: Decision) -> GiveUp:
     return GiveUp(policy, decision.rule or "", decision.attempts, decision.failure, decision.count, decision.limit)
 
 
-class _Within(Scope):
+class _Within(FullScope):
     """The scope of a `within` block, which is no attempt."""
 
 

@@ -94,7 +94,8 @@ class Execution:
             return self._held_back(answer)
         if state.since is None:
             state.since = now
-            self._find_latest_start()
+            if self.plan.has_deadline:
+                self._find_latest_start()
         self.number += 1
         return START
 

@@ -103,7 +103,10 @@ def retrying(work: Work, function: Function) -> Function:
                 given = work.inputs_of(function, args, kwargs)
                 break
         if not (given or work.needs_run or scope.current.get()) and (is_fixed or plan_of(source.current).is_bare):
-            token = scope.current.set((bare := scope.Scope(stop),))
+            bare = scope.Scope()
+            bare.stop, bare.is_open = stop, True
+            bare.began_after, bare.notes = scope.latest_serial, None
+            token = scope.current.set((bare,))
             try:
                 value = function(*args, **kwargs) if kwargs else function(*args)
                 if work.is_result(value):
@@ -129,7 +132,10 @@ def retrying_async(work: Work, function: Function) -> Function:
                 given = work.inputs_of(function, args, kwargs)
                 break
         if not (given or work.needs_run or scope.current.get()) and (is_fixed or plan_of(source.current).is_bare):
-            token = scope.current.set((bare := scope.Scope(stop),))
+            bare = scope.Scope()
+            bare.stop, bare.is_open = stop, True
+            bare.began_after, bare.notes = scope.latest_serial, None
+            token = scope.current.set((bare,))
             try:
                 made = [function(*args, **kwargs) if kwargs else function(*args)]
                 if work.is_result(value := await made[0]):

@@ -13,7 +13,7 @@ from holdoff.drivers import hosts, scope
 from holdoff.drivers.arguments import refuse_awaitable
 from holdoff.drivers.raising import drop_frames
 from holdoff.drivers.run import Args, Function, Hook, Kwargs, Options, Run
-from holdoff.engine.execution import BACK_OFF, Step
+from holdoff.engine.execution import BACK_OFF, SUCCEEDED, Step
 from holdoff.engine.scheduler import Item
 from holdoff.gates.protocol import Refusal, Wait
 from holdoff.safety import inputs
@@ -87,6 +87,8 @@ class Task(Item):
 
     def outcome(self, run: Run) -> Any:
         """Return or raise what the future gets."""
+        if run.decision is SUCCEEDED:
+            return run.last
         run.announce()
         return run.result()
 

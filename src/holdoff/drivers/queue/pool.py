@@ -14,7 +14,7 @@ from holdoff.drivers.queue.entries import Entries, Entry, GiveUpHook, cancel_onc
 from holdoff.drivers.racing import hedged
 from holdoff.drivers.raising import drop_frames, outlast
 from holdoff.drivers.run import Options, Run
-from holdoff.engine.execution import BACK_OFF, START, Step
+from holdoff.engine.execution import BACK_OFF, START, SUCCEEDED, Step
 from holdoff.engine.scheduler import Scheduler
 from holdoff.gates import waiting
 from holdoff.gates.protocol import Refusal, Wait
@@ -126,10 +126,11 @@ class Pool:
 
     def _new_run(self, entry: Entry) -> Run:
         run = entry.run = _ItemRun(self._job.source, self._job.options, entry.key, entry.group, hosts.QUEUE)
-        run.cost, run.number = entry.cost, entry.unpack(run.state).attempts
+        run.cost, run.subject = entry.cost, entry.subject
         run.inherit(entry.outer)
-        run.subject = entry.subject
-        run.care_for(entry.inputs)
+        if entry.history is not None:
+            run.number = entry.unpack(run.state).attempts
+            run.care_for(entry.inputs)
         if entry.error is not None:
             run.last, run.last_raised = entry.error, True
             run.state.whole_failure = read_for(entry.error, run.policy, lambda error: None)
@@ -179,6 +180,8 @@ class Pool:
                     self._scheduler.passed(entry)
             if step is START:
                 await run.attempt_async(self._handler_for(entry, run), (entry.item,), {})
+                if run.decision is SUCCEEDED:
+                    return self.entries.end(entry, run.last, None)
                 step = run.step(blocks=False)
             if step is BACK_OFF:
                 return await self._retry(entry, run)
