@@ -169,6 +169,14 @@ def test_every_built_in_rule_and_gate_has_a_sentence():
             holdoff.CircuitBreaker(0.3, 9, 5, 2, 1),
             "30% of at least 9 attempts in 5s have failed. After 2s it lets 1 pro",
         ),
+        (
+            holdoff.CircuitBreaker(),
+            "20 failures in a row, if traffic is too light to judge the rate. It does not count thr",
+        ),
+        (
+            holdoff.CircuitBreaker(consecutive=5, max_open_for=60, only="system"),
+            "doubles that time, up to 1m. It also opens after 5 failures in a row. It counts only system failures.",
+        ),
         (holdoff.ConcurrencyLimit(4), "Allows 4 attempts in flight at once."),
     ],
 )

@@ -122,7 +122,16 @@ def test_bad_files(text):
     assert verdicts(text) == (False, False)
 
 
-NEEDED = {"retries": 1, "per": 1, "after": 1, "delays": 1, "rate": 1, "limit": 1, "url": "redis://127.0.0.1:1"}
+NEEDED = {
+    "open_for": 0.001,
+    "retries": 1,
+    "per": 1,
+    "after": 1,
+    "delays": 1,
+    "rate": 1,
+    "limit": 1,
+    "url": "redis://127.0.0.1:1",
+}
 VALUES = [-1, 0, 0.5, 1, 2.5, 2000, True, "3", "1.5s", "5/min", "20%", "unlimited", "a b", [], [1], ["1s", 2], {"a": 1}]
 
 

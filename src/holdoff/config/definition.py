@@ -11,7 +11,7 @@ from holdoff.config.entries import ConfigEntry
 from holdoff.config.parts import Part
 from holdoff.core import codes, pattern, values
 from holdoff.core.classify import ENDING, RETRIED, Classify
-from holdoff.core.gate import ROLES, place
+from holdoff.core.gate import ROLES, label, place
 from holdoff.core.pattern import Pattern
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
@@ -154,6 +154,10 @@ class Definition:
                 return self.rule_layers[name][1][0]
             for key, entry in part.entries.items():
                 if setting == f"{written}.{key}":
+                    return entry
+        for part in self.gates.values():
+            for key, entry in part.entries.items():
+                if part.value is not None and setting == f"{label(part.value)}.{key}":
                     return entry
         return self.options.get(setting, self.home)
 

@@ -5,11 +5,13 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import attrs
+
 from holdoff.core import values
 from holdoff.core.backoff import Backoff, Delay
 from holdoff.core.classify import ENDING, Classify, matcher_of
-from holdoff.core.gate import GateBase
-from holdoff.core.rule import Rule, memory_key
+from holdoff.core.gate import GateBase, label
+from holdoff.core.rule import Rule, memory_key, optional_kinds
 
 # A give-up names these itself, so no rule may.
 RESERVED_NAMES = ("fatal", "server", "aborted")
@@ -106,6 +108,14 @@ def check_rules(classify: Classify, rules: Sequence[Rule], endless: frozenset[st
             f"failures of kind {', '.join(unbounded)} could be retried for ever. Either add a total or a deadline"
             f' that applies to them (total = 20, or deadline = "1h"), or say that you mean it (endless = [{listing}])'
         )
+
+
+def check_gates(classify: Classify, gates: Iterable[Any]) -> None:
+    """Refuse a misspelt kind in a gate's settings, which would silently match nothing."""
+    for gate in gates:
+        for field in attrs.fields(type(gate)) if attrs.has(type(gate)) else ():
+            if field.metadata.get("parse") in (values.kinds, optional_kinds):
+                _check_kinds(f"{label(gate)}.{field.name}", getattr(gate, field.name) or (), classify)
 
 
 def unbounded_kinds(classify: Classify, rules: Sequence[Rule]) -> set[str]:

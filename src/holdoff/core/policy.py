@@ -18,7 +18,7 @@ from holdoff.core.decision import DONE, GIVE_UP, NOTHING, Decision
 from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure, first_hint
 from holdoff.core.mutable_state import MutableState
-from holdoff.core.plan import Plan, check_rules
+from holdoff.core.plan import Plan, check_gates, check_rules
 from holdoff.core.rule import Exceeded, Rule, checked_vote
 from holdoff.core.state import State, StateError
 
@@ -133,6 +133,7 @@ class Policy:
             endless = matcher_of(classify).retried if endless else ()
         kinds = values.named("endless", values.kinds)(endless)
         check_rules(classify, rules, kinds)
+        check_gates(classify, gates.values())
         options = attempt_timeout, progress_timeout, max_hint, long_hint, resend
         plan = Plan(classify, rules).around(gates.values(), bool(attempt_timeout or progress_timeout))
         self.__attrs_init__(name, classify, tuple(rules), gates, kinds, *options, plan)

@@ -161,6 +161,8 @@ class Admission:
         hinted = first_hint(failure)
         if self.progressed or failure.ran_for is not None or kind in ("success", "success_on_retry"):
             healthy: bool | None = True
+        elif failure.code == "result:rejected" and kind != "throttled":  # a poll, answered with "not ready yet"
+            healthy = True
         else:
             healthy = None if kind == "fatal" and not hinted.no_retry else False
         hint, most = hinted.retry_after, self.policy.max_hint

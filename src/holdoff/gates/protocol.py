@@ -406,7 +406,8 @@ def _assign(gate: Gate, attributes: Mapping[str, Any]) -> None:
 def _start_afresh(gate: Gate, given: Mapping[str, Any]) -> None:
     field: Any
     for field in gate.__attrs_attrs__:
-        if not field.init and (value := field.default) is not attrs.NOTHING:
+        # A setting is missing from a pickle that is older than it.
+        if not (field.init and hasattr(gate, field.name)) and (value := field.default) is not attrs.NOTHING:
             if isinstance(value, attrs.Factory):  # type: ignore[arg-type]
                 value = value.factory(gate) if value.takes_self else value.factory()
             object.__setattr__(gate, field.name, value)

@@ -12,7 +12,7 @@ from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
 from holdoff.gates.adaptive_concurrency import AdaptiveConcurrency
 from holdoff.gates.adaptive_rate import AdaptiveRate
-from holdoff.gates.breaker import CircuitBreaker
+from holdoff.gates.breaker import CircuitBreaker, counts
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.budget import GrpcBudget, RetryBudget
 from holdoff.gates.concurrency import ConcurrencyLimit
@@ -154,11 +154,21 @@ def _grpc_budget(gate: GrpcBudget) -> str:
 
 
 def _breaker(gate: CircuitBreaker) -> str:
-    return (
+    sentences = [
         f"Opens when {percent(gate.failure_rate)} of at least {counted(gate.min_calls, 'attempt')} in"
         f" {duration(gate.window)} have failed. After {duration(gate.open_for)} it lets"
         f" {counted(gate.probes, 'probe')} through, and closes if none fails."
-    )
+    ]
+    if gate.max_open_for is not None:
+        sentences.append(f"Each failed probe doubles that time, up to {duration(gate.max_open_for)}.")
+    when = "" if gate.consecutive else ", if traffic is too light to judge the rate"
+    sentences.append(f"It also opens after {counted(gate.consecutive or gate.min_calls, 'failure')} in a row{when}.")
+    if gate.only is not None:
+        kinds = sorted(kind for kind in gate.only if counts(gate, kind))
+        sentences.append(f"It counts only {listing(kinds)} failures." if kinds else "It counts no kind of failure.")
+    elif gate.exempt:
+        sentences.append(f"It does not count {listing(sorted(gate.exempt))} failures.")
+    return " ".join(sentences)
 
 
 def _hedge(gate: Hedge) -> str:
