@@ -40,7 +40,8 @@ def measure_quota(short):
 
 
 def queueing(gates, **settings):
-    rules = holdoff.Classify(transient="timeout:*"), holdoff.TotalLimit(10**6), holdoff.Backoff(0.1, max=10)
+    kinds = holdoff.Classify(transient="timeout:*", throttled="http:429")
+    rules = kinds, holdoff.TotalLimit(10**6), holdoff.Backoff(0.1, max=10)
     workload = holdoff.Traffic(latency=CALL, variation=0.5, **settings)
     simulation = holdoff.simulate(holdoff.Policy(*rules, *gates, attempt_timeout=1), workload=workload, seed=SEED)
     (result,) = simulation.results.values()
@@ -52,9 +53,9 @@ def measure_capacity(short):
     """A server that queues. botocore is left out: its limiter sees only throttling, and there is none here."""
     contenders = {"holdoff": [holdoff.AdaptiveConcurrency()]} | ({} if short else {"plain backoff": []})
     figures, ratios = {}, []
-    for clients in (1, 4):
+    for clients, slots in (1, [16, 4, 32]), (3, [20, 5, 28]), (4, [16, 4, 32]):
         for name, gates in contenders.items():
-            figures[f"slots, {clients} clients, {name}"] = queueing(gates, slots=[16, 4, 32], processes=clients)
+            figures[f"slots, {clients} clients, {name}"] = queueing(gates, slots=slots, processes=clients)
         ours = figures[f"slots, {clients} clients, holdoff"]
         ratios += [
             Ratio(f"% of capacity unused or wasted, {clients} clients", "", 100 - ours["% used"], 5, margin=1),
@@ -83,9 +84,16 @@ def measure_hard_cases(short):
     figures["% of plain backoff's successes, 1% stray and no quota"] = {
         name: 100 * count / served["plain backoff"] for name, count in served.items()
     }
-    for others in (70, 125):
+    crowds = {
+        "16 slots, others send 70/s": {"slots": 16, "others": 70},
+        "16 slots, others send 125/s": {"slots": 16, "others": 125},
+        "16 slots, 15% stray": {"slots": 16, "stray": 0.15},
+        "2 slots": {"slots": 2},
+        "8 slots, 16 clients": {"slots": 8, "processes": 16, "workers": 16},
+    }
+    for case, settings in crowds.items():
         for name, gates in {"holdoff": [holdoff.AdaptiveConcurrency()], "plain backoff": []}.items():
-            figures[f"16 slots, others send {others}/s, {name}"] = queueing(gates, slots=16, others=others, until=90)
+            figures[f"{case}, {name}"] = queueing(gates, until=90, **settings)
     return figures, []
 
 

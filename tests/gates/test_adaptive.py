@@ -18,8 +18,10 @@ def policy(gate, retries=1000, **options):
     return holdoff.Policy(KINDS, holdoff.TotalLimit(retries), holdoff.Backoff(0.1, max=5), gate, **options)
 
 
-def run(gate, timeout=None, **settings):
-    simulation = holdoff.simulate(policy(gate, attempt_timeout=timeout), workload=holdoff.Traffic(**settings))
+def run(gate, timeout=None, seed=0, **settings):
+    simulation = holdoff.simulate(
+        policy(gate, attempt_timeout=timeout), workload=holdoff.Traffic(**settings), seed=seed
+    )
     (result,) = simulation.results.values()
     return result
 
@@ -116,6 +118,21 @@ def test_a_burst_after_an_idle_spell_is_not_taken_for_a_low_rate(clock):
     assert 40 < gate.limit < 50
 
 
+@pytest.mark.parametrize("lasts", [0.2, 5])
+@virtual
+async def test_throttles_that_come_back_before_the_successes_are_not_taken_for_a_low_quota(clock, lasts):
+    gate = AdaptiveRate()
+
+    @holdoff.retry(policy(gate, retries=0), fallback=lambda error: None)
+    async def send(number):
+        await asyncio.sleep(lasts if number < 60 else 0.01)
+        if number >= 60:
+            raise FailureError(Failure("http:429"))
+
+    await asyncio.gather(*map(send, range(200)))
+    assert gate.limit == pytest.approx(0.92 * 60)
+
+
 def test_the_rate_does_not_outgrow_the_demand(clock):
     call(gate := AdaptiveRate(), "http:429")
     for _ in range(200):
@@ -141,6 +158,34 @@ def test_concurrency_follows_the_slots_down_and_up():
     assert result.server.latency < 0.18
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20, 23))
+def test_several_clients_do_not_take_each_others_queue_for_the_baseline(seed):
+    traffic = {"slots": "40,10,60", "processes": 8, "workers": 32, "latency": 0.1, "variation": 0.5, "until": 120}
+    server = run(AdaptiveConcurrency(), 1, seed, **traffic).server
+    assert server.latency < 0.18
+    assert server.used > 0.95
+
+
+@pytest.mark.parametrize("stray", ["15%", "30%"])
+def test_stray_throttles_leave_most_of_the_slots(stray):
+    assert run(AdaptiveConcurrency(), slots=8, stray=stray, latency=0.1, variation=0.3, until=60).server.used > 0.7
+
+
+def test_concurrency_still_halves_once_it_is_used_to_strays(clock):
+    gate = AdaptiveConcurrency()
+    for code in ["http:429", None, None] * 60:
+        call(gate, code)
+    gate.floor = 8
+    gate.floor = 1
+    for code in ["http:429", None, None] * 60:
+        call(gate, code)
+    assert gate.limit == 8
+    for _ in range(25):
+        call(gate, "http:429")
+    assert gate.limit == 4
+
+
 def test_concurrency_stays_within_its_bounds():
     limits = run(AdaptiveConcurrency(floor=6, ceiling=9), slots="50,1", until=20).limits["concurrency"]
     assert (min(limits), max(limits)) == (6, 9)
@@ -163,7 +208,7 @@ def test_concurrency_grows_only_when_it_is_reached():
 
 def test_a_server_that_is_slower_for_good_gives_a_new_baseline(clock):
     gate, limits = AdaptiveConcurrency(), []
-    for lasts in [0.01] * 20 + [0.1] * 120:
+    for lasts in [0.01] * 20 + [0.1] * 200:  # past the next probe
         call(gate, lasts=lasts, clock=clock)
         limits.append(gate.limit)
     assert min(limits) < 4

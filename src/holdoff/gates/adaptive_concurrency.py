@@ -3,6 +3,7 @@
 Latency is judged in windows of attempts, by its geometric mean, which neither one lucky call nor a slow tail moves far.
 The limit grows while that is near the baseline, and shrinks once a queue adds to it. The baseline is measured again
 now and then, at half the limit. All clients do so at the same wall time, or each would measure the others' queue.
+Time-outs and throttles halve the limit, beyond the share of them that a low limit meets too.
 """
 
 import math
@@ -18,11 +19,13 @@ from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Request
 
 _START = 4
 _FEWEST = 20  # attempts in a window
-_TOLERANCE = 1.35  # times the baseline, which keeps a short queue and so a busy server
+_TOLERANCE = 1.28  # times the baseline, which keeps a short queue and so a busy server
 _GAIN = 0.7  # how much of a gap one window closes, since part of it is noise
-_STEP = 0.25  # added in each window, so that the shares of several clients even out
+_STEP = 0.25  # times the limit's root is added in each window, so that the shares of several clients even out
 _PROBE_SECONDS = 15.0
 _FALL = 0.25  # in the logarithm of latency, which is more than noise
+_MOST_STRAYS = 0.5  # for each success. Any more are taken for overload, however low the limit.
+_ROUNDS = 5  # attempts for each slot in a probe
 _TIMEOUTS = Classify(
     transient=["timeout:*", "network:timeout", "grpc:DEADLINE_EXCEEDED", "http:408", "http:504", TimeoutError]
 )
@@ -58,6 +61,7 @@ class _Search(Permit):
         self.variance, self.calm_windows = 0.0, 0
         self.is_probing, self.probe_at = False, math.inf
         self.last_probe = math.inf  # its mean, while a probe goes on halving
+        self.strays = self.served = 0.0  # drops and successes at a limit too low to cause a drop. Older ones fade.
         self.pace = 0.0  # seconds that the last window took
         self.window = _Window(now, _FEWEST)
 
@@ -102,24 +106,42 @@ class _Search(Permit):
         window = self.window
         if request.started_at >= window.began:
             window.dropped += 1
-            if window.dropped >= window.size / 5:
+            usual = min(self.strays / (self.served or 1), _MOST_STRAYS)
+            if window.dropped >= max(window.size, _FEWEST) * (1 / 5 + 2 * usual):  # twice, to leave room for chance
+                if self.slots.limit <= self.gate.floor:
+                    self.note_strays(window)
                 self.limit = self.bounded(self.gate, self.limit / 2)
                 self.open_window(now, request)
+
+    def note_strays(self, window: _Window) -> None:
+        if window.count:  # or else it is an outage
+            self.strays, self.served = 0.75 * self.strays + window.dropped, 0.75 * self.served + window.count
 
     def judge(self, window: _Window, now: float) -> None:
         mean = window.total / window.count
         variance = max(0.0, window.squares / window.count - mean * mean)
-        is_at_floor = self.slots.limit <= self.gate.floor  # where whatever queue is left is not of our making
+        is_at_floor = self.slots.limit <= self.gate.floor  # where whatever queue or drop is left is not of our making
+        if self.is_probing or is_at_floor:
+            self.note_strays(window)
+        error = math.sqrt(self.variance / window.count)  # of the mean
         if self.baseline is None:
             self.baseline, self.variance = mean, variance
-        elif (self.is_probing or is_at_floor) and (mean - self.baseline) ** 2 < 9 * self.variance / window.count:
-            self.baseline, self.variance = (2 * self.baseline + mean) / 3, (self.variance + variance) / 2
-        elif self.is_probing and not is_at_floor and self.baseline + _FALL < mean < self.last_probe - _FALL:
+        elif (self.is_probing or is_at_floor) and abs(mean - self.baseline) < 3 * error:
+            weight = min(1.0, window.count / _FEWEST)
+            self.baseline += weight * (mean - self.baseline) / 3
+            self.variance += weight * (variance - self.variance) / 2
+        elif self.is_probing and self.baseline + _FALL < mean < self.last_probe - _FALL:
             # The server has slowed, or there is still a queue. Halve again for as long as that lowers the latency.
+            # A client at its floor waits too, or it would fill the room that the others make.
             self.limit, self.last_probe = self.bounded(self.gate, self.limit / 2), mean
             return
-        elif self.is_probing or is_at_floor:
+        elif self.is_probing:
             self.baseline, self.variance = mean, variance
+        elif is_at_floor and mean > self.baseline:
+            # It may be other clients' queue. Taking that for no queue would add to it, and squeeze them in turn.
+            self.baseline = max(self.baseline, mean - math.log(_TOLERANCE))
+        else:
+            self.baseline = min(self.baseline, mean + 2 * error)  # a queue never makes an attempt quicker
         if not self.is_probing:
             was_full = window.was_full or has_waiters(self.slots)  # a backlog from an earlier window asks only once
             self.move(math.exp(mean - self.baseline), was_full and not self.is_held_by_limiter())
@@ -134,16 +156,18 @@ class _Search(Permit):
         self.calm_windows = self.calm_windows + 1 if was_full and slowdown < tolerance**0.4 else 0
         # Two windows with no queue are no accident: there is much more room.
         factor = 2.0 if self.calm_windows >= 2 else min(max((tolerance / slowdown) ** _GAIN, 0.5), 1.5)
-        wanted = self.limit * factor + _STEP
+        wanted = self.limit * factor + min(_STEP * math.sqrt(self.limit), 1.0)
         self.limit = self.bounded(self.gate, wanted if was_full else min(wanted, self.limit))
 
     def open_window(self, now: float, request: Request) -> None:
-        self.window = _Window(now, max(_FEWEST, 2 * self.limit, 40 * self.variance))
+        self.enforce(now)
+        size = max(_FEWEST, 2 * self.limit, 40 * self.variance)
+        # A probe takes as long for every client, whatever its share, so that none measures after the others resume.
+        self.window = _Window(now, _ROUNDS * self.slots.limit if self.is_probing else size)
         if self.baseline is not None and not self.is_probing and now < self.probe_at:
             # A probe costs a window at half the limit, so slow windows make probes rarer.
             period = _PROBE_SECONDS * 2 ** math.ceil(math.log2(max(1.0, 4 * self.pace / _PROBE_SECONDS)))
             self.probe_at = now + period - request.utc() % period
-        self.enforce(now)
         request.report_limit(self.gate, self.slots.limit)
 
     def enforce(self, now: float) -> None:

@@ -39,6 +39,7 @@ class _Search(Permit):
         self.successes = self.refused_in_a_row = 0
         self.marks = deque([(now, 0)])  # times, each with the successes until then
         self.ticked_at, self.cut_at = now, -math.inf
+        self.uncut, self.late = math.inf, 0  # the rate before the last cut, and successes that were then in flight
         self.clean_for = self.suspicion = 0.0
         self.paused_until = -math.inf
 
@@ -53,6 +54,8 @@ class _Search(Permit):
             self.throttled(request, outcome.hint if self.gate.pause_on_hint else None, now)
         elif outcome.healthy or outcome.kind == "fatal":  # a "not found" has passed the quota too
             self.successes += 1
+            if self.cut_at - 1 < request.started_at <= self.cut_at:
+                self.revise_cut(request, now)
             if self.refused_in_a_row or now >= self.ticked_at + _TICK_SECONDS:
                 self.refused_in_a_row = 0
                 self.grow(now)
@@ -74,10 +77,19 @@ class _Search(Permit):
 
     def cut(self, accepted: float, now: float) -> None:
         is_first, wanted = self.rate == math.inf, _CUT * accepted
+        self.uncut, self.late = self.rate, 0
         self.rate = self.bounded(wanted if is_first else min(max(wanted, self.rate / 2), self.rate))
         # A first cut rests on one burst, and the floor on no success at all. So neither says that the quota is near.
         self.clean_for = math.inf if is_first or self.rate == self.gate.floor else 0.0
         self.cut_at, self.suspicion = now, 0.0
+
+    def revise_cut(self, request: Request, now: float) -> None:
+        """Throttles come back sooner than successes, so a cut cannot yet see all that the server has accepted."""
+        self.late += 1
+        self.best = max(self.best, self.late)
+        if (rate := self.bounded(min(_CUT * self.late, self.uncut))) > self.rate:
+            self.rate = rate
+            self.enforce(now, request)
 
     def grow(self, now: float) -> None:
         seconds, self.ticked_at = min(now - self.ticked_at, 2.0), now  # an idle spell proves nothing
