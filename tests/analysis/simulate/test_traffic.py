@@ -65,7 +65,7 @@ def test_stray_throttling_and_other_clients_take_their_share():
 
 
 def test_an_open_breaker_does_not_stop_the_clock():
-    result = run(holdoff.CircuitBreaker(min_calls=2), stray=1, workers=2, until=2)
+    result = run(holdoff.CircuitBreaker(min_calls=2, exempt=[]), stray=1, workers=2, until=2)
     assert result.gave_up == pytest.approx(80, abs=5)
 
 
