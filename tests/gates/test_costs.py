@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+import re
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +12,7 @@ from holdoff import TokenBucket
 from holdoff.testing import check_gate
 from tests.drivers.reconciler.rig import Rig
 from tests.gates.limited import Traffic, policy_with, stop
-from tests.support import Flaky, virtual
+from tests.support import Flaky, from_toml, virtual
 
 
 async def by_call(policy, cost, true=None):
@@ -104,6 +106,47 @@ async def test_a_bad_true_cost_is_refused_and_the_estimate_stands(clock, send):
     with pytest.raises(ValueError, match="cost: -3 is negative"):
         await send(policy_with(tokens := TokenBucket(1, 100, weighted=True)), 40, -3)
     assert left(tokens) == 60
+
+
+def test_a_reload_that_leaves_costs_uncounted_warns_and_fails_no_call(tmp_path):
+    file = '[policy.p]\nextends = "llm"\nlimiter = "tokens"\n[limiter.tokens]\nrate = 1\nburst = 50\n'
+    (path := tmp_path / "retry.toml").write_text(f"{file}weighted = true")
+    ask = holdoff.retry((config := holdoff.load(path, env={})).live("p"), cost=lambda: 10)(lambda: "ok")
+    assert ask() == "ok"
+    path.write_text(file)
+    assert config.reload()
+    with pytest.warns(UserWarning, match=r"cost= has no effect under policy p: .* limiter\.tokens; .*weighted = true"):
+        assert ask() == "ok"
+
+
+class Meter(holdoff.Gate):
+    def admit(self, request, now):
+        return holdoff.Permit()
+
+
+@pytest.mark.parametrize(
+    ("gates", "cost"),
+    [
+        (list, 10),
+        (lambda: [TokenBucket(1)], 1),
+        (lambda: [TokenBucket(1), Meter()], 10),
+        (lambda: [TokenBucket(1, name="a"), TokenBucket(1, 10, weighted=True, name="b")], 10),
+    ],
+    ids=["no limiter", "a cost of 1", "a gate of one's own", "one of two is weighted"],
+)
+def test_a_cost_that_misleads_nobody_gives_no_warning(recwarn, gates, cost):
+    assert holdoff.retry(policy_with(*gates()), cost=lambda: cost)(lambda: "ok")() == "ok"
+    assert not recwarn
+
+
+@pytest.mark.parametrize("cost", [1, 1000, 6000])
+def test_the_manuals_file_keeps_to_its_quotas_in_the_first_minute(tmp_path, clock, cost):
+    manual = (Path(__file__).parents[2] / "docs" / "gates.md").read_text()
+    chat = from_toml(tmp_path, re.search(r"# chat\.toml\n(.*?)```", manual, re.DOTALL)[1], "chat")
+    ask, sent = holdoff.retry(chat, cost=lambda: cost)(clock.now), 0
+    while ask() <= 60:
+        sent += 1
+    assert 0.75 <= max(sent / 500, sent * cost / 30_000) <= 1
 
 
 def test_a_number_in_place_of_a_function_is_refused():

@@ -205,7 +205,8 @@ def test_a_reload_keeps_each_limiters_counts_and_takes_its_new_settings(path, cl
     path.write_text(FILE.replace('"requests", ', "").replace("weighted = true", "pause_on_hint = true"))
     assert config.reload()
     assert live.current.gates["limiter"] is tokens
-    holdoff.retry(live, cost=lambda: 500)(list)()
+    with pytest.warns(UserWarning, match="cost= has no effect"):
+        holdoff.retry(live, cost=lambda: 500)(list)()
     assert (clock.waits, tokens.pause_on_hint) == ([1], True)
 
 

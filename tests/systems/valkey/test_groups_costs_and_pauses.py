@@ -91,7 +91,8 @@ def test_a_cost_is_taken_from_the_fleet_and_settled(server, gate, true, left):
 
 
 def test_a_limiter_that_is_not_weighted_takes_1(server, gate):
-    holdoff.retry(policy_with(gate(rate="1/h", burst=5)), cost=lambda: 40, settle=len)(list)()
+    with pytest.warns(UserWarning, match="cost= has no effect"):
+        holdoff.retry(policy_with(gate(rate="1/h", burst=5)), cost=lambda: 40, settle=len)(list)()
     assert balance(server) == 4
 
 
