@@ -60,7 +60,8 @@ def test_first_attempts_are_reported_to_their_own_groups(server, gate):
     assert {hours(budget, group=group) for group in "aab"} == {0}
 
     def firsts(group):
-        return sum(int(each.split()[0]) for each in server.client.hvals(f"holdoff:v1:budget:api#{group}"))
+        stored = server.client.hgetall(f"holdoff:v1:budget:api#{group}")
+        return sum(int(counts.split()[0]) for field, counts in stored.items() if field.isdigit())
 
     wait_until(lambda: (firsts("a"), firsts("b")) == (2, 1))
 

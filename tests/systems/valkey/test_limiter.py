@@ -192,8 +192,7 @@ def test_a_key_lives_until_its_bucket_is_full_again(server, gate, clock):
 def test_keys_expire(server, gate):
     gate(rate=100).acquire_sync()
     allows_retry(gate(holdoff.SharedRetryBudget, window="1s"))
-    wait_until(lambda: server.client.dbsize() == 0)
-    assert server.client.info("stats")["expired_keys"] >= 2
+    assert [30 < server.client.ttl(key) <= 61 for key in server.client.scan_iter()] == [True, True]
     allows_retry(gate(holdoff.SharedGrpcBudget))
     assert hours([server.client.ttl("holdoff:v1:grpc-budget:api")]) == [1]
 
@@ -247,9 +246,10 @@ def test_the_permissions_in_the_manual_are_enough(server, gate, said):
     assert (server.scripts_run(), said("WARNING")) == (3, [])
 
 
-def test_keys_of_version_1_are_read(server, gate):
+@pytest.mark.parametrize("file", ["shared-keys-v1.json", "shared-keys-shares-v1.json"])
+def test_keys_of_version_1_are_read(server, gate, file):
     """Two releases share a server during a roll-out. If this has to change, raise KEY_VERSION."""
-    sample = (Path(__file__).parents[2] / "samples" / "shared-keys-v1.json").read_text()
+    sample = (Path(__file__).parents[2] / "samples" / file).read_text()
     for key, fields in json.loads(sample.replace("NOW", str(server.client.time()[0] * 10**6))).items():
         server.client.hset(key, mapping=fields)
     assert hours([poll(gate(rate="1/h"))]) == [3]

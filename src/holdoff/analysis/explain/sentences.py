@@ -195,8 +195,8 @@ def _shared(gate: SharedGate, alone: str) -> str:
 
 
 def _shared_budget(gate: SharedRetryBudget) -> str:
-    floor = gate.floor if gate.fallback is None else gate.fallback
-    return _shared(gate, f"counts its own first attempts, with a floor of {rate(floor)}")
+    floor = "its last share of the floor" if gate.fallback is None else f"a floor of {rate(gate.fallback)}"
+    return _shared(gate, f"counts its own first attempts, with {floor}")
 
 
 _SENTENCES: dict[type, Callable[[Any], str]] = {
@@ -216,7 +216,9 @@ _SENTENCES: dict[type, Callable[[Any], str]] = {
     ConcurrencyLimit: lambda gate: (
         f"Allows {counted(gate.limit, 'attempt')} in flight at once{' for each group' if gate.per_group else ''}."
     ),
-    SharedTokenBucket: lambda gate: _shared(gate, f"allows itself {rate(gate.fallback or gate.rate)}"),
+    SharedTokenBucket: lambda gate: _shared(
+        gate, f"allows itself {rate(gate.fallback) if gate.fallback else 'the share that it last had'}"
+    ),
     SharedRetryBudget: _shared_budget,
     SharedGrpcBudget: lambda gate: _shared(gate, "goes on alone from the last count that it saw"),
 }

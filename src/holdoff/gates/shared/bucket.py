@@ -91,7 +91,8 @@ class _Reservations:
 class SharedTokenBucket(SharedGate, Bucket):
     """Allows `rate` tokens a second and `burst` at once, over all processes that have its `url` and `name`.
 
-    While the server is lost, each process allows itself `fallback`. Safe across threads, loops and forks.
+    While the server is lost, each process allows itself `fallback`, or else the share that it last had.
+    Safe across threads, loops and forks.
     """
 
     _sort: ClassVar[str] = "limiter"
@@ -103,7 +104,7 @@ class SharedTokenBucket(SharedGate, Bucket):
         default=None,
         kw_only=True,
         converter=optional_rate,
-        metadata={"doc": "Each process's own rate while the server is lost. The default is the whole rate."},
+        metadata={"doc": "Each process's own rate while the server is lost. The default is its last share."},
     )
 
     _reservations: _Reservations = attrs.field(init=False, repr=False, factory=_Reservations)
@@ -120,7 +121,7 @@ class SharedTokenBucket(SharedGate, Bucket):
         if request not in reservations.held:
             if self._link.lost:
                 reservations.line.leave(request)
-                return self._own.admit(request, now)
+                return self._admit_alone(request, now)
             self._own.withdraw(request, now)  # the server is back, so its limit holds
             if (wait := self._reserve(request, now)) is not None:
                 return wait
@@ -137,7 +138,7 @@ class SharedTokenBucket(SharedGate, Bucket):
                 return PENDING
         reservations.let_go(request)
         if reservation.reply is None:
-            return self._own.admit(request, now)
+            return self._admit_alone(request, now)
         if reservation.check is not None and reservation.check.reply:
             return self.admit(request, now)
         if reservation.reply and not request.queues:
@@ -193,6 +194,11 @@ class SharedTokenBucket(SharedGate, Bucket):
     def simulated(self) -> TokenBucket:
         return TokenBucket(self.rate, self.burst, name=self.name, **self._switches())
 
+    def _admit_alone(self, request: Request, now: float) -> Answer:
+        if self._own.rate != self._fallback_rate():
+            retune(self._own, settings_of(self._fallback_bucket()))
+        return self._own.admit(request, now)
+
     def _switches(self) -> dict[str, Any]:
         return {"weighted": self.weighted, "pause_on_hint": self.pause_on_hint}
 
@@ -234,7 +240,10 @@ class SharedTokenBucket(SharedGate, Bucket):
     def _script_settings(self) -> tuple[float, ...]:
         return self.rate, self.burst
 
+    def _fallback_rate(self) -> float:
+        return self.fallback or self._share_of(self.rate)
+
     def _fallback_bucket(self) -> TokenBucket:
         """A process with a fifth of the rate gets a fifth of the burst."""
-        rate = self.fallback or self.rate
+        rate = self._fallback_rate()
         return TokenBucket(rate, max(1.0, self.burst * min(1.0, rate / self.rate)), **self._switches())

@@ -96,7 +96,7 @@ class SharedRetryBudget(_SharedBudget, RetryBudget):
         default=None,
         kw_only=True,
         converter=fallback_floor,
-        metadata={"doc": "Each process's own floor while the server is lost. The default is the whole floor."},
+        metadata={"doc": "Each process's own floor while the server is lost. The default is its last share."},
     )
 
     _firsts: _FirstAttempts = attrs.field(
@@ -116,7 +116,7 @@ class SharedRetryBudget(_SharedBudget, RetryBudget):
         if (question := self._ask(request)) is None:
             return PENDING
         # What the server allows is spent here too, or losing it would bring a whole window's budget afresh.
-        floor = self.floor if self.fallback is None else self.fallback
+        floor = self._share_of(self.floor) if self.fallback is None else self.fallback
         paid = None if question.reply == 0 else self._traffic.pay(self.ratio, floor, self.window, now)
         return self._trickle.answer(Paid(self._spares.append) if question.reply else paid, Paid(), request, now)
 

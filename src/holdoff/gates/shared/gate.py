@@ -17,11 +17,12 @@ from holdoff.core import values
 from holdoff.core.gate import group_of, label
 from holdoff.gates.protocol import Gate, Request, Wait, copy_for_group
 from holdoff.gates.shared.address import Address, address
+from holdoff.gates.shared.sightings import Sightings
 
 if TYPE_CHECKING:
     from holdoff.gates.shared.link import Link
 
-# It goes up when what a script stores changes, so that two releases never misread each other's keys.
+# It goes up when a script stores something that an earlier release would misread.
 KEY_VERSION = 1
 
 PENDING = Wait(pending=True)
@@ -87,6 +88,9 @@ class SharedGate(Gate):
     _link: "Link" = attrs.field(init=False, repr=False)
     _linked_with: tuple[object, ...] = attrs.field(init=False, repr=False)
     _server_key: str = attrs.field(init=False, repr=False)
+    _seen: Sightings = attrs.field(
+        init=False, repr=False, factory=Sightings
+    )  # outlasts a link, which a reload replaces
     # For a group's copy, the gate whose link it uses.
     _whole: "SharedGate | None" = attrs.field(init=False, repr=False, default=None)
 
@@ -108,7 +112,11 @@ class SharedGate(Gate):
                 old.close()
 
     def for_group(self, group: Hashable) -> Self:
-        return copy_for_group(self, group, _whole=self)
+        return copy_for_group(self, group, _whole=self, _seen=self._seen)
+
+    def _share_of(self, limit: float) -> float:
+        """This process's part of the fleet's limit, by the traffic that it last had."""
+        return limit * self._seen.share(server_key(self))
 
     def _script_settings(self) -> tuple[float, ...]:
         raise NotImplementedError
@@ -121,7 +129,9 @@ class SharedGate(Gate):
 
         key = server_key(self)
         if self._whole is None:
-            self._link = Link(label(self), self.url, self.timeout, self._script, key, self._script_settings())
+            settings, wake_all = self._script_settings(), weakref.WeakMethod(self.wake_all)
+            self._link = Link(label(self), self.url, self.timeout, self._script, key, settings, self._seen)
+            self._link.on_return = lambda: (wake := wake_all()) and wake()  # a small share makes long waits
             weakref.finalize(self, _close, weakref.ref(self._link))
         else:
             self._link = self._whole._link
@@ -131,7 +141,7 @@ class SharedGate(Gate):
 def tell_server(gate: SharedGate, request: Request, *arguments: float) -> None:
     """Run the gate's script, with no need of its reply."""
     link, key = gate._link, gate._server_key
-    request.defer(lambda: link.send(key, arguments, lambda reply: None))
+    request.defer(lambda: link.tell(key, arguments))
 
 
 def server_key(gate: SharedGate) -> str:

@@ -5,18 +5,21 @@ busy loop is never mistaken for a slow server. Once the server is lost every cal
 thread tries again.
 """
 
+import atexit
 import contextlib
+import functools
 import hashlib
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from holdoff import extras, telemetry
+from holdoff import extras, locks, telemetry
 from holdoff.core import values
 from holdoff.gates.shared.address import Address
+from holdoff.gates.shared.sightings import Receipt, Sightings
 
 with extras.required("redis"):
     import redis
@@ -25,6 +28,7 @@ with extras.required("redis"):
 RECONNECT_SECONDS = 0.5
 _IDLE_SECONDS = 2.0  # after which the line's thread ends
 _LONGEST_PIPELINE = 256
+_TIMEOUTS_AT_EXIT = 4  # enough for the round trip that is under way, a new connection, and the last round trip
 _LONGEST_TIMEOUT = 3600.0  # the platform's timers overflow on huge ones
 # A pool's size, and its wait for a free connection. A link has one connection of its own, which keeps within both.
 _POOL_OPTIONS = ("max_connections", "timeout")
@@ -36,18 +40,22 @@ _Call = tuple[_Run, Callable[[Reply], object]]
 
 
 class Link:
-    """Runs one script on one key, or on that of a group. Its arguments are `settings`, then each call's own.
+    """Runs one script on one key, or on that of a group. Its arguments are a reminder, `settings`, and each call's own.
 
-    With `settings` alone the script must write the key and spend nothing. That tests each new connection, so a
+    With none of a call's own the script must write the key and spend nothing. That tests each new connection, so a
     server that answers PING but refuses the script stays lost.
     """
 
-    def __init__(self, gate: str, address: Address, timeout: float, script: str, key: str, settings: Arguments) -> None:
+    def __init__(
+        self, gate: str, address: Address, timeout: float, script: str, key: str, settings: Arguments, seen: Sightings
+    ) -> None:
         self.lost = False
+        self.on_return: Callable[[], object] = lambda: None  # of a server that was lost
+        self._seen = seen
         self._gate, self._address, self._timeout = gate, address, min(timeout, _LONGEST_TIMEOUT)
         digest = hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
-        self._key, self._settings = key, [str(setting).encode() for setting in settings]
-        self._by_digest, self._in_full = (b"EVALSHA", digest.encode(), b"1"), (b"EVAL", script.encode(), b"1")
+        self._key, self._settings = key, [str(setting) for setting in settings]
+        self._by_digest, self._in_full = ("EVALSHA", digest, "1"), ("EVAL", script, "1")
         self._closed = False
         self._turn = threading.Lock()  # held by whoever is using the connection
         self._connection: Any = None
@@ -69,6 +77,19 @@ class Link:
                 return self._line.put(((key, arguments), deliver))
         deliver(None)
         return None
+
+    def tell(self, key: str, arguments: Arguments) -> None:
+        """Run the script with no need of its reply. The process does not exit before it has been run."""
+        told = threading.Event()
+
+        def deliver(reply: Reply) -> None:
+            _untold.pop(told, None)
+            told.set()
+
+        _untold[told] = self._timeout * _TIMEOUTS_AT_EXIT
+        self.send(key, arguments, deliver)
+        if _is_past_exit:
+            _finish_telling()
 
     def call_all(self, runs: Sequence[_Run]) -> list[Reply]:
         """Run the script on each key, and wait for the replies."""
@@ -110,10 +131,11 @@ class Link:
             connection = self._connection
             try:
                 connection = self._connection = connection or self._open_in_time()
-                unanswered = [(*command, key, *self._settings, *arguments) for key, arguments in calls[len(replies) :]]
-                connection.send_packed_command(connection.pack_commands(unanswered), check_health=False)
-                for _ in unanswered:
-                    replies.append(float(connection.read_response()))
+                unanswered, sent_at = calls[len(replies) :], time.monotonic()
+                runs = [(*command, key, *self._seen.reminder(key), *self._settings, *own) for key, own in unanswered]
+                connection.send_packed_command([_packed(runs)], check_health=False)
+                for key, _ in unanswered:
+                    replies.append(self._read(key, connection.read_response(), sent_at))
                 return replies
             except BaseException as error:
                 self._hang_up()  # or a late reply would answer the next call
@@ -123,6 +145,16 @@ class Link:
                     self._lose(error)
                     break
         return replies + [None] * (len(calls) - len(replies))
+
+    def _read(self, key: str, response: bytes | str, sent_at: float) -> float:
+        reply, *receipt = map(float, response.split())
+        has_warned = self._seen.has_seen_eviction
+        self._seen.note(key, reply, Receipt(*receipt), sent_at)
+        if self._seen.has_seen_eviction and not has_warned:
+            message = "%s had a key evicted or deleted on %s, and put back its last count; the server may be full"
+            with contextlib.suppress(Exception):  # as in `_lose`
+                telemetry.logger.warning(message, self._gate, str(self._address), extra={"holdoff.gate": self._gate})
+        return reply
 
     def _lose(self, error: Exception) -> None:
         self.lost = True
@@ -145,6 +177,7 @@ class Link:
                 continue
             with self._turn:
                 self._connection, self.lost = connection, False
+            self.on_return()
             telemetry.server_found(self._gate, str(self._address))
             return
 
@@ -169,11 +202,12 @@ class Link:
     def _open(self) -> Any:
         connection = self._unconnected()
         try:
-            connection.send_command(*self._in_full, self._key, *self._settings, check_health=False)
-            float(connection.read_response())
+            connection.send_command(*self._in_full, self._key, 0, 0, 0, *self._settings, check_health=False)
+            connection.read_response()
         except BaseException:
             connection.disconnect()
             raise
+        self._seen.reconnected()
         return connection
 
     def _unconnected(self) -> Any:
@@ -194,7 +228,41 @@ class Link:
             connection.disconnect()
 
 
+def _packed(commands: Sequence[Sequence[Hashable]]) -> bytes:
+    """In the server's wire format. Most words are the same in every run, and redis-py would pack them afresh."""
+    return b"".join([b"*%d\r\n%b" % (len(command), b"".join(map(_packed_word, command))) for command in commands])
+
+
+@functools.lru_cache(maxsize=1024)
+def _packed_word(word: Hashable) -> bytes:
+    data = str(word).encode()
+    return b"$%d\r\n%b\r\n" % (len(data), data)
+
+
 def _in_background(work: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=work, name="holdoff-shared", daemon=True)
     thread.start()
     return thread
+
+
+_untold: dict[threading.Event, float] = {}  # what `tell` has under way, and how long each may delay an exit
+_is_past_exit = False
+
+
+def _finish_telling() -> None:
+    began = time.monotonic()
+    for told, patience in _untold.copy().items():
+        told.wait(began + patience - time.monotonic())
+
+
+@atexit.register
+def _at_exit() -> None:
+    global _is_past_exit
+    _is_past_exit = True  # for the exit handlers that run after this one
+    _finish_telling()
+
+
+# A worker of `multiprocessing` skips `atexit`, but runs this.
+with contextlib.suppress(RuntimeError):  # the main thread has ended already
+    threading._register_atexit(_finish_telling)  # type: ignore[attr-defined]
+locks.after_fork(_untold.clear)
