@@ -196,6 +196,15 @@ def test_threads_borrow_too(gate):
     assert poll(gate) == 0
 
 
+def test_the_calls_inside_a_probe_pass_its_breaker(clock):
+    under = policy(breaker := holdoff.CircuitBreaker(min_calls=1, probes=1, open_for=10), retries=0)
+    nested = retry(under)(retry(under)(Flaky(ConnectionError, "done")))
+    with pytest.raises(ConnectionError):
+        nested()
+    clock.advance(10)
+    assert (nested(), breaker.state) == ("done", "closed")
+
+
 # A call is its patience, how often it fails, and the calls that it makes at once.
 trees = st.recursive(
     st.tuples(st.sampled_from([None, 0.5, 1, 2]), st.integers(0, 2), st.just([])),

@@ -207,6 +207,7 @@ class Admission:
             for passed, _ in permits:
                 gates = [gate for gate in gates if gate is not passed]
         elif self._lenders:
+            request.outer = tuple(lender.request for lender in self._lenders)
             self.loan = next(filter(None, (lender._lend_to(self) for lender in self._lenders)), None)
         for gate in gates:
             self.gate = gate

@@ -100,7 +100,8 @@ class _Open(Permit):
         breaker, left = self.breaker, self.open_for_another(now)
         # A probe that never reports back gives up its place after `open_for`, so none can wedge the breaker.
         out = sum(now - since < breaker.open_for for since in self.probes.values())
-        if left or out >= max(1, breaker.probes - self.passed):
+        is_part_of_a_probe = any(outer in self.probes for outer in request.outer)  # which could not pass without it
+        if left or (out >= max(1, breaker.probes - self.passed) and not is_part_of_a_probe):
             return Refusal(left, "open", scope=None)
         self.probes[request] = self.probed_at = now
         return self

@@ -44,7 +44,7 @@ class Request:
 
     __slots__ = (
         "__weakref__", "_host", "_lock", "_policy", "attempt", "cost", "group", "is_copy", "key", "noted_until",
-        "patient", "queues", "running", "started_at", "tokens", "waker", "woken",
+        "outer", "patient", "queues", "running", "started_at", "tokens", "waker", "woken",
     )  # fmt: skip
 
     def __init__(
@@ -63,6 +63,7 @@ class Request:
         self.attempt = attempt  #: From 1, so above 1 is a retry.
         self.cost = cost  #: What the driver's `cost=` gave.
         self.tokens = 1.0  #: What it takes from a limiter that is not weighted: 1, or the `n` of `acquire(n)`.
+        self.outer: tuple[Request, ...] = ()  #: The requests of the running attempts that this one is made inside.
         self.patient = False  #: Whether it will ask again after a refusal, where a call would give up.
         self.queues = True  #: Whether it takes a place in a line. Otherwise it polls, and may never come back.
         self.running = False  #: Whether it has begun already, so that a gate can count it but not stop it.

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable
 
 from holdoff.analysis.simulate.models import ROUNDING, Behaviour
@@ -133,18 +134,27 @@ class Queue(Calls):
         self._idle = math.inf if workers is None else workers
         self._will_work = False
         events = world.events
-        self._scheduler = Scheduler(world.host, self._idle, self._work_soon, events.call_soon, events.call_later)
+        self._scheduler = Scheduler(world.host, self._idle, self._work_soon, self._call_soon, events.call_later)
+        self._wakes: deque[Callable[[], object]] = deque()
 
     def _work_soon(self) -> None:
         if not self._will_work:
             self._will_work = True
             self._events.at(self._events.now, Queue._work, self)
 
+    def _call_soon(self, wake: Callable[[], object]) -> None:
+        self._wakes.append(wake)
+        self._work_soon()
+
     def _work(self) -> None:
         self._will_work = True
+        while self._wakes:  # first, as in a real queue, so that an item whose slot is free gets the worker
+            self._wakes.popleft()()
         while self._idle and (client := self._scheduler.take()) is not None:
             self._advance(client)
         self._will_work = False
+        if self._wakes:
+            self._work_soon()
 
     def _ready(self, client: Client) -> None:
         self._scheduler.put(client)
