@@ -9,8 +9,8 @@ from holdoff.core.decision import DONE, Decision
 from holdoff.core.gate import label
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers import hosts
-from holdoff.drivers.arguments import Driver, refuse_async_limiter
-from holdoff.engine.admission import SUCCESS, Admission, cost_under, true_cost
+from holdoff.drivers.arguments import Driver, cost_under, refuse_async_limiter
+from holdoff.engine.admission import SUCCESS, Admission, true_cost
 from holdoff.gates import waiting
 from holdoff.gates.protocol import SHORTEST_WAIT, Refusal, Wait
 

@@ -5,14 +5,13 @@ they are asked again after the wait. So an attempt starts only at an instant whe
 lasting permit, such as a slot, is kept, and only while the attempt has a place in a gate's line.
 """
 
-import warnings
 from collections.abc import Callable, Hashable, Iterable
 from math import inf, isnan, nan
 from typing import Any
 
 from holdoff.core import values
 from holdoff.core.failure import Failure, first_hint
-from holdoff.core.gate import label, limiters
+from holdoff.core.gate import label
 from holdoff.core.masking import described
 from holdoff.core.policy import Policy, plan_of
 from holdoff.engine.host import Host
@@ -53,25 +52,6 @@ def _lateness(gate: Gate) -> tuple[bool, bool]:
 def counts_running(policy: Policy) -> list[Gate]:
     """The gates that are told of an attempt that is found already running."""
     return [gate for gate in in_order(policy) if gate.role not in _COUNTING_STARTS]
-
-
-def cost_under(policy: Policy, value: object) -> float:
-    """What a caller says that an attempt costs. One that could never pass the policy's gates is refused.
-
-    One that its limiters ignore is not, or a reload that takes `weighted` away would fail every call.
-    """
-    cost = true_cost(value)
-    is_heeded = cost == 1
-    for gate in policy.gates.values():
-        if cost > (most := getattr(gate, "most_cost", inf)):
-            problem = f"{cost:.12g} could never pass {label(gate)} of policy {policy.name}, whose burst is {most:.12g}"
-            raise values.SettingError("cost", problem)
-        # A gate from another package may read any cost.
-        is_heeded = is_heeded or most < inf or (isinstance(gate, Gate) and not gate.__module__.startswith("holdoff."))
-    if not is_heeded and (ignoring := " and ".join(map(label, limiters(policy.gates.values())))):
-        problem = f"cost= has no effect under policy {policy.name}: an attempt takes 1 token from {ignoring}"
-        warnings.warn(f"{problem}; to count costs, give it a limiter with weighted = true", stacklevel=1)
-    return cost
 
 
 def true_cost(value: Any) -> float:

@@ -19,8 +19,7 @@ from holdoff.core import values
 from holdoff.core.classify import Classify
 from holdoff.core.gate import label, rank
 from holdoff.core.policy import Policy, PolicySource
-from holdoff.drivers.arguments import source_of
-from holdoff.engine.admission import cost_under
+from holdoff.drivers.arguments import cost_under, source_of
 
 _INTERVALS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 7 * 86400, 30 * 86400)
 _MOST_INTERVALS = 240

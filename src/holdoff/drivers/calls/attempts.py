@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Self
 from holdoff.core.decision import GIVE_UP
 from holdoff.core.policy import PolicySource
 from holdoff.drivers import scope
-from holdoff.drivers.arguments import Driver, await_if_needed, check_hooks, refuse_awaitable, stop_of
+from holdoff.drivers.arguments import Driver, await_if_needed, check_hooks, cost_under, refuse_awaitable, stop_of
 from holdoff.drivers.run import Hook, Options, Run
-from holdoff.engine.admission import cost_under
 
 if TYPE_CHECKING:
     from holdoff.gates.stop import Flag

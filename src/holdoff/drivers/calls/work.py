@@ -9,9 +9,8 @@ from typing import Any
 
 from holdoff.core.policy import PolicySource, plan_of
 from holdoff.drivers import scope
-from holdoff.drivers.arguments import hedges_here
+from holdoff.drivers.arguments import cost_under, hedges_here
 from holdoff.drivers.run import Args, Function, Kwargs, Options, Run, not_async
-from holdoff.engine.admission import cost_under
 from holdoff.engine.execution import SUCCEEDED
 from holdoff.safety import inputs
 from holdoff.safety.inputs import Inputs

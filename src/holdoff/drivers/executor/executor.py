@@ -11,11 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.arguments import Driver
+from holdoff.drivers.arguments import Driver, cost_under
 from holdoff.drivers.executor.pool import Pool
 from holdoff.drivers.executor.task import NEEDS_A_LOOP, Job, Task
 from holdoff.drivers.run import Hook, Options
-from holdoff.engine.admission import cost_under
 from holdoff.safety.inputs import Rewind, rewind_choice
 
 P = ParamSpec("P")

@@ -15,12 +15,11 @@ from holdoff.core.failure import Failure, FailureError, for_storage
 from holdoff.core.mutable_state import MutableState
 from holdoff.core.policy import PolicySource
 from holdoff.drivers import scope
-from holdoff.drivers.arguments import check_functions, source_of
+from holdoff.drivers.arguments import check_functions, cost_under, source_of
 from holdoff.drivers.calls.attempts import Attempt
 from holdoff.drivers.queue.entries import Entry
 from holdoff.drivers.queue.pool import Job, Pool
 from holdoff.drivers.run import STOPPED, Options
-from holdoff.engine.admission import cost_under
 from holdoff.engine.timeouts import AttemptTimeout, Limit
 from holdoff.readers.exceptions import read_for
 from holdoff.safety.inputs import Rewind, rewind_choice
