@@ -69,20 +69,8 @@ class Options(NamedTuple):
 
 class Run(Execution):
     __slots__ = (
-        "_ambient",
-        "_announced",
-        "_fallback",
-        "checks_requests",
-        "commit",
-        "inputs",
-        "is_resuming",
-        "last",
-        "last_raised",
-        "options",
-        "scope",
-        "stop",
-        "veto",
-        "watchdog",
+        "_ambient", "_announced", "_fallback", "checks_requests", "commit", "inputs", "is_resuming", "last",
+        "last_raised", "options", "scope", "stop", "veto", "watchdog",
     )  # fmt: skip
 
     def __init__(
