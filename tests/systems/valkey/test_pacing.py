@@ -14,8 +14,8 @@ from tests.support import Flaky, policy
 RATE = 50
 
 
-async def impatient_crowd(limiter, seconds):
-    """The tokens that 200 callers get, who each give up after 5 ms and ask again."""
+async def impatient_crowd(limiter, callers, seconds):
+    """The tokens that the callers get, who each give up after 5 ms and ask again."""
     await limiter.acquire()  # connects
     granted, end = 0, time.monotonic() + seconds
 
@@ -27,19 +27,20 @@ async def impatient_crowd(limiter, seconds):
                     await limiter.acquire()
                 granted += 1
 
-    await asyncio.gather(*(caller() for _ in range(200)))
+    await asyncio.gather(*(caller() for _ in range(callers)))
     return granted
 
 
 def test_callers_with_short_time_outs_leave_the_fleet_no_debt(gate):
-    asyncio.run(impatient_crowd(gate(rate=RATE), 1))
+    asyncio.run(impatient_crowd(gate(rate=RATE), 200, 1))
     with VirtualClock() as clock:  # shows the wait without sitting through it
         gate(rate=RATE).acquire_sync()
     assert clock.now() < 1
 
 
 def test_callers_with_short_time_outs_get_most_of_the_rate(gate):
-    assert asyncio.run(impatient_crowd(gate(rate=RATE), 2)) > RATE * 2 / 2
+    # Few enough to leave the loop idle at times. One that never is can starve the thread that talks to the server.
+    assert asyncio.run(impatient_crowd(gate(rate=RATE), 20, 2)) > RATE * 2 / 2
 
 
 def test_after_a_stall_waiters_leave_at_the_rate(gate):

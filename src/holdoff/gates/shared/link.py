@@ -1,7 +1,7 @@
 """One gate's connection to its server.
 
 Calls join a line, which a thread sends on in one pipeline. So no gate or event loop waits for the network, and a
-busy loop is never mistaken for a slow server. Once the server is lost every call gets None at once, while another
+blocked loop is not mistaken for a slow server. Once the server is lost every call gets None at once, while another
 thread tries again.
 """
 
