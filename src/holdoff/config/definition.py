@@ -32,14 +32,12 @@ class Definition:
     home: ConfigEntry  # blamed for what is no one setting's fault
     options: dict[str, ConfigEntry] = attrs.Factory(dict)
     patterns: dict[Pattern, tuple[str, ConfigEntry]] | None = None  # each with its kind; None without `classify`
-    dropped: dict[Pattern, tuple[str, ConfigEntry]] = attrs.Factory(
-        dict
-    )  # each with its kind, and the list that left it out
+    # Each with its kind, and the list that left it out.
+    dropped: dict[Pattern, tuple[str, ConfigEntry]] = attrs.Factory(dict)
     custom_kinds: set[str] = attrs.Factory(set)
     rule_layers: dict[str, tuple[type[Rule] | None, list[ConfigEntry]]] = attrs.Factory(dict)  # by folded name
-    gate_layers: dict[str, list[ConfigEntry]] = attrs.Factory(
-        dict
-    )  # by folded key: a name, or an inline table's layers
+    # By folded key: a name, or an inline table's layers.
+    gate_layers: dict[str, list[ConfigEntry]] = attrs.Factory(dict)
     layer_count: int = 0
     value_count: int = 0  # in all of its layers
     # Filled by `build`.

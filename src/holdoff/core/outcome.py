@@ -5,7 +5,7 @@ from collections.abc import Callable
 import attrs
 
 from holdoff.core.decision import give_up_sentence
-from holdoff.core.failure import MAX_CAUSES, Failure, brief
+from holdoff.core.failure import MAX_CAUSES, Failure, as_read, brief
 
 ATTRIBUTE = "_holdoff_gave_up"
 
@@ -24,6 +24,11 @@ class GiveUp:
     def __str__(self) -> str:
         """One sentence, with codes and counts but no error's text."""
         return sentence(self, brief)
+
+
+def as_failure(gave_up: GiveUp, cause: Failure) -> Failure:
+    """An inner policy's give-up, as the policy around it sees that."""
+    return as_read(f"gave_up:{gave_up.policy}", f"by rule {gave_up.rule}", cause=cause)
 
 
 def sentence(gave_up: GiveUp, show_failure: Callable[[Failure], str]) -> str:

@@ -59,9 +59,9 @@ def hedges_here(source: PolicySource) -> bool:
     """Whether the policy has a hedge, and the running event loop can race its sends."""
     if "hedge" not in (policy := source.current).gates:
         return False
-    if loops.on_trio():
+    if on_trio := loops.on_trio():
         _TRIO.accept(source) if source is policy else _TRIO.warn_of_hedge(policy.name)
-    return not loops.on_trio()
+    return not on_trio
 
 
 def refuse_async_limiter(policy: Policy) -> None:

@@ -21,7 +21,7 @@ from holdoff import clock
 from holdoff.core import values
 from holdoff.core.decision import Decision
 from holdoff.core.failure import MAX_CAUSES, Failure
-from holdoff.core.outcome import ATTRIBUTE, GiveUp, own_give_up
+from holdoff.core.outcome import ATTRIBUTE, GiveUp, as_failure, own_give_up
 from holdoff.engine.admission import Admission
 from holdoff.engine.timeouts import Limit
 from holdoff.readers.plain import cause_of
@@ -110,7 +110,7 @@ class Scope:
             carried = [last, *_responses_of(last)]
             for value, gave_up in self.notes.values:
                 if any(value is each for each in carried):
-                    return Failure(f"gave_up:{gave_up.policy}", f"by rule {gave_up.rule}", cause=failure)
+                    return as_failure(gave_up, failure)
         return failure
 
     def _has_effect(self) -> bool:
@@ -143,18 +143,17 @@ def outer() -> Outer | None:
     """What work that begins here inherits."""
     if not (around := current.get()):
         return None
-    limit = min((scope.limit for scope in around if scope.limit and scope._has_effect()), default=None)
     lenders = tuple(dict.fromkeys(lender for scope in reversed(around) for lender in scope.lenders))
     stop = None
     for scope in around:
         if scope.stop is not None and scope.is_open:
             stop = scope.stop.or_else(stop)
-    return Outer(limit, stop, lenders)
+    return Outer(time_limit(), stop, lenders)
 
 
 def time_limit() -> Limit | None:
     """The limit that ends first."""
-    return (outer() or Outer()).limit
+    return min((scope.limit for scope in current.get() if scope.limit and scope._has_effect()), default=None)
 
 
 def gave_up_raising(error: BaseException, policy: str, decision: Decision, has_caller: bool = True) -> None:

@@ -7,7 +7,7 @@ import attrs
 
 from holdoff.core import bounds, codes
 from holdoff.core.failure import MAX_CAUSES, Failure, FailureError, Origin, as_read, first_hint, origin_of, with_origin
-from holdoff.core.outcome import ATTRIBUTE, GiveUp, own_give_up
+from holdoff.core.outcome import ATTRIBUTE, GiveUp, as_failure, own_give_up
 from holdoff.core.policy import Policy, plan_of
 from holdoff.readers.plain import cause_of, text_of
 from holdoff.readers.registry import CARRIERS, LAST_RESORT, ErrorClass, about
@@ -65,7 +65,7 @@ class _Reading:
             cause = None if under is None or id(under) in self._open else self.read(under, depth + 1)
             failure = _read_link(error, cause, self._keeps_errors)
         if gave_up := self._inner(error):
-            failure = as_read(f"gave_up:{gave_up.policy}", f"by rule {gave_up.rule}", cause=failure)
+            failure = as_failure(gave_up, failure)
         self._open.discard(key)
         self._read[key] = failure
         return failure

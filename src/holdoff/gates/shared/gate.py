@@ -88,9 +88,8 @@ class SharedGate(Gate):
     _link: "Link" = attrs.field(init=False, repr=False)
     _linked_with: tuple[object, ...] = attrs.field(init=False, repr=False)
     _server_key: str = attrs.field(init=False, repr=False)
-    _seen: Sightings = attrs.field(
-        init=False, repr=False, factory=Sightings
-    )  # outlasts a link, which a reload replaces
+    # Outlasts a link, which a reload replaces.
+    _seen: Sightings = attrs.field(init=False, repr=False, factory=Sightings)
     # For a group's copy, the gate whose link it uses.
     _whole: "SharedGate | None" = attrs.field(init=False, repr=False, default=None)
 
