@@ -14,23 +14,6 @@ from holdoff.readers.http import answer, message_of
 from holdoff.readers.plain import cause_of, code_of, first_of, service_code, text_of
 
 
-def read_botocore_answer(error: Any) -> Failure | None:
-    said, metadata = (error.response.get(part) or {} for part in ("Error", "ResponseMetadata"))
-    status, name = metadata.get("HTTPStatusCode"), said.get("Code")
-    if isinstance(status, int) and status >= 400:
-        return answer(status, text_of(error), metadata.get("HTTPHeaders"), name)
-    return service_code(name, text_of(error))  # in an event stream, or in the body of a 200
-
-
-def read_boto3_upload_error(error: BaseException) -> Failure | None:
-    """Read the client's error that boto3's `upload_file` hides behind its own."""
-    return read_botocore_answer(error.__context__) if hasattr(error.__context__, "operation_name") else None
-
-
-def read_botocore_fault(error: Any) -> Failure | None:
-    return _read_hidden_fault(error, getattr(error, "kwargs", {}).get("error"))
-
-
 def read_google_error(error: Any) -> Failure | None:
     if (over_grpc := read_rpc_error(error.response)) is not None:
         return attrs.evolve(over_grpc, cause=service_code(_google_reason(error)))
@@ -52,7 +35,7 @@ def _google_reason(error: Any) -> object:
 
 def read_kubernetes_error(error: Any) -> Failure | None:
     if not isinstance(error.status, int) or error.status < 400:
-        return _read_hidden_fault(error, error.__context__)  # a fault of TLS has the status 0
+        return read_hidden_fault(error, error.__context__)  # a fault of TLS has the status 0
     said = _status_object(error.body)
     failure = answer(
         error.status, message_of(error, said.get("message") or error.body), error.headers, said.get("reason")
@@ -102,7 +85,7 @@ def _headers_of(response: Any) -> Any:
     return headers if hasattr(headers, "items") else None
 
 
-def _read_hidden_fault(error: BaseException, hidden: object) -> Failure | None:
+def read_hidden_fault(error: BaseException, hidden: object) -> Failure | None:
     """The network's fault, for a client that raises an error of its own and does not name `hidden` as the cause."""
     links: list[BaseException] = []
     while isinstance(hidden, BaseException) and hidden is not error and len(links) < MAX_CAUSES:
