@@ -27,6 +27,8 @@ def anthropic(what, remaining, reset):
 HINTS = [
     (429, {"retry-after-ms": "250", "Retry-After": "1"}, 0.25),
     (429, {"retry-after-ms": "soon", "Retry-After": "1"}, 1),
+    (429, {"x-ms-retry-after-ms": "250", "Retry-After": "1"}, 0.25),
+    (503, {"x-amz-retry-after": "1500"}, 1.5),
     (429, {"RateLimit": '"day";r=5;t=900, "burst";r=0;t=30'}, 30),
     (503, {"RateLimit": '"a, b;t=9";t=30; r=0'}, 30),
     (429, {"RateLimit": '"burst";r=0;t=30', "Retry-After": "2"}, 2),
@@ -73,9 +75,21 @@ def test_without_a_date_a_moment_is_measured_on_our_own_clock():
         assert holdoff.read_response(httpx.Response(429, headers=headers)).retry_after == 30
 
 
-@pytest.mark.parametrize(("says", "no_retry"), [("false", True), ("true", False)])
-def test_a_server_may_forbid_a_retry(says, no_retry):
-    assert holdoff.read_response(httpx.Response(500, headers={"x-should-retry": says})).no_retry is no_retry
+@pytest.mark.parametrize("header", ["x-should-retry", "Stripe-Should-Retry"])
+@pytest.mark.parametrize(("says", "no_retry"), [("false", True), ("true", False), ("perhaps", False)])
+def test_a_server_may_forbid_a_retry(header, says, no_retry):
+    assert holdoff.read_response(httpx.Response(500, headers={header: says})).no_retry is no_retry
+
+
+@pytest.mark.parametrize("name", ["http", "llm"])
+def test_a_server_may_ask_for_a_retry_of_a_status_that_no_pattern_names(name):
+    def kinds(status, classify=holdoff.load(env={}).policy(name).classify):  # noqa: B008
+        responses = (httpx.Response(status, headers={"x-should-retry": says}) for says in ("", "true"))
+        return [classify.kind(holdoff.read_response(response)) for response in responses]
+
+    assert kinds(400) == ["fatal", "transient"]
+    assert kinds(429) == ["throttled", "throttled"]
+    assert kinds(400, holdoff.Classify(transient="http:503")) == ["fatal", "fatal"]
 
 
 NAMES = sorted({name for _, headers, _ in HINTS for name in headers})

@@ -7,33 +7,35 @@ from typing import Any
 
 from holdoff import clock
 
-_PREFIXES = ("retry-after", "ratelimit", "x-ratelimit-remaining", "anthropic-ratelimit-", "x-should-retry")
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?"
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _LONGEST = 1e18
 
 
-def may_hint(headers: Any) -> bool:
-    """Whether any header could hold a hint. It is a quick check, since most errors have none."""
-    for name in headers:  # noqa: SIM110 - a generator would be a twentieth of a retry
-        if str(name).lower().startswith(_PREFIXES):
-            return True
-    return False
-
-
-def read_hint(status: int, headers: Any) -> tuple[float | None, bool]:
-    """The seconds to wait, and whether the server says not to retry at all. A garbled header is no hint."""
-    if headers is None or not may_hint(headers):
-        return None, False
+def read_hint(status: int, headers: Any) -> tuple[float | None, bool | None]:
+    """The seconds to wait, and whether to retry at all. Each is None if the server does not say, or it is garbled."""
+    if headers is None or not _may_hint(headers):
+        return None, None
     fields = {str(name).lower(): str(value).strip() for name, value in headers.items()}
     wait = _retry_after(fields)
     if wait is None:
         wait = max(_resets(status, fields), default=None)
-    return wait and min(wait, _LONGEST), fields.get("x-should-retry", "").lower() == "false"
+    return wait and min(wait, _LONGEST), {"true": True, "false": False}.get(_field("should-retry", fields).lower())
+
+
+def _may_hint(headers: Any) -> bool:
+    """A quick check, since most errors have no hint."""
+    names = "".join(map(str, headers)).lower()
+    return "retry" in names or "ratelimit" in names
+
+
+def _field(ending: str, fields: Mapping[str, str]) -> str:
+    """A header's value, whatever a vendor has put before its name, as in `x-ms-retry-after-ms`."""
+    return next((value for name, value in fields.items() if name.endswith(ending)), "")
 
 
 def _retry_after(fields: Mapping[str, str]) -> float | None:
-    if (milliseconds := _number(fields.get("retry-after-ms", ""))) is not None:
+    if (milliseconds := _number(_field("retry-after-ms", fields) or fields.get("x-amz-retry-after", ""))) is not None:
         return milliseconds / 1000
     value = fields.get("retry-after", "")
     seconds = _number(value)

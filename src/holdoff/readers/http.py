@@ -40,11 +40,14 @@ def read_spent_retries(error: Any) -> Failure | None:
 
 def answer(status: int, message: str, headers: Any = None, service: object = None) -> Failure:
     """The failure for a status, with the hint of its headers, and the service's own code if there is one."""
-    retry_after, no_retry = read_hint(status, headers)
-    if status == 413 and retry_after is not None:  # RFC 9110: only then is it temporary, and a policy must tell
+    wait, should_retry = read_hint(status, headers)
+    # These can make a lasting status a passing one. Only a policy may judge that, so its patterns must see them.
+    if wait is not None and status < 500:
         message = f"{message} (with Retry-After)"
+    if should_retry:
+        message = f"{message} (with Should-Retry: true)"
     cause = service_code(service) if service else None
-    return as_read(f"http:{int(status)}", Body(message), cause=cause, retry_after=retry_after, no_retry=no_retry)
+    return as_read(f"http:{int(status)}", Body(message), cause=cause, retry_after=wait, no_retry=should_retry is False)
 
 
 def message_of(response: Any, body: object = None) -> str:
