@@ -22,7 +22,7 @@ def one_time_body(style):
     async def parts():
         yield b"data"
 
-    return parts() if style == "async" else io.BytesIO(b"data")
+    return parts() if style == "async" else iter([b"data"])
 
 
 def test_an_outage_is_ridden_out_on_one_connection(send, web, clock):

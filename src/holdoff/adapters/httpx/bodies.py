@@ -6,16 +6,18 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from holdoff import clock
+from holdoff.adapters.http.exchange import for_a_socket
 from holdoff.adapters.httpx.libraries import with_bases
 from holdoff.core.values import spell
 from holdoff.drivers import scope
 
 
-def can_be_sent_again(library: Any, body: Any) -> bool:
-    if hasattr(body, "boundary"):  # multipart, whose files httpx rewinds if it can
-        files = [field.file for field in body.fields if hasattr(field, "file")]
-        return all(isinstance(file, bytes | str) or (hasattr(file, "seekable") and file.seekable()) for file in files)
-    return isinstance(body, library.ByteStream)
+def rewinds_itself(body: Any) -> bool:
+    """Whether it is multipart, and httpx can rewind all of its files."""
+    if not hasattr(body, "boundary"):
+        return False
+    files = [field.file for field in body.fields if hasattr(field, "file")]
+    return all(isinstance(file, bytes | str) or (hasattr(file, "seekable") and file.seekable()) for file in files)
 
 
 def can_be_sent_twice_at_once(library: Any, body: Any) -> bool:
@@ -128,10 +130,6 @@ class BodyTimeouts(dict[str, Any]):
             if limit is None
             else min(for_a_socket(limit.left(clock.current.now())), math.inf if own is None else own)
         )
-
-
-def for_a_socket(timeout: float) -> float:
-    return min(max(timeout, 0.001), 1e9)  # a socket takes neither 0 nor a huge number
 
 
 class TimedBody:

@@ -1,20 +1,16 @@
 """The two transports."""
 
-import contextlib
 import inspect
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from holdoff.adapters.httpx import bodies, libraries, proxies, signing
-from holdoff.adapters.httpx.exchange import Exchange, ReadResult, Settings
-from holdoff.core.failure import Failure
+from holdoff.adapters.http.exchange import Cost, ReadResult, Requests, accept
+from holdoff.adapters.httpx import libraries, proxies, signing
+from holdoff.adapters.httpx.exchange import HttpxExchange
 from holdoff.core.policy import PolicySource
-from holdoff.drivers.arguments import Driver, hedges_here
-from holdoff.drivers.calls.work import Bare, Work, drive, drive_async, retrying, retrying_async
-from holdoff.drivers.run import Args, Function, Hook, Kwargs, Options
-from holdoff.engine.race import Send
-from holdoff.gates.stop import Stop
-from holdoff.safety.resending import Resending
+from holdoff.drivers.arguments import Driver
+from holdoff.drivers.calls.work import retrying, retrying_async
+from holdoff.drivers.run import Function, Hook
 
 if TYPE_CHECKING:
     import httpx
@@ -45,27 +41,31 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
         also_methods: str | Iterable[str] = (),
         also_statuses: int | Iterable[int] = (),
         auth: object = None,
+        cost: Cost | None = None,
         read_result: ReadResult | None = None,
         on_retry: Hook | None = None,
         on_give_up: Hook | None = None,
     ) -> None:
-        source, in_use = self._DRIVER.accept(policy), libraries.imported()
-        if self._DRIVER.hedges:
-            hedges_here(source)
+        settings = accept(self._DRIVER, policy, also_methods, also_statuses, cost, on_retry, on_give_up)
+        in_use = libraries.imported()
         if transport is not None and not any(isinstance(transport, getattr(each, self._BASE)) for each in in_use):
             raise TypeError(f"{type(transport).__name__} is not {self._SORT} transport, such as httpx.{self._DEFAULT}")
         if inspect.iscoroutinefunction(read_result) or not (read_result is None or callable(read_result)):
             raise TypeError("read_result must be a plain function of the response")
         signing.check(auth)
-        resending = Resending(also_methods, also_statuses)
-        self._settings = Settings(source, resending, auth, read_result, on_retry, on_give_up)
-        self._transport, self._requests = transport, _Requests(self._settings)
+        self._settings = settings._replace(auth=auth, read_result=read_result)
+        self._transport = transport
+        self._open()
         self._clients: list[None] = []  # one for each `with` block that it is in
         self._senders: dict[type, Any] = {}  # by the class of the request
         for library in in_use:
             proxies.watch(getattr(library, self._CLIENT))
         if transport is None and len(in_use) == 1:  # now, since loading certificates would hold up an event loop
             self._senders[in_use[0].Request] = getattr(in_use[0], self._DEFAULT)()
+
+    def _open(self) -> None:
+        self._requests = Requests(self._settings, HttpxExchange)
+        self._sends: dict[type, Function] = {}  # by the class of the request
 
     def _sender_for(self, request: object) -> Any:
         if type(request) in self._senders:
@@ -85,8 +85,9 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
 
     def _stop(self) -> None:
         """End the requests that are under way. Like httpx's own transport, it can then be used again."""
-        requests, self._requests = self._requests, _Requests(self._settings)
-        requests.closed.set()
+        closed = self._requests.closed
+        self._open()
+        closed.set()
 
     def _leave(self) -> None:
         """Leave a `with` block. Clients may share a transport, so only the last to leave ends the retries."""
@@ -114,8 +115,8 @@ class RetryTransport(_Retrying, _Sync):
 
     def handle_request(self, request: Any) -> Any:
         """Send a request, and retry it under the policy. The client calls this."""
-        if (send := (requests := self._requests).sends.get(type(request))) is None:
-            send = requests.sends[type(request)] = retrying(requests, self._sender_for(request).handle_request)
+        if (send := (sends := self._sends).get(type(request))) is None:
+            send = sends[type(request)] = retrying(self._requests, self._sender_for(request).handle_request)
         response = send(request)
         response.request = request
         return response
@@ -146,9 +147,9 @@ class AsyncRetryTransport(_Retrying, _Async):
 
     async def handle_async_request(self, request: Any) -> Any:
         """Send a request, and retry it under the policy. The client calls this."""
-        if (send := (requests := self._requests).sends.get(type(request))) is None:
+        if (send := (sends := self._sends).get(type(request))) is None:
             handle = self._sender_for(request).handle_async_request
-            send = requests.sends[type(request)] = retrying_async(requests, handle)
+            send = sends[type(request)] = retrying_async(self._requests, handle)
         response = await send(request)
         response.request = request
         return response
@@ -169,104 +170,3 @@ class AsyncRetryTransport(_Retrying, _Async):
         self._leave()
         for sender in self._all_senders():
             await sender.__aexit__(*error)
-
-
-class _Requests(Work):
-    """A transport's requests, until it is closed. Each is a call of the inner transport."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self.closed = settings, Stop()
-        super().__init__(settings.source, Options(stop=self.closed), rewind=False)
-        self.needs_run |= bool(settings.auth or settings.read_result)
-        self.sends: dict[type, Function] = {}  # by the class of the request
-
-    def is_result(self, value: Any) -> bool:
-        return bool(value.status_code < 400)
-
-    def in_full(self, function: Function, args: Args, kwargs: Kwargs, given: object, first: Bare | None) -> Any:
-        exchange = Exchange(self._settings, args[0], first, self.closed)
-
-        def attempt() -> Any:
-            discard.close()
-            return _attempt(exchange, function, discard)
-
-        with contextlib.ExitStack() as discard, exchange.with_httpx_errors():
-            response = drive(exchange.run, attempt, (), {})
-            discard.pop_all()
-            return response
-
-    async def in_full_async(
-        self, function: Function, args: Args, kwargs: Kwargs, given: object, first: Bare | None
-    ) -> Any:
-        exchange = Exchange(self._settings, args[0], first, self.closed)
-
-        async def attempt() -> Any:
-            await discard.aclose()
-            if not exchange.is_hedged():
-                return await _attempt_async(exchange, function, discard)
-            response = await _race(exchange, function)
-            discard.push_async_callback(response.aclose)
-            return response
-
-        async with contextlib.AsyncExitStack() as discard:
-            with exchange.with_httpx_errors():
-                response = await drive_async(exchange.run, attempt, (), {})
-            discard.pop_all()
-            return response
-
-
-def _attempt(exchange: Exchange, handle: Function, discard: contextlib.ExitStack) -> Any:
-    def send(outgoing: Any) -> Any:
-        return exchange.answered(outgoing, handle(exchange.timed(outgoing)))
-
-    with exchange.attempt():
-        if exchange.first:
-            response = exchange.outcome_of(exchange.first)
-        elif exchange.auth:
-            response = signing.send_signed(exchange.library, exchange.auth, exchange.request, send)
-        else:
-            response = handle(exchange.request)
-        discard.callback(response.close)
-        if most := exchange.bytes_wanted(response):
-            (body := bodies.keep_body(exchange.library, response)).read_ahead(most)
-            exchange.judge(response, body)
-    return response
-
-
-async def _attempt_async(exchange: Exchange, handle: Function, discard: contextlib.AsyncExitStack) -> Any:
-    async def send(outgoing: Any) -> Any:
-        return exchange.answered(outgoing, await handle(exchange.timed(outgoing)))
-
-    with exchange.attempt():
-        if exchange.first:
-            response = exchange.outcome_of(exchange.first)
-        elif exchange.auth:
-            response = await signing.send_signed_async(exchange.library, exchange.auth, exchange.request, send)
-        else:
-            response = await handle(exchange.request)
-        discard.push_async_callback(response.aclose)
-        if most := exchange.bytes_wanted(response):
-            await (body := bodies.keep_body(exchange.library, response)).read_ahead_async(most)
-            exchange.judge(response, body)
-    return response
-
-
-async def _race(exchange: Exchange, handle: Function) -> Any:
-    """A hedged attempt. Every response but the one that it returns is closed."""
-    from holdoff.drivers.racing import TaskRace  # it imports asyncio
-
-    twins: dict[int, Exchange] = {}  # by the id of a response
-
-    async def start(number: int) -> Any:
-        async with contextlib.AsyncExitStack() as discard:
-            response = await _attempt_async(twin := exchange.for_one_send(), handle, discard)
-            twins[id(response)] = twin
-            discard.pop_all()
-            return response
-
-    def judge(send: Send) -> Failure | None:
-        return twins.get(id(send.value), exchange).failure_of(send.value, send.error)
-
-    race = TaskRace(exchange.run, start, judge, lambda response: response.aclose())
-    response = await race.decide()
-    return exchange.adopt(twins[id(response)], response)
