@@ -1,0 +1,107 @@
+"""What happens to the calls. A case takes a way to make clients, a server's size and a source of randomness."""
+
+import asyncio
+import math
+from dataclasses import dataclass
+
+import httpx
+
+from benchmarks.outcomes.servers import Roomy, Server, between, now, tier
+
+LOAD = 0.7  # of the server's capacity
+FAULT = 5  # seconds of health before a fault begins
+HORIZON = 35  # seconds after a fault, within which recovery must come
+TAIL = 10  # seconds for which calls go on arriving uncounted, so that the last counted ones meet the same load
+OUTAGE = 30  # seconds
+
+
+@dataclass
+class Call:
+    began: float
+    ended: float
+    succeeded: bool
+
+
+async def timed(client, server):
+    began = now()
+    try:
+        await client(server)
+    except httpx.HTTPError:
+        return Call(began, now(), False)
+    return Call(began, now(), True)
+
+
+async def traffic(call, rate, seconds, random):
+    """The results of `call()`, which is begun at random, `rate` times a second."""
+    tasks, due = [], now()
+    while (due := due + random.expovariate(rate)) < seconds:
+        await asyncio.sleep(due - now())
+        tasks.append(asyncio.create_task(call()))
+    return await asyncio.gather(*tasks)
+
+
+def begun(calls, start, end):
+    return [call for call in calls if start <= call.began < end]
+
+
+def success(calls):
+    return 100 * sum(call.succeeded for call in calls) / len(calls) if calls else 100
+
+
+async def recovery(clients, server, random):
+    """Seconds from the end of a 10 s fault until, for good, 95% of each second's new calls succeed."""
+    end = FAULT + 10
+    calls = await traffic(
+        lambda: timed(random.choice(clients), server), LOAD * server.capacity, end + HORIZON + TAIL, random
+    )
+    bad = [second for second in range(HORIZON) if success(begun(calls, end + second, end + second + 1)) < 95]
+    seconds = max(bad, default=-1) + 1
+    return math.inf if seconds == HORIZON else seconds
+
+
+async def stall(make, size, random, processes=1):
+    return await recovery([make() for _ in range(processes)], Server(size, stall=(FAULT, FAULT + 10)), random)
+
+
+async def refusals(make, size, random):
+    return await recovery([make()], Server(size, refuses=between(FAULT, FAULT + 10)), random)
+
+
+async def outage(make, size, random, tiers=1):
+    """Attempts that reach a dead server, for each call."""
+    first = last = Server(size, refuses=lambda: True)
+    for _ in range(tiers - 1):
+        first = tier(make(), first)
+    client = make()
+    calls = await traffic(lambda: timed(client, first), LOAD * size, OUTAGE, random)
+    return last.attempts / len(calls)
+
+
+async def blip(make, size, random):
+    client, server = make(), Server(size, refuses=between(FAULT, FAULT + 1))
+    calls = await traffic(lambda: timed(client, server), LOAD * size, FAULT + 1 + TAIL, random)
+    return success(begun(calls, FAULT, FAULT + 1))
+
+
+async def flaky(make, size, random, failing):
+    client, server = make(), Server(size, refuses=lambda: random.random() < failing)
+    return success(await traffic(lambda: timed(client, server), LOAD * size, 60, random))
+
+
+async def together(client, count, outage):
+    """Calls that all begin as an outage does, at a server with room for them."""
+    server = Roomy(refuses=between(0, outage))
+    return await asyncio.gather(*(timed(client, server) for _ in range(count)))
+
+
+async def fan_out(make, size, random):
+    return success(await together(make(), 1000, 0.3))
+
+
+async def fan_out_time(make, size, random):
+    calls = await together(make(), 1000, 0.3)
+    return max(call.ended for call in calls) if success(calls) == 100 else math.inf
+
+
+async def workers(make, size, random):
+    return success(await together(make(retries=5, backoff=1), 200, 12))

@@ -1,0 +1,71 @@
+"""The rows and their targets, and how one figure is measured."""
+
+import logging
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from unittest import mock
+
+from benchmarks.outcomes import cases
+from benchmarks.outcomes.clients import CONTENDERS, PEERS
+from holdoff.testing import VirtualClock
+
+
+@dataclass
+class Row:
+    title: str
+    case: Callable
+    unit: str  # "%" is the only one of which more is better
+    target: float | None = None
+    within: float | None = None  # a target of at most this many points under plain retries
+    has_peers: bool = True
+
+    def applies_to(self, contender):
+        return self.has_peers or contender not in PEERS
+
+    def show(self, figure):
+        if figure == math.inf:
+            return "never"
+        return f"{figure:.2f}" if not self.unit else f"{figure:.1f}".removesuffix(".0") + self.unit
+
+    def limit(self, plain):
+        return self.target if self.within is None else plain - self.within
+
+    def is_met(self, figure, plain):
+        limit = self.limit(plain)
+        return limit is None or (figure >= limit if self.unit == "%" else figure <= limit)
+
+
+ROWS = {
+    "stall": Row("Recovery from a 10 s stall", cases.stall, " s", 5),
+    "refusals": Row("Recovery from 10 s of refusals", cases.refusals, " s", 8),
+    "processes": Row("Recovery from the stall, over 35 processes", partial(cases.stall, processes=35), " s", 12),
+    "outage": Row("Attempts for each call in an outage", cases.outage, "", 1.1),
+    "chain": Row("The same, at the end of a chain of three", partial(cases.outage, tiers=3), "", 1.25),
+    "blip": Row("Calls in a 1 s blip that succeed", cases.blip, "%", 99),
+    "flaky-30": Row("Success with 30% of attempts failing", partial(cases.flaky, failing=0.3), "%", within=2),
+    "flaky-50": Row("Success with 50% of attempts failing", partial(cases.flaky, failing=0.5), "%", within=2),
+    "fan-out": Row("Success in a fan-out of 1,000", cases.fan_out, "%", 100),
+    "fan-out-time": Row("Time until all of them have succeeded", cases.fan_out_time, " s", 6),
+    "workers": Row("Success of 200 workers in a 12 s outage", cases.workers, "%", 100, has_peers=False),
+}
+
+
+def run(row, contender, size, seed):
+    """One run, which is the same every time."""
+    clock = VirtualClock()
+    random.seed(seed)  # every library draws its jitter from here
+    logging.disable()
+    try:
+        with mock.patch.object(time, "monotonic", clock.now):  # stamina's time limit reads it
+            return clock.run(row.case(CONTENDERS[contender], size, random.Random(f"traffic {seed}")))
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def figure(row, contender, size, seeds):
+    return statistics.median(run(row, contender, size, seed) for seed in seeds)
