@@ -18,7 +18,7 @@ for name in args.rows:
     target = f"within {row.within} of plain" if row.within else row.show(row.target) if row.target else "none"
     print(f"{name}: {row.title} (target: {target})")
     for size in args.sizes:
-        for client in filter(row.applies_to, args.clients):
+        for client in (client for client in args.clients if client in row.contenders):
             figures = [run(row, client, size, seed) for seed in args.seeds]
             each = ", ".join(map(row.show, figures)) if len(figures) > 1 else ""
             print(f"  {size:>5} {client:<12}{row.show(statistics.median(figures)):>8}   {each}".rstrip(), flush=True)

@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+import statistics
 from dataclasses import dataclass
 
 import httpx
 
-from benchmarks.outcomes.servers import Roomy, Server, between, now, tier
+import holdoff
+from benchmarks.outcomes.servers import Roomy, Server, between, now, refusal, tier
 
 LOAD = 0.7  # of the server's capacity
 FAULT = 5  # seconds of health before a fault begins
@@ -105,3 +107,78 @@ async def fan_out_time(make, size, random):
 
 async def workers(make, size, random):
     return success(await together(make(retries=5, backoff=1), 200, 12))
+
+
+async def time_to_fail(make, size, random):
+    client, server = make(), Server(size, refuses=lambda: True)
+    calls = await traffic(lambda: timed(client, server), LOAD * size, OUTAGE, random)
+    return statistics.median(call.ended - call.began for call in calls)
+
+
+async def dead_host(make, size, random, hangs):
+    """Success at four live hosts, where a tenth of attempts fail. A fifth host gets as many calls."""
+    client = make()
+    dead = Server(size, stall=(0, math.inf), backlog=math.inf) if hangs else Roomy(refuses=lambda: True)
+    hosts = [dead, *(Roomy(refuses=lambda: random.random() < 0.1) for _ in range(4))]
+
+    async def call():
+        host = random.choice(hosts)
+        return host, await timed(client, host)
+
+    return success([call for host, call in await traffic(call, LOAD * size, 60, random) if host is not dead])
+
+
+async def batch(make, random):
+    """20 workers take 2,000 inputs, of which a tenth always fail. So do a tenth of the attempts at the rest."""
+    client, good, bad = make(), Roomy(refuses=lambda: random.random() < 0.1), Roomy(refuses=lambda: True)
+    inputs = iter([bad if random.random() < 0.1 else good for _ in range(2000)])
+
+    async def work():
+        return [(server, await timed(client, server)) for server in inputs]
+
+    by_worker = await asyncio.gather(*(work() for _ in range(20)))
+    return [call for calls in by_worker for server, call in calls if server is good]
+
+
+async def bad_inputs(make, size, random):
+    return success(await batch(make, random))
+
+
+async def bad_inputs_time(make, size, random):
+    await batch(make, random)
+    return now()
+
+
+async def polls(make, random):
+    """1,000 jobs end within a minute, and each is polled every second or two. How late each is seen, if it is."""
+    waits = holdoff.Backoff(2, max=2)
+    client = make(retries=100, backoff=waits, read_result=lambda is_ready: not is_ready)
+
+    async def poll(ready_at):
+        async def is_ready():
+            await asyncio.sleep(0.02)
+            return now() >= ready_at
+
+        return now() - ready_at if await client(is_ready) else math.inf
+
+    return await asyncio.gather(*(poll(random.uniform(10, 60)) for _ in range(1000)))
+
+
+async def pollers(make, size, random):
+    return 100 * statistics.mean(late < math.inf for late in await polls(make, random))
+
+
+async def pollers_delay(make, size, random):
+    return sorted(await polls(make, random))[989]
+
+
+async def long_calls(make, size, random, failing):
+    """A call begins every 2 s, and each attempt takes a minute to succeed or to fail."""
+    client = make()
+
+    async def server():
+        await asyncio.sleep(60)
+        if random.random() < failing:
+            raise refusal()
+
+    return success(await traffic(lambda: timed(client, server), 0.5, 3600, random))

@@ -14,7 +14,9 @@ import tenacity
 from botocore.retries import standard
 
 import holdoff
+from holdoff.adapters.httpx import AsyncRetryTransport
 
+_OK = httpx.Response(200)
 _serials = itertools.count()
 
 
@@ -33,11 +35,32 @@ def short_form(**settings):
 
 
 def http_policy(*, retries=None, backoff=None, **settings):
+    """The shipped policy, loaded afresh, with settings as the short form takes them."""
     if retries is not None:
         settings |= {"total": retries, "backoff": {"initial": backoff}}
-    return holdoff.retry(holdoff.load({"policy": {"mine": {"extends": "http", **settings}}}, env={}).policy("mine"))(
-        own_function()
-    )
+    return holdoff.load({"policy": {"mine": {"extends": "http", **settings}}}, env={}).policy("mine")
+
+
+def under_http(**settings):
+    return holdoff.retry(http_policy(**settings))(own_function())
+
+
+def through_transport(**settings):
+    """Each server is a host of its own."""
+    hosts, servers = {}, {}
+
+    async def answer(request):
+        await servers[request.url.host]()
+        return httpx.Response(200)
+
+    transport = AsyncRetryTransport(http_policy(**settings), httpx.MockTransport(answer))
+
+    async def call(server):
+        host = hosts.setdefault(server, f"host-{next(_serials)}.test")
+        servers[host] = server
+        await transport.handle_async_request(httpx.Request("GET", f"http://{host}/"))
+
+    return call
 
 
 def with_tenacity():
@@ -66,8 +89,9 @@ def with_botocore():
     )
 
     async def call(server):
-        context = {}
-        for attempts in itertools.count(1):
+        context, attempts = {}, 0
+        while True:
+            attempts += 1
             try:
                 value = await server()
             except httpx.HTTPError as error:
@@ -90,8 +114,7 @@ def with_botocore():
     return call
 
 
-_OK = httpx.Response(200)
-DEFAULTS = {"on=": short_form, "http": http_policy}
+DEFAULTS = {"on=": short_form, "http": under_http, "transport": through_transport}
 PLAIN = {f"{name} plain": functools.partial(make, budget=False) for name, make in DEFAULTS.items()}
 PEERS = {"no retries": own_function, "tenacity": with_tenacity, "stamina": with_stamina, "botocore": with_botocore}
 CONTENDERS = DEFAULTS | PLAIN | PEERS

@@ -8,7 +8,6 @@ from collections import deque
 import httpx
 
 TIME_OUT = 1.0  # seconds, after which a caller leaves
-BACKLOG = 2.0  # seconds of work that a server queues
 _REQUEST = httpx.Request("GET", "http://service.test/")
 _UNAVAILABLE = httpx.Response(503, request=_REQUEST)
 
@@ -32,8 +31,9 @@ def between(start, end):
 class Server:
     """Serves `capacity` calls a second, in order, whether or not their callers are still there."""
 
-    def __init__(self, capacity, *, refuses=never, stall=(math.inf, math.inf)):
+    def __init__(self, capacity, *, refuses=never, stall=(math.inf, math.inf), backlog=2):
         self.capacity, self.refuses, self.stall = capacity, refuses, stall
+        self.backlog = backlog  # seconds of work that it queues
         self.attempts = 0
         self._ends = deque()  # when each queued piece of work will be done
 
@@ -42,7 +42,7 @@ class Server:
         arrived = now()
         while self._ends and self._ends[0] <= arrived:
             self._ends.popleft()
-        if self.refuses() or len(self._ends) >= BACKLOG * self.capacity:
+        if self.refuses() or len(self._ends) >= self.backlog * self.capacity:
             raise refusal()
         end = (self._ends[-1] if self._ends else arrived) + 1 / self.capacity
         if self.stall[0] <= end < self.stall[1]:

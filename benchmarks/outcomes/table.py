@@ -14,6 +14,10 @@ from benchmarks.outcomes import cases
 from benchmarks.outcomes.clients import CONTENDERS, PEERS
 from holdoff.testing import VirtualClock
 
+HOLDOFF = ("on=", "http", "on= plain", "http plain")
+BY_HOST = (*HOLDOFF, "transport", "transport plain")
+POLLING = ("on=", "on= plain")
+
 
 @dataclass
 class Row:
@@ -22,10 +26,7 @@ class Row:
     unit: str  # "%" is the only one of which more is better
     target: float | None = None
     within: float | None = None  # a target of at most this many points under plain retries
-    has_peers: bool = True
-
-    def applies_to(self, contender):
-        return self.has_peers or contender not in PEERS
+    contenders: tuple[str, ...] = (*HOLDOFF, *PEERS)
 
     def show(self, figure):
         if figure == math.inf:
@@ -51,7 +52,24 @@ ROWS = {
     "flaky-50": Row("Success with 50% of attempts failing", partial(cases.flaky, failing=0.5), "%", within=2),
     "fan-out": Row("Success in a fan-out of 1,000", cases.fan_out, "%", 100),
     "fan-out-time": Row("Time until all of them have succeeded", cases.fan_out_time, " s", 6),
-    "workers": Row("Success of 200 workers in a 12 s outage", cases.workers, "%", 100, has_peers=False),
+    "workers": Row("Success of 200 workers in a 12 s outage", cases.workers, "%", 100, contenders=HOLDOFF),
+    "failing": Row("Time for a call to fail in an outage", cases.time_to_fail, " s"),
+    "dead-host": Row(
+        "Success at live hosts, beside one that refuses", partial(cases.dead_host, hangs=False), "%", contenders=BY_HOST
+    ),
+    "hung-host": Row(
+        "Success at live hosts, beside one that hangs", partial(cases.dead_host, hangs=True), "%", contenders=BY_HOST
+    ),
+    "bad-inputs": Row("Success of good inputs, among some that always fail", cases.bad_inputs, "%", contenders=HOLDOFF),
+    "bad-inputs-time": Row("Time for that batch", cases.bad_inputs_time, " s", contenders=HOLDOFF),
+    "pollers": Row("Pollers that see their job end, of 1,000", cases.pollers, "%", contenders=POLLING),
+    "pollers-delay": Row("How late the slowest 1% see it", cases.pollers_delay, " s", contenders=POLLING),
+    "long-calls": Row(
+        "Success of calls that take a minute, with 30% failing",
+        partial(cases.long_calls, failing=0.3),
+        "%",
+        contenders=HOLDOFF,
+    ),
 }
 
 
