@@ -24,7 +24,7 @@ NAMES = {
         SharedTokenBucket SharedRetryBudget SharedGrpcBudget
         read read_exit register_reader gives_codes History read_pod read_response why GiveUp
         call acall current_attempt within
-        retry attempts Attempt stream Resume Tracker RetryQueue
+        retry attempts Attempt stream Resume Tracker RetryQueue Done
         RetryExecutor Reconciler Reconciled Store Stored Launcher Observation Unwanted
         load Config ConfigError check explain simulate Outage Fleet Traffic
     """,
@@ -43,6 +43,7 @@ MEMBERS = {
     "Classify": "kind",
     "Config": "names policy live reload watching for_method",
     "Decision": "action final failure kind attempts delay retry_at rule count limit",
+    "Done": "item value error",
     "Failure": "code message cause where retry_after no_retry ran_for chain",
     "Gate": "name role refuses admit withdraw retuned wake_all simulated per_group groups is_idle for_group"
     " expect most_cost",
@@ -57,7 +58,7 @@ MEMBERS = {
     """,
     "Reconciler": "reconcile abort revive run",
     "RetryExecutor": "submit map shutdown",
-    "RetryQueue": "add submit cancel attempt join",
+    "RetryQueue": "add submit map cancel attempt join",
     "Rule": "name only exempt type_name bounds paces sees vote after_progress cutoff",
     "State": "attempt counted started started_at since progress tallies memory decision history to_json from_json",
     "Stored": "data version state is_current",

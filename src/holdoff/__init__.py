@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from holdoff.drivers.calls.stream import stream as stream
     from holdoff.drivers.executor.executor import RetryExecutor as RetryExecutor
     from holdoff.drivers.gatekeeper import Gatekeeper as Gatekeeper
+    from holdoff.drivers.queue.batch import Done as Done
     from holdoff.drivers.queue.queue import RetryQueue as RetryQueue
     from holdoff.drivers.reconciler.ports import Launcher as Launcher
     from holdoff.drivers.reconciler.ports import Observation as Observation
@@ -111,6 +112,7 @@ _MODULES = {
     "drivers.executor.executor": "RetryExecutor",
     "drivers.gatekeeper": "Gatekeeper",
     "drivers.reconciler.ports": "Launcher Observation Reconciled Store Stored Unwanted",
+    "drivers.queue.batch": "Done",
     "drivers.queue.queue": "RetryQueue",
     "drivers.reconciler.reconciler": "Reconciler",
     "drivers.tracker": "Tracker",

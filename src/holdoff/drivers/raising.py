@@ -25,6 +25,12 @@ def keep_in_sight(error: object, fault: BaseException) -> None:
         fault.__context__ = error
 
 
+def add_note(error: object, text: str) -> None:
+    """As `BaseException.add_note`, but it suits frozen exceptions, and one object that many calls raise."""
+    if isinstance(error, BaseException) and (note := f"holdoff: {text}") not in getattr(error, "__notes__", ()):
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+
+
 def hides_cancellation(error: BaseException, ambient: BaseException | None) -> bool:
     """Whether clean-up code raised this while the task was being cancelled. A retry would undo the cancel."""
     asyncio, trio = sys.modules.get("asyncio"), sys.modules.get("trio")

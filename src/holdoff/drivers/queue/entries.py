@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from holdoff.core.mutable_state import MutableState
+from holdoff.drivers import scope
 from holdoff.drivers.run import Run
 from holdoff.drivers.scope import Outer
 from holdoff.engine.scheduler import Item, Scheduler
@@ -53,6 +54,17 @@ class Entry(Item):
     def subject(self) -> Hashable:
         """What log lines call it. A key may be logged, but an item is an argument, and may hold a secret."""
         return None if self.key is self.item else self.key
+
+    def leave_scopes(self) -> None:
+        """An item may outlive its caller, or serve others too. What it inherits is in `outer`."""
+        if scope.current.get():
+            self.context.run(scope.current.set, ())
+
+    def met_open_breaker(self) -> None:
+        """For a batch, which judges whether it is hopeless."""
+
+    def will_retry(self, error: BaseException, kind: str) -> None:
+        """Likewise."""
 
     def absorb(self, later: "Entry") -> None:
         """Collapse a duplicate into this entry. The latest item runs, and both share its outcome."""
@@ -167,8 +179,7 @@ class Entries(dict[Hashable, Entry]):
         if entry.run is not None:
             entry.run.close()
         entry.forget_inputs()
-        if entry.submitters:
-            entry.deliver(result, error)
+        entry.deliver(result, error)
         entry.worker = entry.item = entry.run = None
         if entry.again is not None:
             self[entry.key] = entry.again

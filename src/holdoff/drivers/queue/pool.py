@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple
 
 from holdoff import clock, telemetry
@@ -60,7 +60,23 @@ class Pool:
         self.entries = Entries(self._scheduler, max_size, self._changed)
         self.workers: dict[asyncio.Task[None], Entry] = {}
         self._aside: set[asyncio.Task[None]] = set()  # workers that do not count against the most
+        self.batches: dict[object, Callable[[], None]] = {}  # how to abandon each `map` that has not ended
+        self._feeders: set[asyncio.Task[None]] = set()
         self._will_dispatch = False
+
+    @property
+    def policy_name(self) -> str:
+        return self._job.source.current.name
+
+    def start_feeder(self, feeding: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Run the task that takes a batch's items. Closing waits for it."""
+        self._feeders.add(feeder := self.loop.create_task(feeding))
+        feeder.add_done_callback(self._feeders.discard)
+        return feeder
+
+    def abandon_batches(self) -> None:
+        for abandon in list(self.batches.values()):
+            abandon()
 
     async def join(self) -> None:
         await asyncio.sleep(0)  # lets tasks that were just made to submit do so
@@ -72,11 +88,12 @@ class Pool:
     async def close(self) -> None:
         """Cancel every entry, and wait until each handler has unwound, even if this task is cancelled meanwhile."""
         self._max_workers, interrupt = 0, None
+        self.abandon_batches()
         self.entries.close()
         for worker in self.workers:
             cancel_once(worker)
-        while self.workers:
-            interrupt = await outlast(self.workers, interrupt)
+        while self.workers or self._feeders:
+            interrupt = await outlast([*self.workers, *self._feeders], interrupt)
         if interrupt is not None:
             raise interrupt
 
@@ -84,7 +101,7 @@ class Pool:
         running = sum(entry.worker is worker for worker, entry in list(self.workers.items()))
         waiting = self._scheduler.waiting
         ready = max(0, len(self.entries) - waiting - running)
-        return self._job.source.current.name, {"ready": ready, "waiting": waiting, "running": running}
+        return self.policy_name, {"ready": ready, "waiting": waiting, "running": running}
 
     def set_aside(self, worker: "asyncio.Task[None]") -> None:
         """Give a worker's place to another, while it finishes its attempt."""
@@ -139,6 +156,8 @@ class Pool:
 
     def _hold(self, entry: Entry, run: Run, answer: Wait | Refusal) -> None:
         self.entries.take_back(entry)
+        if isinstance(answer, Refusal) and answer.reason == "open":
+            entry.met_open_breaker()
         if not self._scheduler.hold(entry, run, answer):
             entry.run = None
         elif isinstance(answer, Wait) and run.admission is not None:
@@ -151,7 +170,7 @@ class Pool:
             if entry.run is not None and entry.run.scope.is_open:
                 entry.run.postpone()
             if worker.cancelled() and not worker.cancelling():
-                telemetry.logger.warning("policy %s: a handler cancelled its item", self._job.source.current.name)
+                telemetry.logger.warning("policy %s: a handler cancelled its item", self.policy_name)
             self._end(entry, asyncio.CancelledError())
         if self._scheduler.has_ready():
             self._dispatch_soon()
@@ -192,7 +211,7 @@ class Pool:
         except _STOPS:
             raise
         except BaseException as fault:  # of a predicate, a rule, a gate or `recover`
-            telemetry.hook_failed(self._job.source.current.name, error := fault)
+            telemetry.hook_failed(self.policy_name, error := fault)
         return await self._give_up(entry, error)
 
     def _handler_for(self, entry: Entry, run: Run) -> Callable[[Any], Awaitable[Any]]:
@@ -215,6 +234,7 @@ class Pool:
         if run.plan.has_deadline or run.source is not run.policy or entry.outer or entry.inputs:
             entry.error = error
         entry.pack(state)
+        entry.will_retry(error, state.kind)
         self.entries.take_back(entry)
         entry.due = state.now + state.delay
         self._scheduler.put_at(entry, entry.due)
@@ -236,4 +256,4 @@ class Pool:
         except _STOPS:
             raise
         except BaseException as error:
-            telemetry.hook_failed(self._job.source.current.name, error)
+            telemetry.hook_failed(self.policy_name, error)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
 from math import inf
 from threading import get_ident
 from typing import Any, Generic, Self, TypeVar
@@ -15,8 +15,9 @@ from holdoff.core.failure import Failure, FailureError, for_storage
 from holdoff.core.mutable_state import MutableState
 from holdoff.core.policy import PolicySource
 from holdoff.drivers import scope
-from holdoff.drivers.arguments import check_functions, cost_under, source_of
+from holdoff.drivers.arguments import check_functions, check_hooks, cost_under, source_of
 from holdoff.drivers.calls.attempts import Attempt
+from holdoff.drivers.queue.batch import Batch, BatchEntry, Outcomes, source_of_items
 from holdoff.drivers.queue.entries import Entry
 from holdoff.drivers.queue.pool import Job, Pool
 from holdoff.drivers.run import STOPPED, Options
@@ -28,6 +29,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _after = values.named("after", values.duration)
+_BATCH_ROOM = 5  # items for each worker, so that workers stay busy while some items wait for their retries
 
 
 class RetryQueue(Generic[T, R]):
@@ -61,6 +63,7 @@ class RetryQueue(Generic[T, R]):
             source_of(policy), handler, Options(recover=recover), on_retry, on_give_up, rewind_choice(rewind)
         )
         check_functions(cost=cost)
+        check_hooks(key=key, group=group, recover=recover, on_retry=on_retry, on_give_up=on_give_up)
         self._key_of, self._group_of, self._cost_of = key, group, cost
         self._max_workers: int = values.named("workers", values.positive_count)(workers)
         self._max_size: int = values.named("max_size", values.positive_count)(max_size)
@@ -79,6 +82,7 @@ class RetryQueue(Generic[T, R]):
         """Wait for all items, or cancel them if the block raised."""
         try:
             if error is None:
+                self._pool.abandon_batches()
                 await self.join()
         finally:
             self._thread = 0
@@ -115,6 +119,17 @@ class RetryQueue(Generic[T, R]):
         except Exception as error:
             scope.pass_up(error)
             raise
+
+    def map(self, items: Iterable[T] | AsyncIterable[T], *, stop_after: int | None = 20) -> Outcomes[T, R]:
+        """Run each item, and yield a `Done` as each ends: `async for done in queue.map(items)`.
+
+        Items are taken only as there is room, and need not be hashable or distinct. After `stop_after` give-ups in a
+        row, it cancels the rest and raises the last error. None never stops. Leaving the loop cancels the rest too.
+        """
+        self._check_running()
+        limit = None if stop_after is None else values.named("stop_after", values.positive_count)(stop_after)
+        room = min(_BATCH_ROOM * self._max_workers, self._max_size)
+        return Outcomes(Batch(self._pool, source_of_items(items), self._describe, room, limit), items)
 
     async def _submit_inside(self, entry: Entry, outer: scope.Outer) -> R:
         """Submit from inside an attempt or `within`. The wait ends at the limit, or between attempts at a stop."""
@@ -180,7 +195,7 @@ class RetryQueue(Generic[T, R]):
 
     def attempt(self, key: Hashable) -> Attempt:
         """For a handler: the running attempt of its key, with its `number`, `timeout`, `progress` and `settle`."""
-        entry = self._pool and self._pool.entries.get(key)
+        entry = self._pool and (self._own_batch_entry(key) or self._pool.entries.get(key))
         if not (entry and entry.run and entry.run.scope.is_open):
             raise KeyError(f"no attempt is running for the key {values.shown(key)}")
         return Attempt(entry.run)
@@ -197,26 +212,40 @@ class RetryQueue(Generic[T, R]):
     def __bool__(self) -> bool:
         return True
 
-    def _new_entry(self, item: T, key: Hashable, after: values.Duration) -> Entry:
+    def _own_batch_entry(self, key: object) -> Entry | None:
+        """An item of `map` shares its key with any equal one, so only its own handler can reach it."""
+        for around in scope.current.get():
+            entry = self._pool.entries.get(around.run.key) if around.run else None
+            if isinstance(entry, BatchEntry) and (entry.name is key or entry.name == key):
+                return entry
+        return None
+
+    def _check_running(self) -> None:
         if self._thread != get_ident():
             if self._thread:
                 raise RuntimeError(
                     "the queue belongs to another thread; use loop.call_soon_threadsafe(queue.add, item)"
                 )
             raise RuntimeError("the queue is not running: add items inside `async with RetryQueue(...) as queue`")
+
+    def _describe(self, item: T, key: Hashable = None) -> tuple[Any, Hashable, float]:
+        """An item's key, group and cost."""
         if key is None:
             key = self._key_of(item) if self._key_of else item
+        group = None
+        if self._group_of:
+            hash(group := self._group_of(item))  # here, where the caller sees the error
+        return key, group, cost_under(self._job.source.current, self._cost_of(item)) if self._cost_of else 1.0
+
+    def _new_entry(self, item: T, key: Hashable, after: values.Duration) -> Entry:
+        self._check_running()
+        key, group, cost = self._describe(item, key)
         try:
             hash(key)
         except TypeError:
             raise TypeError(f"a {type(key).__name__} cannot be a key, as it is not hashable; give key=") from None
-        group = None
-        if self._group_of:
-            hash(group := self._group_of(item))  # here, where the caller sees the error
-        cost = cost_under(self._job.source.current, self._cost_of(item)) if self._cost_of else 1.0
         entry = Entry(key, item, group, cost, clock.current.now() + _after(after) if after else 0.0)
-        if scope.current.get():  # an item may outlive its caller, or serve others too
-            entry.context.run(scope.current.set, ())
+        entry.leave_scopes()
         return entry
 
 
