@@ -45,6 +45,36 @@ def test_a_herd_with_no_jitter_is_served_one_capacity_at_a_time():
     assert (result.recovery, result.p50, result.p99) == (13.625, 7.5, 15.625)
 
 
+def test_a_backlog_is_served_in_order_after_the_stall_and_the_rest_are_refused():
+    result = run(policy(retries=0), Outage(clients=30, capacity=8, backlog=2, down_for=5, **AT_ONCE))
+    assert (result.succeeded, result.gave_up) == (16, 14)
+    assert (result.p50, result.p99) == (5 + 8 / 8, 5 + 16 / 8)
+
+
+@pytest.mark.parametrize(("settings", "options"), [({"timeout": 0.99}, {}), ({}, {"attempt_timeout": 0.99})])
+def test_the_service_does_the_work_of_callers_who_have_left(settings, options):
+    # Seven are answered in time. The other 17 come back at 1.99 s, when a second of their old work is still queued.
+    patient = policy(Classify(transient=["network:timeout", "timeout:*"]), retries=1, **options)
+    result = run(patient, Outage(clients=24, capacity=8, backlog=60, down_for=0, **AT_ONCE, **settings))
+    assert (result.attempts, result.succeeded) == (24 + 17, 7)
+
+
+def test_a_time_out_ends_a_hang_and_is_no_warning_if_it_is_not_retried():
+    result = run(policy(), Outage(clients=5, hang=60, timeout=1, **AT_ONCE))
+    assert (result.attempts, result.give_ups, result.kinds["timeout"], result.warnings) == (
+        5,
+        {"fatal": 5},
+        "fatal",
+        [],
+    )
+
+
+def test_with_no_retries_a_backlog_drains_at_the_spare_capacity():
+    # A second of work must go before anyone is answered in time, and half of each second is spare.
+    stall = Outage(clients=6000, spread=30, capacity=400, backlog=2, timeout=1, down_for=5, latency=0.001)
+    assert run(policy(retries=0), stall).recovery == pytest.approx(2, abs=0.25)
+
+
 def test_with_no_outage_there_is_nothing_to_recover_from():
     result = run(policy(), Outage(clients=200, down_for=0, capacity=1000))
     assert (result.attempts, result.recovery, result.p99) == (200, None, pytest.approx(0.05))
@@ -243,6 +273,8 @@ def test_an_outage_that_outlasts_the_run_has_no_recovery():
         (lambda: Outage(error="UNAVALIABLE"), "did you mean 'UNAVAILABLE'"),
         (lambda: Outage(driver="queu"), "did you mean 'queue'"),
         (lambda: Outage(workers=5), "workers: only a queue has workers"),
+        (lambda: Outage(timeout=0), "timeout: must be at least 1ms"),
+        (lambda: Outage(backlog=1, hang=1), "hang: has no effect with a backlog"),
         (lambda: Outage(until="9999d"), "until: must be at most 3650d"),
         (lambda: Fleet(broken=2), "broken: 2 is not a share from 0 to 1"),
         (lambda: Fleet(crash_rate=-1), "crash_rate: -1 is negative"),

@@ -29,6 +29,8 @@ class Category:
 
 UNAVAILABLE = Category(("grpc:UNAVAILABLE", "http:503", "python:ConnectionError"), ("transient", "throttled"))
 THROTTLE = Category(("grpc:RESOURCE_EXHAUSTED", "http:429"), ("throttled", "transient"))
+# With no kinds, since no other failure that a policy retries can stand for a time-out.
+TIME_OUT = Category(("network:timeout", "grpc:DEADLINE_EXCEEDED", "python:TimeoutError"), ())
 CRASH = Category(("exit:1", "signal:KILL"), ("user", "system"))
 PREEMPTION = Category(("pod:PreemptionByScheduler", "signal:TERM"), ("preempted", "system"))
 

@@ -65,6 +65,10 @@ class Service(Model):
             for failure in (error, outage.overload_error or error)
         )
         self.failures = {"error": down, "overload_error": full} if outage.overload_error else {"error": down}
+        self._left = None
+        if outage.timeout is not None:
+            self.failures["timeout"] = errors.TIME_OUT.choose(classify)
+            self._left = Behaviour(outage.timeout, self.failures["timeout"])
         self._outage, self._up_at = outage, outage_end(outage)
         self._served, self._full = Behaviour(outage.latency), Behaviour(outage.latency, full)
         self._down = Behaviour(max(outage.latency, outage.hang), down)
@@ -74,6 +78,10 @@ class Service(Model):
         self._affected = {client for client, at in enumerate(self.arrivals) if at < self._up_at}
 
     def attempt(self, client: int, number: int, now: float) -> Behaviour:
+        answer = self._answer(now)
+        return self._left if self._left and self._left.lasts < answer.lasts else answer
+
+    def _answer(self, now: float) -> Behaviour:
         outage = self._outage
         if outage.down_at <= now + ROUNDING < self._up_at:
             return self._down
@@ -96,6 +104,45 @@ class Service(Model):
         if self._affected or not (self._outage.down_for and self._seen_back):
             return None
         return self._settled_at - self._up_at
+
+
+class QueueingService(Service):
+    """Serves attempts in order, even those whose callers have left, and refuses them once its backlog is full.
+
+    In its outage it stalls. So it keeps a clock of working time, which stands still meanwhile.
+    """
+
+    def __init__(self, outage: Outage, classify: Classify, seed: int) -> None:
+        super().__init__(outage, classify, seed)
+        self._free_at = 0.0  # in working time
+        self._last_troubled = self._last_served = 0.0  # the latest arrivals of such clients
+
+    def _answer(self, now: float) -> Behaviour:
+        outage = self._outage
+        worked = min(now, outage.down_at) + max(now - self._up_at, 0.0)
+        start = max(self._free_at, worked)
+        if start - worked + ROUNDING >= outage.backlog and start > worked:
+            return self._full
+        self._free_at = start + 1 / outage.capacity
+        stalled = outage.down_for if start >= outage.down_at else 0.0
+        return Behaviour(max(start + stalled - now, 0.0) + outage.latency)
+
+    def failed(self, client: int, now: float) -> None:
+        self._last_troubled = max(self._last_troubled, self.arrivals[client])
+
+    def ended(self, client: int, now: float, *, succeeded: bool) -> None:
+        if succeeded:
+            self._last_served = max(self._last_served, self.arrivals[client])
+        else:
+            self.failed(client, now)
+
+    def recovery(self) -> float | None:
+        """The time from the stall's end until, for good, new clients succeed at their first attempt.
+
+        It takes a second of such clients to show that, since any storm ends when clients stop arriving.
+        """
+        since = max(self._last_troubled, self._up_at)
+        return since - self._up_at if self._outage.down_for and self._last_served >= since + 1 else None
 
 
 class Cluster(Model):

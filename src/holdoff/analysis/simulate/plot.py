@@ -22,6 +22,7 @@ FORMATS = ("png", "svg")
 # Blue and orange stay apart for readers who are colour-blind.
 _SUCCEEDED, _FAILED, _RUNNING, _DOWN = "#1f6fb2", "#f0a35e", "#a9b4c0", "#e9e9ec"
 _INK, _FAINT, _ALARM = "#1d1d22", "#5c5c66", "#b3261e"
+_TITLE_WIDTH = 115  # characters
 _UNITS = ((86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds"))
 
 
@@ -76,11 +77,14 @@ def draw(simulation: Plottable) -> Figure:
         _draw_limits(panel, simulation, result, unit)
     if isinstance(workload, Traffic) and workload.quota:  # or the first burst would flatten the rest
         panels[0].set_ylim(0, min(panels[0].get_ylim()[1], 2.5 * max(workload.quota)))
+    if isinstance(workload, Outage) and workload.backlog:  # room for the verdict, above a load that stays high
+        panels[0].set_ylim(0, 1.25 * panels[0].get_ylim()[1])
     panels[-1].set_xlim(0, span * 1.02 / unit)
     panels[-1].set_xlabel(unit_name, color=_FAINT)
     what = f"launches in each {spell(simulation.interval)}" if isinstance(workload, Fleet) else "attempts a second"
     figure.supylabel(what, fontsize=10, color=_FAINT)
-    figure.suptitle(str(workload), wrap=True, fontsize=11, color=_INK)
+    title = str(workload) if len(str(workload)) <= _TITLE_WIDTH else str(workload).replace(". ", ".\n", 1)
+    figure.suptitle(title, wrap=True, fontsize=11, color=_INK)
     keys = {label: key for axes in figure.axes for key, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     figure.legend(keys.values(), keys, loc="outside lower center", ncols=5, frameon=False)
     return figure
@@ -129,22 +133,29 @@ def _draw_service(panel: Axes, outage: Outage, result: Result, unit: int, span: 
             outage.down_at / unit, min(outage_end(outage), 2 * span) / unit, color=_DOWN, label="service down", zorder=0
         )
     if result.recovery is not None:
-        at = outage_end(outage) + result.recovery
-        on_the_left = at > 0.6 * span
-        color = _ALARM if result.gave_up else _SUCCEEDED  # giving up on everyone is a quick way to recover
+        at, text, color = outage_end(outage) + result.recovery, f"recovered in {spell(result.recovery)}", _SUCCEEDED
+        # Giving up on everyone is a quick way to recover, but not with a backlog, where new clients must succeed.
+        if result.gave_up and not outage.backlog:
+            text, color = f"{text}, but {result.gave_up:,} gave up", _ALARM
         panel.axvline(at / unit, ymax=0.95, color=color, linewidth=1.2, zorder=4)
-        panel.annotate(
-            f"recovered in {spell(result.recovery)}" + (f", but {result.gave_up:,} gave up" if result.gave_up else ""),
-            (at / unit, 0.95),
-            (-5 if on_the_left else 5, 0),
-            xycoords=("data", "axes fraction"),
-            textcoords="offset points",
-            ha="right" if on_the_left else "left",
-            va="top",
-            fontsize=11,
-            fontweight="bold",
-            color=color,
-        )
+        _annotate(panel, text, color, at / unit, on_the_left=at > 0.6 * span)
+    elif outage.backlog and outage.down_for and outage_end(outage) + 1 < min(outage.spread, span):
+        _annotate(panel, "did not recover", _ALARM, outage_end(outage) / unit, on_the_left=False)
+
+
+def _annotate(panel: Axes, text: str, color: str, at: float, *, on_the_left: bool) -> None:
+    panel.annotate(
+        text,
+        (at, 0.95),
+        (-5 if on_the_left else 5, 0),
+        xycoords=("data", "axes fraction"),
+        textcoords="offset points",
+        ha="right" if on_the_left else "left",
+        va="top",
+        fontsize=11,
+        fontweight="bold",
+        color=color,
+    )
 
 
 def _summary(result: Result) -> str:

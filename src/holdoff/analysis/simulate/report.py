@@ -16,6 +16,7 @@ from holdoff.core.values import spell
 _FAILURE_NAMES = {
     "error": "the service's failure",
     "overload_error": "its failure when full",
+    "timeout": "a time-out",
     "crash_error": "a crash",
     "preemption_error": "a preemption",
 }

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from random import Random
 
 from holdoff.analysis.simulate.drivers import Calls, Queue, Workers
-from holdoff.analysis.simulate.models import ROUNDING, Cluster, Model, Service
+from holdoff.analysis.simulate.models import ROUNDING, Cluster, Model, QueueingService, Service
 from holdoff.analysis.simulate.report import Simulation
 from holdoff.analysis.simulate.result import GateUse, Result, ServerUse
 from holdoff.analysis.simulate.server import Server
@@ -110,7 +110,9 @@ def _collecting_seldom() -> Iterator[None]:
 def _model(workload: Workload, classify: Classify, seed: int) -> Model:
     if isinstance(workload, Traffic):
         return Server(workload, classify, seed)
-    return Service(workload, classify, seed) if isinstance(workload, Outage) else Cluster(workload, classify, seed)
+    if isinstance(workload, Outage):
+        return (QueueingService if workload.backlog else Service)(workload, classify, seed)
+    return Cluster(workload, classify, seed)
 
 
 def _by_name(policies: list[Policy]) -> dict[str, Policy]:

@@ -32,6 +32,10 @@ def attempt_length(value: values.Duration) -> float:
     return result
 
 
+def optional_attempt_length(value: values.Duration | None) -> float | None:
+    return None if value is None else attempt_length(value)
+
+
 def run_length(value: values.Duration) -> float:
     if (result := values.positive_duration(value)) > LONGEST_RUN:
         raise ValueError(f"must be at most {spell(LONGEST_RUN)}")
@@ -117,6 +121,18 @@ class Outage:
         converter=values.duration,
         metadata=_about("TIME", "Attempts in the outage hang this long before they fail."),
     )
+    backlog: float = attrs.field(
+        default=0,
+        converter=values.duration,
+        metadata=_about(
+            "TIME", "The service queues this much work, and does it even if the caller has left. Its outage is a stall."
+        ),
+    )
+    timeout: float | None = attrs.field(
+        default=None,
+        converter=optional_attempt_length,
+        metadata=_about("TIME", "Callers leave after this long, by their client's own time-out."),
+    )
     latency: float = attrs.field(
         default=0.05, converter=attempt_length, metadata=_about("TIME", "How long the service takes to answer.")
     )
@@ -152,13 +168,17 @@ class Outage:
     def __attrs_post_init__(self) -> None:
         if self.workers is not None and self.driver != "queue":
             raise values.SettingError("workers", "only a queue has workers; set the driver to queue")
+        if self.hang and self.backlog:
+            raise values.SettingError("hang", "has no effect with a backlog, in which attempts wait out the stall")
 
     def __str__(self) -> str:
-        how = "hangs" if self.hang else "is down"
+        how = "stalls" if self.backlog else "hangs" if self.hang else "is down"
         down = f"{how} from {spell(self.down_at)} to {spell(outage_end(self))}" if self.down_for else "stays up"
+        queues = f" queues {spell(self.backlog)} of work," if self.backlog else ""
+        leave = f", with a time-out of {spell(self.timeout)}" if self.timeout else ""
         return (
-            f"{counted(self.clients, 'client')} {_arriving(self.spread)}."
-            f" The service takes {self.capacity:,.10g}/s, and {down}."
+            f"{counted(self.clients, 'client')} {_arriving(self.spread)}{leave}."
+            f" The service takes {self.capacity:,.10g}/s,{queues} and {down}."
         )
 
 
