@@ -31,7 +31,9 @@ NAMES = {
     "holdoff.testing": "VirtualClock MemoryStore MemoryLauncher check_store check_launcher check_gate",
     "holdoff.adapters.flyte": "install uninstall",
     "holdoff.adapters.grpc": "retrying_channel",
-    "holdoff.adapters.httpx": "RetryTransport AsyncRetryTransport",
+    "holdoff.adapters.httpx": "RetryTransport AsyncRetryTransport install",
+    "holdoff.adapters.requests": "RetryAdapter",
+    "holdoff.adapters.aiohttp": "RetryMiddleware",
     "holdoff.adapters.kopf": "retry",
     "holdoff.adapters.kubernetes": "ResourceStore PodLauncher Operator key_of",
     "holdoff.adapters.monarch": "MeshTracker read_failure",
@@ -109,5 +111,5 @@ def test_only_what_is_used_is_imported():
     at_start = modules_after("pass")
     assert modules_after("from holdoff import retry") - at_start == {"holdoff", "attr", "attrs"}
     optional = {"grpc", "httpx", "redis", "matplotlib", "kubernetes_asyncio", "kopf", "flyte", "monarch", "pytest"}
-    optional |= {"psycopg"}
+    optional |= {"psycopg", "requests", "aiohttp"}
     assert not optional & modules_after("from holdoff import *; import holdoff.testing")

@@ -11,13 +11,16 @@ SRC = Path(__file__).parent.parent / "src"
 PUBLIC_PACKAGES = {"holdoff", "holdoff.cli", "holdoff.testing"} | {
     f"holdoff.adapters.{name}" for name in ("flyte", "grpc", "httpx", "kubernetes", "postgres")
 }
-# Members of Flyte's classes and of a named tuple, which only share a name with something of ours.
+# Members of other libraries' classes and of a named tuple, which only share a name with something of ours.
 FOREIGN = {
+    "holdoff.adapters.aiohttp uses _timer",
+    "holdoff.adapters.aiohttp uses _value",
     "holdoff.adapters.flyte.enqueues uses _running",
     "holdoff.adapters.flyte.enqueues uses _workers",
     "holdoff.adapters.flyte.watches uses _client",
     "holdoff.adapters.flyte.watches uses _ready",
     "holdoff.adapters.flyte.watches uses _running",
+    "holdoff.adapters.httpx.routes uses _transport",
     "holdoff.adapters.kubernetes.keys uses _fields",
 }
 

@@ -81,3 +81,9 @@ def hang(handler):
     """Until the client has gone."""
     handler.rfile.read(1)
     handler.close_connection = True
+
+
+def stall(handler):
+    """A 200 whose body never comes."""
+    reply(200, b"", {"Content-Length": 10})(handler)
+    hang(handler)

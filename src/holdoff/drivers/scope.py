@@ -201,8 +201,9 @@ def _responses_of(error: object) -> Iterator[object]:
     for _ in range(MAX_CAUSES):
         if not isinstance(error, BaseException):
             return
-        if (response := vars(error).get("response")) is not None:
-            yield response
+        for name in "response", "request_info":  # aiohttp's error has only the second in common with its response
+            if (response := vars(error).get(name)) is not None:
+                yield response
         error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else cause_of(error)
 
 
@@ -236,7 +237,7 @@ def within(limit: values.Duration | None) -> AbstractContextManager[None]:
     """Give all the retries inside a `with` block one time limit, however deeply they are nested.
 
     No retry starts and no wait lasts past it: the work gives up by rule `within`. It caps `attempt.timeout` and the
-    time-outs of the gRPC and httpx adapters, but does not interrupt other code. Of nested limits the earliest holds.
+    time-outs of the gRPC and HTTP adapters, but does not interrupt other code. Of nested limits the earliest holds.
     None adds no limit, and a negative number is one that has run out.
     """
     if isinstance(limit, timedelta):

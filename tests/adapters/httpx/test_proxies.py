@@ -1,35 +1,12 @@
 """The web server plays the proxy. It opens no tunnel, and passes nothing on."""
 
-import warnings
+import asyncio
 
 import pytest
 
-from holdoff.adapters.httpx import AsyncRetryTransport, RetryTransport
+from holdoff.adapters.httpx import AsyncRetryTransport, RetryTransport, install
 from tests.adapters.httpx.clients import failure_of, web_policy
-
-
-@pytest.fixture
-def make(httpx, style):
-    """Makes a client, with the retrying transport as `transport=` or mounted. Returns the warnings."""
-
-    def make(mount=None, has_sender=False, **settings):
-        client, retrying = (
-            (httpx.Client, RetryTransport) if style == "sync" else (httpx.AsyncClient, AsyncRetryTransport)
-        )
-        transport = retrying(web_policy(), httpx.MockTransport(print) if has_sender else None)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            client(verify=False, **{"mounts": {mount: transport}} if mount else {"transport": transport}, **settings)
-        assert all(warning.filename == __file__ for warning in caught)
-        return [str(warning.message) for warning in caught]
-
-    return make
-
-
-@pytest.fixture
-def variable(monkeypatch, web):
-    monkeypatch.delenv("no_proxy")
-    monkeypatch.setenv("HTTPS_PROXY", web.url.replace("//", "//me:secret@"))
+from tests.servers.http_server import HttpServer
 
 
 def test_a_proxys_refusal_of_a_tunnel_means_that_nothing_was_sent(httpx, send, web, clock):
@@ -45,31 +22,62 @@ def test_requests_through_the_senders_proxy_are_retried(send, web, clock):
     assert [seen.path for seen in web.requests] == [f"{web.url}page"] * 2
 
 
-def test_a_clients_proxy_that_goes_round_the_transport_is_warned_of(make, web):
-    (warning,) = make(has_sender=True, proxy=web.url)
-    assert "proxy= goes round the retrying transport" in warning
-    assert "HTTPTransport(proxy=...)" in warning
+@pytest.fixture
+def proxy(monkeypatch):
+    monkeypatch.setenv("no_proxy", "localhost")
+    with HttpServer() as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        proxy.answer(503, 200)
+        yield proxy
 
 
-def test_a_proxy_variable_that_is_not_used_is_warned_of_without_its_value(make, variable):
-    (warning,) = make()
-    assert ("HTTPS_PROXY is not used" in warning, "secret" in warning) == (True, False)
+@pytest.fixture
+def new_client(httpx, style):
+    return httpx.Client if style == "sync" else httpx.AsyncClient
 
 
-def test_a_proxy_variable_that_goes_round_a_mounted_transport_is_warned_of(make, variable):
-    (warning,) = make("all://", has_sender=True)
-    assert "HTTPS_PROXY goes round" in warning
+def statuses(client, *urls):
+    async def get_each():
+        async with client:
+            return [(await client.get(url)).status_code for url in urls]
+
+    if hasattr(client, "aclose"):
+        return asyncio.run(get_each())
+    with client:
+        return [client.get(url).status_code for url in urls]
 
 
-def test_there_is_no_warning_when_the_choice_is_plain(make, variable, monkeypatch):
-    assert make(has_sender=True) == make("https://", has_sender=True) == make(trust_env=False) == []
-    monkeypatch.setenv("no_proxy", "*")
-    assert make() == []
+@pytest.mark.parametrize("how", ["transport", "install"])
+def test_the_proxy_variables_are_followed(new_client, style, how, web, proxy, clock):
+    if how == "install":
+        client = install(new_client(verify=False), web_policy())
+    else:
+        client = new_client(transport=(RetryTransport if style == "sync" else AsyncRetryTransport)(web_policy()))
+    web.answer(503, 200)
+    assert statuses(client, web.url, web.url.replace("127.0.0.1", "localhost")) == [200, 200]
+    assert [seen.path for seen in proxy.requests + web.requests] == [web.url, web.url, "/", "/"]
 
 
-@pytest.mark.filterwarnings("error")
-def test_other_clients_are_as_they_were(httpx, web, variable):
+def test_install_keeps_a_clients_own_proxy_and_mounts(httpx, new_client, web, clock):
+    answers = [201, 503]
+    mounts = {"http://localhost": httpx.MockTransport(lambda request: httpx.Response(answers.pop()))}
+    client = install(new_client(verify=False, proxy=web.url, mounts=mounts), web_policy())
+    web.answer(503, 200)
+    assert statuses(client, f"{web.url}page", "http://localhost") == [200, 201]
+    assert [seen.path for seen in web.requests] == [f"{web.url}page"] * 2
+
+
+def test_installing_again_replaces_the_policy(new_client, web, clock):
+    web.answer(503)
+    client = install(install(new_client(verify=False), web_policy()), web_policy(retries=1))
+    assert (statuses(client, web.url), len(web.requests)) == ([503], 2)
+
+
+def test_install_refuses_what_is_no_client(httpx):
+    with pytest.raises(TypeError, match="client: expected a Client or AsyncClient"):
+        install(httpx.Client, web_policy())
+
+
+def test_no_class_is_patched(httpx):
     RetryTransport(web_policy(), httpx.MockTransport(print))
-    with httpx.Client(proxy=web.url, verify=False) as client:
-        assert client.get(f"{web.url}page").status_code == 200
-    assert [seen.path for seen in web.requests] == [f"{web.url}page"]
+    assert not hasattr(httpx.Client.__init__, "__wrapped__")

@@ -8,8 +8,8 @@ import pytest
 
 import holdoff
 from holdoff.adapters.httpx import AsyncRetryTransport, RetryTransport
-from tests.adapters.httpx.clients import failure_of, web_policy
-from tests.servers.http_server import hang, lose_reply, reply
+from tests.adapters.httpx.clients import web_policy
+from tests.servers.http_server import hang, reply
 
 ON_429 = {"also_statuses": 429}
 
@@ -21,20 +21,6 @@ def answer(**fields):
 def read_error(response):
     error = response.json().get("error")
     return error and holdoff.Failure("http:429", error, retry_after=20)
-
-
-@pytest.mark.parametrize(("status", "sent"), [(429, 2), (503, 1)])
-def test_a_post_can_be_sent_again_on_a_429_alone(send, web, clock, status, sent):
-    web.answer(status, 201)
-    response = send(web_policy(), "POST", content=b"order", settings=ON_429)
-    assert response.status_code == (201 if sent == 2 else status)
-    assert [seen.body for seen in web.requests] == [b"order"] * sent
-
-
-def test_a_429_does_not_make_a_later_failure_safe(httpx, send, web, clock):
-    web.answer(429, lose_reply, 201)
-    gave_up = failure_of(httpx.RemoteProtocolError, send, web_policy(), "POST", settings=ON_429)
-    assert (gave_up.rule, len(web.requests)) == ("not_idempotent", 2)
 
 
 def test_a_429_overrides_neither_the_request_nor_a_spent_body(send, style, web, clock):
@@ -122,7 +108,7 @@ def test_a_reader_works_on_a_response_that_is_read_already(httpx, clock):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("also_statuses", "429"), ("also_statuses", [42]), ("read_result", asyncio.sleep), ("auth", "token")],
+    [("read_result", asyncio.sleep), ("auth", "token")],
 )
 def test_a_mistake_is_refused_by_name(name, value):
     with pytest.raises((TypeError, ValueError), match=name):

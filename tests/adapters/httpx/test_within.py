@@ -7,24 +7,8 @@ import pytest
 
 import holdoff
 from holdoff.adapters.httpx import AsyncRetryTransport, RetryTransport
-from tests.adapters.httpx.clients import failure_of, web_policy
-from tests.servers.http_server import hang, reply
-
-
-def test_it_caps_the_wait_for_an_answer(send, httpx, web):
-    web.answer(hang)
-    with holdoff.within(0.1):
-        assert failure_of(httpx.TimeoutException, send, web_policy(), timeout=None).rule == "within"
-
-
-def test_it_caps_the_wait_for_a_body(send, httpx, web, clock):
-    def stall(handler):
-        reply(200, b"", {"Content-Length": 10})(handler)
-        hang(handler)
-
-    web.answer(stall)
-    with holdoff.within(0.2), pytest.raises(httpx.ReadTimeout):
-        send(web_policy(), timeout=None)
+from tests.adapters.httpx.clients import web_policy
+from tests.servers.http_server import reply
 
 
 def test_it_ends_a_body_that_trickles_in(httpx, style, web, clock):
@@ -44,12 +28,6 @@ def test_it_ends_a_body_that_trickles_in(httpx, style, web, clock):
     with holdoff.within(60), pytest.raises(httpx.ReadTimeout, match="did not arrive within 1m"):
         read() if style == "sync" else asyncio.run(read_async())
     assert clock.now() == 80
-
-
-def test_nothing_is_sent_once_it_has_run_out(send, httpx, web):
-    with holdoff.within(0):
-        gave_up = failure_of(httpx.TimeoutException, send, web_policy())
-    assert (gave_up.rule, gave_up.attempts, web.requests) == ("within", 0, [])
 
 
 def test_a_closed_transport_serves_another_client(httpx, web, clock):

@@ -18,7 +18,17 @@ import holdoff
 ROOT = Path(__file__).parents[3]
 POLICIES = sorted(path.name for path in (ROOT / "policies").glob("*.toml"))
 LITTER = (".systems", ".venv", "build", "dist", ".hypothesis", ".mypy_cache", ".pytest_cache", "__pycache__")
-EXTRAS = ("flyte", "grpc", "httpx", "kopf", "kubernetes", "monarch", "postgres")  # each is named after its adapter
+EXTRAS = (
+    "aiohttp",
+    "flyte",
+    "grpc",
+    "httpx",
+    "kopf",
+    "kubernetes",
+    "monarch",
+    "postgres",
+    "requests",
+)  # each is named after its adapter
 KILLS = "".join(f'{{"at": {n * 100}, "event": "failed", "code": "signal:KILL"}}\n' for n in range(4))
 
 pytestmark = pytest.mark.timeout(300)

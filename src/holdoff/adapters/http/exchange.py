@@ -6,7 +6,7 @@ client spells a request, a response and an error. `Requests` drives the exchange
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
@@ -15,7 +15,7 @@ from holdoff.core.network import was_never_sent
 from holdoff.core.policy import PolicySource
 from holdoff.drivers import scope
 from holdoff.drivers.arguments import Driver, check_functions, check_hooks, cost_under, hedges_here
-from holdoff.drivers.calls.work import Bare, Work
+from holdoff.drivers.calls.work import Bare, Work, drive, drive_async
 from holdoff.drivers.raising import raise_as_it_was
 from holdoff.drivers.run import Args, Function, Hook, Kwargs, Options, Run
 from holdoff.engine.timeouts import next_timeout
@@ -62,7 +62,7 @@ def accept(
 
 
 class Exchange(abc.ABC):
-    """Nothing here waits. Drive its `run` inside `with exchange:`, which leaves only the client's own errors."""
+    """Use it as a `with` block, which raises the client's own errors. In that, call `repeat`, or drive its `run`."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Exchange(abc.ABC):
         if settings.cost is not None:
             run.cost = cost_under(run.policy, settings.cost(request))
         run.care_for(given)
-        run.veto, run.checks_requests = self._veto, False
+        run.veto, run.checks_requests = self.veto, False
         if first is None:
             run.send_nothing_late(scope.outer())
         else:
@@ -130,7 +130,29 @@ class Exchange(abc.ABC):
         body = self.body_of(self.request)
         return all(isinstance(part, _IN_MEMORY) for part in (body if type(body) in (list, tuple) else [body]))
 
-    # An attempt
+    # The attempts
+
+    def repeat(self, attempt: Callable[[contextlib.ExitStack], Any]) -> Any:
+        """Make the attempts. Each is given a stack for closing its response, unless the caller is to get that."""
+
+        def afresh() -> Any:
+            discard.close()
+            return attempt(discard)
+
+        with contextlib.ExitStack() as discard:
+            response = drive(self.run, afresh, (), {})
+            discard.pop_all()
+            return response
+
+    async def repeat_async(self, attempt: Callable[[contextlib.AsyncExitStack], Awaitable[Any]]) -> Any:
+        async def afresh() -> Any:
+            await discard.aclose()
+            return await attempt(discard)
+
+        async with contextlib.AsyncExitStack() as discard:
+            response = await drive_async(self.run, afresh, (), {})
+            discard.pop_all()
+            return response
 
     def outcome_of(self, first: Bare) -> Any:
         """Return or raise what the bare attempt did."""
@@ -156,7 +178,8 @@ class Exchange(abc.ABC):
                 raise
             raise next_timeout(run.policy, progressed=True).error() from error
 
-    def _veto(self, last: Any) -> str | None:
+    def veto(self, last: Any) -> str | None:
+        """The rule by which to give up on what an attempt raised or returned, or None once all is ready for a retry."""
         run, state = self.run, self.run.state
         assert state.whole_failure is not None
         if run.last_raised and not self.was_answered and was_never_sent(state.whole_failure):

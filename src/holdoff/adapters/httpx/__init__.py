@@ -4,8 +4,8 @@ Neither library is imported here. Each request is handled with the one that made
 """
 
 from holdoff.adapters.httpx.libraries import require_one
-from holdoff.adapters.httpx.transports import AsyncRetryTransport, RetryTransport
+from holdoff.adapters.httpx.transports import AsyncRetryTransport, RetryTransport, install
 
-__all__ = ["AsyncRetryTransport", "RetryTransport"]
+__all__ = ["AsyncRetryTransport", "RetryTransport", "install"]
 
 require_one()

@@ -2,23 +2,22 @@
 
 import contextlib
 import copy
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
+from holdoff.adapters.http.bodies import ERROR_BODY_BYTES, KeptBody, read_with
 from holdoff.adapters.http.exchange import Exchange
 from holdoff.adapters.httpx import bodies, signing
 from holdoff.adapters.httpx.libraries import library_of
 from holdoff.core.failure import Failure
 from holdoff.drivers.arguments import hedges_here
-from holdoff.drivers.calls.work import drive, drive_async
 from holdoff.drivers.run import Function
 from holdoff.engine.race import Send, is_hedged
-from holdoff.readers.http import read_response
 from holdoff.safety.resending import HttpRequest
 
 _PHASES = {"connect": "ConnectTimeout", "read": "ReadTimeout", "write": "WriteTimeout", "pool": "PoolTimeout"}
-_ERROR_BODY_BYTES = 65_536
 
 
 class HttpxExchange(Exchange):
@@ -49,34 +48,25 @@ class HttpxExchange(Exchange):
     def read(self, response: Any) -> Failure | bool | None:
         if self._verdict or response.status_code < 400:
             return self._verdict
-        return read_response(bodies.copy_to_read(self.library, response))
+        return read_with(
+            bodies.start_of(self.library, response), response.status_code, response.reason_phrase, response.headers
+        )
 
     def rewind(self) -> bool:
         return bodies.rewinds_itself(self.request.stream) or super().rewind()
 
     def drive(self, handle: Function) -> Any:
-        def attempt() -> Any:
-            discard.close()
-            return self._attempt(handle, discard)
-
-        with contextlib.ExitStack() as discard:
-            response = drive(self.run, attempt, (), {})
-            discard.pop_all()
-            return response
+        return self.repeat(functools.partial(self._attempt, handle))
 
     async def drive_async(self, handle: Function) -> Any:
-        async def attempt() -> Any:
-            await discard.aclose()
+        async def attempt(discard: contextlib.AsyncExitStack) -> Any:
             if not self._is_hedged():
                 return await self._attempt_async(handle, discard)
             response = await self._race(handle)
             discard.push_async_callback(response.aclose)
             return response
 
-        async with contextlib.AsyncExitStack() as discard:
-            response = await drive_async(self.run, attempt, (), {})
-            discard.pop_all()
-            return response
+        return await self.repeat_async(attempt)
 
     def _attempt(self, handle: Function, discard: contextlib.ExitStack) -> Any:
         def send(outgoing: Any) -> Any:
@@ -148,14 +138,14 @@ class HttpxExchange(Exchange):
             response.stream = bodies.as_stream(self.library, bodies.TimedBody)(self.library, response.stream)
         is_unread_error = response.status_code >= 400 and not response.is_closed
         if self.settings.read_result is None:
-            return _ERROR_BODY_BYTES if is_unread_error else 0
+            return ERROR_BODY_BYTES if is_unread_error else 0
         if not is_unread_error:
             with contextlib.suppress(self.library.ResponseNotRead):
                 self._verdict = self.settings.read_result(bodies.copy_to_read(self.library, response))
                 return 0
         return math.inf
 
-    def _judge(self, response: Any, body: bodies.KeptBody) -> None:
+    def _judge(self, response: Any, body: KeptBody) -> None:
         """Ask `read_result`, now that the body is there. An error's status counts even if its body is unreadable."""
         if self.settings.read_result is None:
             return

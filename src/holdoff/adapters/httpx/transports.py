@@ -1,11 +1,11 @@
-"""The two transports."""
+"""The two transports, and putting them into a client."""
 
 import inspect
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from holdoff.adapters.http.exchange import Cost, ReadResult, Requests, accept
-from holdoff.adapters.httpx import libraries, proxies, signing
+from holdoff.adapters.httpx import libraries, routes, signing
 from holdoff.adapters.httpx.exchange import HttpxExchange
 from holdoff.core.policy import PolicySource
 from holdoff.drivers.arguments import Driver
@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 else:  # `OfEachLibrary` adds those of the libraries that are in use
     _Sync = _Async = object
 
+Client = TypeVar("Client")
 
-class _Retrying(libraries.OfEachLibrary, proxies.Watched):
+
+class _Retrying(libraries.OfEachLibrary):
     """What the two transports share."""
 
     # What the libraries call the default transport and the client, and what a message calls the sort.
@@ -49,7 +51,8 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
         settings = accept(self._DRIVER, policy, also_methods, also_statuses, cost, on_retry, on_give_up)
         in_use = libraries.imported()
         if transport is not None and not any(isinstance(transport, getattr(each, self._BASE)) for each in in_use):
-            raise TypeError(f"{type(transport).__name__} is not {self._SORT} transport, such as httpx.{self._DEFAULT}")
+            wanted = f"{self._SORT} transport, such as httpx.{self._DEFAULT}"
+            raise TypeError(f"transport: {type(transport).__name__} is not {wanted}")
         if inspect.iscoroutinefunction(read_result) or not (read_result is None or callable(read_result)):
             raise TypeError("read_result must be a plain function of the response")
         signing.check(auth)
@@ -58,10 +61,8 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
         self._open()
         self._clients: list[None] = []  # one for each `with` block that it is in
         self._senders: dict[type, Any] = {}  # by the class of the request
-        for library in in_use:
-            proxies.watch(getattr(library, self._CLIENT))
         if transport is None and len(in_use) == 1:  # now, since loading certificates would hold up an event loop
-            self._senders[in_use[0].Request] = getattr(in_use[0], self._DEFAULT)()
+            self._senders[in_use[0].Request] = routes.Routes(getattr(in_use[0], self._CLIENT)())
 
     def _open(self) -> None:
         self._requests = Requests(self._settings, HttpxExchange)
@@ -72,7 +73,7 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
             return self._senders[type(request)]
         library, sender = libraries.library_of(request), self._transport
         if sender is None:
-            sender = getattr(library, self._DEFAULT)()
+            sender = routes.Routes(getattr(library, self._CLIENT)())
         elif not isinstance(sender, getattr(library, self._BASE)):
             name = library.__name__
             raise TypeError(
@@ -81,7 +82,9 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
         return self._senders.setdefault(type(request), sender)
 
     def _all_senders(self) -> list[Any]:
-        return list(self._senders.values()) if self._transport is None else [self._transport]
+        if self._transport is not None:
+            return [self._transport]
+        return [transport for each in self._senders.values() for transport in each.transports()]
 
     def _stop(self) -> None:
         """End the requests that are under way. Like httpx's own transport, it can then be used again."""
@@ -97,7 +100,7 @@ class _Retrying(libraries.OfEachLibrary, proxies.Watched):
 
 
 class RetryTransport(_Retrying, _Sync):
-    """Retries the requests of a `Client` of httpx or httpx2, through `transport` or else a default `HTTPTransport`.
+    """Retries the requests of a `Client` of httpx or httpx2, through `transport` or else as a plain client would send.
 
     A request that may have reached the server is sent again only if it is idempotent: by its method, by
     `also_methods`, by an `Idempotency-Key` header, or by `extensions={"idempotent": True}`. Or else if its failure is
@@ -105,7 +108,8 @@ class RetryTransport(_Retrying, _Sync):
     the last response or error.
 
     `auth` is what a client's `auth=` would be, and signs each attempt afresh. `read_result(response)` can make more
-    responses failures than their status does. It and the hooks are those of `holdoff.retry`.
+    responses failures than their status does, and `cost(request)` is what each attempt takes from a weighted limiter.
+    These two and the hooks are those of `holdoff.retry`.
 
     Closing it ends the waits of requests that are under way, which give up by rule `stopped`.
     """
@@ -170,3 +174,45 @@ class AsyncRetryTransport(_Retrying, _Async):
         self._leave()
         for sender in self._all_senders():
             await sender.__aexit__(*error)
+
+
+def install(
+    client: Client,
+    policy: PolicySource,
+    *,
+    also_methods: str | Iterable[str] = (),
+    also_statuses: int | Iterable[int] = (),
+    auth: object = None,
+    cost: Cost | None = None,
+    read_result: ReadResult | None = None,
+    on_retry: Hook | None = None,
+    on_give_up: Hook | None = None,
+) -> Client:
+    """Retry the requests of a `Client` or `AsyncClient` of httpx or httpx2, and return the client.
+
+    It keeps its proxies, mounts, limits and certificates: each of its transports goes inside a `RetryTransport`,
+    whose keywords these are. Installing again replaces the policy and the keywords.
+    """
+    for kind in RetryTransport, AsyncRetryTransport:
+        if any(isinstance(client, getattr(library, kind._CLIENT)) for library in libraries.imported()):
+            break
+    else:
+        raise TypeError(f"client: expected a Client or AsyncClient of httpx or httpx2, not {type(client).__name__}")
+
+    def wrap(transport: Any) -> _Retrying:
+        while isinstance(transport, _Retrying):
+            transport = transport._transport
+        return kind(
+            policy,
+            transport,
+            also_methods=also_methods,
+            also_statuses=also_statuses,
+            auth=auth,
+            cost=cost,
+            read_result=read_result,
+            on_retry=on_retry,
+            on_give_up=on_give_up,
+        )
+
+    routes.Routes(client).wrap_each(wrap)
+    return client
