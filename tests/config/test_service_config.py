@@ -278,6 +278,10 @@ def test_the_command_line_reads_a_service_config(load, path, capsys):
         ({"methodConfig": [method(hedgingPolicy={"maxAttempts": 9})]}, "maxAttempts: is above the most", []),
         ({"methodConfig": [method(), method(retryPolicy=RETRY)]}, "named again; the first one counts", []),
         ({"methodConfig": [method(), {"retryPolicy": RETRY}]}, "applies to no method", []),
+        *(
+            ({"methodConfig": [method(name), method(retryPolicy=RETRY)]}, "no method: .* not a name", [0.1, 0.2, 0.4])
+            for name in ({"service": "/a/b"}, {"service": "a", "method": " Get"}, {"service": "a", "method": "*"})
+        ),
         ({"clientLanguage": ["go"], "serviceConfig": retrying()}, "clientLanguage: is not applied", [0.1, 0.2, 0.4]),
         ([{"serviceConfig": retrying()}, {"serviceConfig": {}}], "the first choice counts", [0.1, 0.2, 0.4]),
     ],
@@ -316,7 +320,7 @@ def test_what_cannot_be_applied_gets_one_warning(load, document, words, expected
         ({"methodConfig": [method(hedgingPolicy={"maxAttempts": 2, "hedgingDelay": 1})]}, "not a duration"),
         ({"methodConfig": [method({"method": "Get"})]}, "a method but no service"),
         ({"methodConfig": [method({"service": "a", "metod": "Get"})]}, "did you mean 'method'"),
-        ({"methodConfig": [method({"service": "/a/b"})]}, "not a name"),
+        ({"methodConfig": [method({"service": 7})]}, "not a name"),
         ({"retryThrottling": THROTTLING | {"maxTokens": 0}}, "maxTokens: 0 is not between"),
         ({"retryThrottling": THROTTLING | {"maxTokens": 1001}}, "maxTokens: 1001 is not between"),
         ({"retryThrottling": THROTTLING | {"tokenRatio": 0}}, "tokenRatio: must be more than 0"),

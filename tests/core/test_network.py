@@ -1,5 +1,6 @@
 """Whether a request can have reached the server."""
 
+import asyncio
 import errno
 import http.client
 import socket
@@ -33,6 +34,7 @@ def via_proxy(error):
     [
         (ConnectionRefusedError(), "network:refused", True),
         (socket.gaierror(), "network:lookup", True),
+        (asyncio.IncompleteReadError(b"", 4), "network:broken", False),
         (OSError(errno.EADDRNOTAVAIL, ""), "network:unreachable", True),
         (no_route("Connect call failed ('127.0.0.1', 1)"), "network:unreachable", True),
         (urllib.error.URLError(no_route()), "network:unreachable", True),

@@ -1,6 +1,7 @@
 """The shipped `http` policy around each HTTP client, against a real server."""
 
 import asyncio
+import json
 import socket
 import ssl
 import subprocess
@@ -79,13 +80,13 @@ def give_up_of(get, *args, **kwargs):
     pytest.fail("it succeeded")
 
 
-@pytest.mark.parametrize("trouble", [408, 429, 500, 503, lose_reply, reply(200, cut_after=2)])
+@pytest.mark.parametrize("trouble", [408, 429, 500, 503, 520, 524, lose_reply, reply(200, cut_after=2)])
 def test_passing_trouble_is_retried(get, web, trouble):
     web.answer(trouble, trouble, 200)
     assert (get(web.url), len(web.requests)) == (b"body", 3)
 
 
-@pytest.mark.parametrize("status", [400, 404, 501])
+@pytest.mark.parametrize("status", [400, 403, 404, 501, 526])
 def test_an_answer_that_will_not_change_is_not(get, web, status):
     web.answer(status)
     gave_up = give_up_of(get, web.url + "?token=secret")
@@ -138,6 +139,28 @@ def test_retry_after_is_read_from_errors_and_from_responses(fetch, get, shipped,
 def test_the_message_has_the_body_once_that_has_been_read(fetch, web):
     web.answer(reply(403, b"quota \xff exceeded\n"))
     assert holdoff.read_response(fetch(web.url, check=False)).message == "Forbidden: quota \ufffd exceeded"
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": 30}, {"X-RateLimit-Remaining": 0, "X-RateLimit-Reset": 30}])
+def test_a_403_with_a_hint_is_a_throttle_even_if_the_client_drops_its_body(get, web, clock, headers):
+    web.answer(reply(403, headers=headers), 200)
+    assert get(web.url) == b"body"
+    assert clock.waits == pytest.approx([31.5], abs=1.5)
+
+
+@pytest.mark.parametrize(("headers", "wait"), [({}, 60), ({"Retry-After": 5}, 5)])
+def test_githubs_secondary_limit_lasts_a_minute_unless_it_says(web, shipped, clock, headers, wait):
+    web.answer(reply(403, b'{"message": "You have exceeded a secondary rate limit."}', headers), 200)
+    holdoff.retry(shipped)(with_requests)(web.url)
+    assert clock.waits == pytest.approx([wait * 1.05], abs=wait * 0.05)
+
+
+@pytest.mark.parametrize("fetch", [with_httpx, with_requests, with_aiohttp])
+def test_the_services_code_and_hint_are_read_from_the_body(fetch, web):
+    said = {"message": "hunter2", "status": "RESOURCE_EXHAUSTED", "details": [{"retryDelay": "7s"}]}
+    web.answer(reply(429, json.dumps({"error": said}).encode()))
+    failure = holdoff.read_response(fetch(web.url, check=False))
+    assert (str(failure), failure.retry_after) == ("http:429, caused by service:RESOURCE_EXHAUSTED", 7)
 
 
 def test_a_streamed_body_is_left_to_the_caller(web):

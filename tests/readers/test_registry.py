@@ -177,6 +177,8 @@ class PropertyError(Exception):
         carrying(response=SimpleNamespace(status=429, headers={"retry-after": "7"})),
         carrying(resp=Httplib2Response({"retry-after": "7"})),
         carrying(status=429, headers={"Retry-After": "7"}),
+        carrying(http_status=429, headers={"Retry-After": "7"}),
+        carrying(meta=SimpleNamespace(status=429, headers={"Retry-After": "7"})),
         PropertyError(),
     ],
 )
@@ -202,3 +204,23 @@ def test_an_unknown_error_that_carries_a_response_is_read(clock, error):
 def test_a_status_that_may_mean_something_else_is_not(caplog, attributes):
     assert holdoff.read(carrying(**attributes)).code.startswith("python:")
     assert not caplog.messages
+
+
+def test_an_error_that_is_kept_in_an_attribute_is_the_cause():
+    error = carrying(inner=ConnectionRefusedError())
+    assert Classify(transient="network:refused").kind(holdoff.read(error)) == "transient"
+    assert Classify(transient=ConnectionRefusedError).kind(holdoff.read(error)) == "fatal"
+    error.__cause__ = KeyError()
+    assert holdoff.read(error).cause.code == "python:KeyError"
+
+
+def test_errors_that_keep_each_other_are_read_once():
+    first, second = carrying(), carrying()
+    first.itself, first.other, second.other = first, second, first
+    assert len(list(holdoff.read(first).chain())) == 2
+
+
+def test_the_causes_of_an_answer_are_matched_but_not_quoted():
+    failure = holdoff.read(carrying(response=httpx.Response(500), original=ValueError("hunter2")))
+    assert str(failure) == "http:500, caused by python:ValueError"
+    assert Classify(transient="python:ValueError ~ hunter2").kind(failure) == "transient"

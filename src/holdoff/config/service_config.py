@@ -66,7 +66,9 @@ def _translate(root: ConfigEntry) -> dict[str, Any]:
         if not (names := _items(settings.get("name"))):
             _warn(method_config, "has no name, so it applies to no method")
         for entry in names:
-            if (name := _policy_name(entry)) in document["policy"]:
+            if (name := _policy_name(entry)) is None:
+                continue
+            if name in document["policy"]:
                 _warn(entry, f"{name} is named again; the first one counts")
             document["policy"].setdefault(name, policy)
     return document
@@ -151,18 +153,27 @@ def _budget(throttling: ConfigEntry) -> dict[str, float]:
     return {"max_tokens": most, "token_ratio": ratio}
 
 
-def _policy_name(entry: ConfigEntry) -> str:
+def _policy_name(entry: ConfigEntry) -> str | None:
+    """None for a name that no method can have. gRPC accepts one, and never matches it."""
     fields = _fields(entry, ("service", "method"), strict=True)  # a misspelt key would widen what is retried
-    service, method = (fields[key].parse(_identifier) if key in fields else "" for key in ("service", "method"))
+    service, method = (fields[key].parse(_text) if key in fields else "" for key in ("service", "method"))
     if method and not service:
         entry.refuse("names a method but no service")
+    for part in fields.values():
+        if not re.fullmatch(r"[\w.-]{0,500}", part.value):
+            _warn(part, f"applies to no method: {_not_a_name(part.value)}")
+            return None
     return f"{service}/{method or '*'}" if service else DEFAULT
 
 
-def _identifier(value: object) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"[\w.-]{0,500}", value):
-        raise ValueError(f"{values.shown(value)} is not a name like 'package.Service' or 'Method'")
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(_not_a_name(value))
     return value
+
+
+def _not_a_name(value: object) -> str:
+    return f"{values.shown(value)} is not a name like 'package.Service' or 'Method'"
 
 
 def _status(value: object) -> str:

@@ -105,10 +105,10 @@ def described(error: BaseException) -> str:
     The text of an error that carries a response may quote the body, so its status stands in for that.
     """
     try:
-        if (response := getattr(error, "response", None)) is None and getattr(error, "body", None) is None:
+        if all(getattr(error, name, None) is None for name in ("response", "resp", "body", "http_body")):
             text = str(error)
         else:
-            status = getattr(response, "status_code", None) or getattr(error, "status", None)
+            status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
             text = str(status) if isinstance(status, int) else ""
     except Exception:
         text = ""

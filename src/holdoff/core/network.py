@@ -76,6 +76,12 @@ def _handshake_error(message: str) -> _Sign:
     return _Sign(_tls_error(message).code, _Stage.CONNECTING)
 
 
+def _websocket_closed(message: str) -> _Sign:
+    """A peer that closed with a reason has answered, and so has one that we closed on for what it sent."""
+    is_lost = re.match(r"(sent 1011 .*keepalive ping timeout; )?no close frame received", message)
+    return _Sign("network:broken" if is_lost else "", _Stage.CONNECTED)
+
+
 _Teller = Callable[[str], _Sign]  # for a class whose message decides
 
 # A class is named by its top package. Of an error's classes, the nearest that is here decides.
@@ -98,6 +104,7 @@ _CLASSES: dict[_Sign | _Teller, str] = {
         httpx.RemoteProtocolError requests.ChunkedEncodingError urllib3.ProtocolError aiohttp.ClientPayloadError
         aiohttp.ClientOSError aiohttp.ServerDisconnectedError botocore.ConnectionClosedError
         botocore.IncompleteReadError botocore.ResponseStreamingError grpclib.StreamTerminatedError
+        asyncio.IncompleteReadError websockets.InvalidMessage
     """,
     _Sign("network:timeout"): """
         builtins.TimeoutError httpx.TimeoutException requests.Timeout urllib3.TimeoutError aiohttp.ServerTimeoutError
@@ -121,10 +128,13 @@ _CLASSES: dict[_Sign | _Teller, str] = {
     _handshake_error: "aiohttp.ClientSSLError aiohttp.ClientConnectorSSLError",
     _proxy_error: "httpx.ProxyError",
     _url_error: "urllib.URLError",
+    _websocket_closed: "websockets.ConnectionClosedError",
 }
 # These wrap all sorts of errors, a bad URL among them. So they count only if there is no cause to say more.
 _WRAPPERS = "httpx.TransportError requests.ConnectionError openai.APIConnectionError anthropic.APIConnectionError"
 _BROKEN_IF_ALONE = _Sign("broken, if alone")
+# Many clients have their own class of a built-in's name. Its subclasses may mean more, as a refused password does.
+_NAMESAKES = {"connectionerror": _BROKEN_IF_ALONE, "timeouterror": _Sign("network:timeout")}
 # A status that was read from one of these is a proxy's refusal of a tunnel, and not the server's answer.
 _FROM_PROXY = frozenset({"aiohttp.client_exceptions.ClientHttpProxyError", "botocore.exceptions.ProxyConnectionError"})
 _SAME_NAMES = {"httpx2": "httpx", "httpcore": "httpx", "httpcore2": "httpx"}
@@ -227,4 +237,4 @@ def _known_for(code: str, classes: tuple[str, ...]) -> _Sign | _Teller:
         package, bare = dotted.partition(".")[0], dotted.rpartition(".")[2]
         if known := _SIGNS.get(f"{_SAME_NAMES.get(package, package)}.{bare}"):
             return known
-    return _Sign()
+    return _NAMESAKES.get(classes[0].rpartition(".")[2].lower(), _Sign()) if classes else _Sign()

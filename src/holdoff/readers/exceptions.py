@@ -6,7 +6,17 @@ from collections.abc import Callable
 import attrs
 
 from holdoff.core import bounds, codes
-from holdoff.core.failure import MAX_CAUSES, Failure, FailureError, Origin, as_read, first_hint, origin_of, with_origin
+from holdoff.core.failure import (
+    MAX_CAUSES,
+    Body,
+    Failure,
+    FailureError,
+    Origin,
+    as_read,
+    first_hint,
+    origin_of,
+    with_origin,
+)
 from holdoff.core.outcome import ATTRIBUTE, GiveUp, as_failure, own_give_up
 from holdoff.core.policy import Policy, plan_of
 from holdoff.readers.plain import cause_of, text_of
@@ -136,6 +146,10 @@ def _ending_in(failure: Failure, cause: Failure | None) -> Failure:
     """With the exception's own cause after those that its reader gave."""
     if cause is None:
         return failure
-    for link in reversed(list(failure.chain())):
+    links = list(failure.chain())
+    if type(failure.message) is Body:  # the errors under a server's answer may quote it too
+        *quoting, cause = (attrs.evolve(link, message=Body(link.message)) for link in cause.chain())
+        links += quoting
+    for link in reversed(links):
         cause = attrs.evolve(link, cause=cause)
     return cause

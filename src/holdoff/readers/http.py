@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 from holdoff.core.failure import Body, Failure, as_read
+from holdoff.readers.error_json import code_in, error_in, wait_in
 from holdoff.readers.hints import read_hint
 from holdoff.readers.plain import first_of, service_code
 
 _BODY_BYTES = 4096
+_SECONDARY_LIMIT_WAIT = 60.0  # what GitHub's manual asks of a client that is given no hint
 
 
 def read_response(response: Any) -> Failure | None:
@@ -38,11 +40,15 @@ def read_spent_retries(error: Any) -> Failure | None:
     return answer(int(found[1]), found[0]) if found else None
 
 
-def answer(status: int, message: str, headers: Any = None, service: object = None) -> Failure:
-    """The failure for a status, with the hint of its headers, and the service's own code if there is one."""
+def answer(status: int, message: str, headers: Any = None, service: object = None, body: object = None) -> Failure:
+    """The failure for a status, with its hint and the service's own code. `body` gives those that the rest do not."""
     wait, should_retry = read_hint(status, headers)
+    if said := error_in(body) if body else None:
+        service, wait = service or code_in(said), wait_in(said) if wait is None else wait
+    if wait is None and status in (403, 429) and "secondary rate limit" in message:
+        wait = _SECONDARY_LIMIT_WAIT
     # These can make a lasting status a passing one. Only a policy may judge that, so its patterns must see them.
-    if wait is not None and status < 500:
+    if wait is not None and status < 500 and status != 429:
         message = f"{message} (with Retry-After)"
     if should_retry:
         message = f"{message} (with Should-Retry: true)"
@@ -50,15 +56,19 @@ def answer(status: int, message: str, headers: Any = None, service: object = Non
     return as_read(f"http:{int(status)}", Body(message), cause=cause, retry_after=wait, no_retry=should_retry is False)
 
 
-def message_of(response: Any, body: object = None) -> str:
+def body_of(response: Any) -> object:
+    """Its body, if that has been read. The public accessors would read a streamed one, which belongs to the caller."""
+    return first_of(response, "_content", "_body")
+
+
+def message_of(response: Any, body: object) -> str:
     """The reason phrase, and the start of the body."""
     message = str(first_of(response, "reason_phrase", "reason", "message") or "")
-    # The public accessors would read a streamed body, which belongs to the caller.
-    body = body or first_of(response, "_content", "_body")
     if isinstance(body, bytes):
         body = body[:_BODY_BYTES].decode(errors="replace")
     return f"{message}: {body[:_BODY_BYTES].strip()}".removeprefix(": ") if body and isinstance(body, str) else message
 
 
 def _read(status: int, response: Any) -> Failure:
-    return answer(status, message_of(response), getattr(response, "headers", None))
+    body = body_of(response)
+    return answer(status, message_of(response, body), getattr(response, "headers", None), body=body)

@@ -25,6 +25,9 @@ def cause_of(error: BaseException) -> BaseException | None:
         for argument in error.args:  # where requests keeps it
             if isinstance(argument, BaseException):
                 return argument
+        for kept in error.__dict__.values():  # as Azure's clients do
+            if isinstance(kept, Exception) and kept is not error:
+                return kept
         return None
     # A time-out is raised from the cancellation that enforced it, which explains nothing.
     return cause if isinstance(cause, Exception) else None
@@ -38,7 +41,11 @@ def first_of(thing: Any, *names: str) -> Any:
     return None
 
 
-def service_code(name: object, message: str = "") -> Failure | None:
-    """A service's own code for an error. The server chose it, so it is taken only if it looks like a name."""
-    is_name = isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w.:/-]{0,99}", name, re.ASCII)
-    return as_read(f"service:{name}", Body(message)) if is_name else None
+def is_name(name: object) -> bool:
+    """Whether what a server gave as a code looks like one, and so may be logged."""
+    return isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z][\w.:/-]{0,99}", name, re.ASCII))
+
+
+def service_code(name: object, message: str = "", cause: Failure | None = None) -> Failure | None:
+    """A service's own code for an error. None if it does not look like one."""
+    return as_read(f"service:{name}", Body(message), cause=cause) if is_name(name) else None

@@ -62,7 +62,7 @@ BUILT_IN = {
     "urllib3.MaxRetryError": "http:read_spent_retries",
 }
 # An error that no reader knows is given to `LAST_RESORT` if it has one of these attributes.
-CARRIERS = frozenset({"response", "resp", "headers"})
+CARRIERS = frozenset({"response", "resp", "meta", "headers"})
 
 
 class Entry:

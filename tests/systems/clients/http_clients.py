@@ -5,15 +5,19 @@ import urllib.request
 
 import aiohttp
 import anthropic
+import azure.core
+import azure.core.rest
 import boto3
 import botocore.config
 import google.api_core.exceptions
+import google.genai
 import httpx
 import httpx2
 import kubernetes
 import kubernetes_asyncio
 import openai
 import requests
+import stripe
 import urllib3
 
 CHAT = {"model": "made-up", "messages": [{"role": "user", "content": "hello"}]}
@@ -87,6 +91,25 @@ def with_anthropic(target):
         client.messages.create(**CHAT, max_tokens=1)
 
 
+def with_genai(target):
+    options = {"base_url": target.url, "timeout": int(target.timeout * 1000), "client_args": {"proxy": target.proxy}}
+    client = google.genai.Client(api_key="made-up", vertexai=False, http_options=options)
+    client.models.generate_content(model="made-up", contents="hello")
+
+
+def with_stripe(target):
+    http_client = stripe.RequestsClient(timeout=target.timeout, proxy=target.proxy)
+    settings = {"base_addresses": {"api": target.url}, "max_network_retries": 0, "http_client": http_client}
+    stripe.StripeClient("made-up", **settings).v1.customers.retrieve("customer")
+
+
+def with_azure(target):
+    """As the clients that are generated for Azure's services do."""
+    options = {"read_timeout": target.timeout, "proxies": {"https": target.proxy}}
+    with azure.core.PipelineClient(target.url, retry_total=0) as client:
+        client.send_request(azure.core.rest.HttpRequest("GET", target.url), **options).raise_for_status()
+
+
 def aws_client(service, target):
     config = botocore.config.Config(
         retries={"total_max_attempts": 1},
@@ -137,6 +160,9 @@ CLIENTS = {
     "openai": with_openai,
     "openai async": lambda target: asyncio.run(with_async_openai(target)),
     "anthropic": with_anthropic,
+    "genai": with_genai,
+    "stripe": with_stripe,
+    "azure": with_azure,
     "s3": with_s3,
     "dynamodb": with_dynamodb,
     "kubernetes": with_kubernetes,

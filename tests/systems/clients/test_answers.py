@@ -9,6 +9,7 @@ import boto3
 import google.api_core.exceptions
 import grpc
 import grpclib.client
+import httpx2
 import kubernetes
 import openai
 import pytest
@@ -51,7 +52,7 @@ def reading(error, policy):
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_a_429_is_retried_after_its_hint_and_the_caller_keeps_its_error(web, target, client, clock):
-    web.answer(as_json(429, {}, **{"Retry-After": "7"}))
+    web.answer(as_json(429, {"error": {"message": "no"}}, **{"Retry-After": "7"}))
     own_class = type(raised_by(CLIENTS[client], target))
     assert len(web.requests) == 1, "the client's own retries are off"
     error = raised_by(holdoff.retry(CONFIG.policy("http"))(CLIENTS[client]), target)
@@ -99,6 +100,10 @@ ANSWERS = [
     ("openai", "llm", as_json(400, openai_error("context_length_exceeded")), "400 context_length_exceeded fatal"),
     ("anthropic", "llm", as_json(529, anthropic_error("overloaded_error")), "529 overloaded_error throttled"),
     ("anthropic", "llm", as_json(401, anthropic_error("authentication_error")), "401 authentication_error fatal"),
+    ("genai", "llm", as_json(503, {"error": {"code": 503, "status": "UNAVAILABLE"}}), "503 UNAVAILABLE transient"),
+    ("stripe", "http", as_json(429, {"error": {"code": "lock_timeout"}}), "429 lock_timeout throttled"),
+    ("stripe", "http", as_json(402, {"error": {"code": "card_declined"}}), "402 card_declined fatal"),
+    ("azure", "http", as_json(503, {"error": {"code": "ServerBusy"}}), "503 ServerBusy transient"),
     ("s3", "aws", s3_error(503, "SlowDown"), "503 SlowDown throttled"),
     ("s3", "aws", s3_error(400, "RequestTimeout"), "400 RequestTimeout transient"),
     ("s3", "aws", s3_error(404, "NoSuchKey"), "404 NoSuchKey fatal"),
@@ -164,6 +169,62 @@ def test_an_error_in_the_middle_of_a_stream_has_the_services_code_alone(web, tar
         event(openai_error(None, type="server_error"))
         error = raised_by(list, client.chat.completions.create(**CHAT, stream=True))
         assert reading(error, "llm") == ("service:server_error", "transient")
+
+
+@pytest.mark.parametrize(
+    ("code", "sort", "kind"),
+    [
+        ("server_is_overloaded", "service_unavailable_error", "throttled"),
+        ("a_new_code", "server_error", "transient"),
+        ("insufficient_quota", "server_error", "fatal"),
+        ("a_new_code", "invalid_request_error", "fatal"),
+    ],
+)
+def test_in_a_stream_the_type_decides_for_a_code_that_the_policy_does_not_know(web, target, code, sort, kind):
+    event = f"event: error\ndata: {json.dumps(openai_error(code, type=sort))}\n\n"
+    web.answer(reply(200, event.encode(), {"Content-Type": "text/event-stream"}))
+    with openai.OpenAI(**model_settings(target)) as client:
+        error = raised_by(list, client.responses.create(model="made-up", input="hello", stream=True))
+    assert reading(error, "llm") == (f"service:{code}", f"service:{sort}", kind)
+
+
+def as_litellm_raises(target):
+    """litellm takes seconds to import. It raises an error like this while it handles the client's own."""
+    try:
+        CLIENTS["openai"](target)
+    except openai.APIError as real:
+        response = httpx2.Response(getattr(real, "status_code", 500), request=real.request)
+        error = type("Error", (openai.APIStatusError,), {})("", response=response, body=None)
+        error.litellm_response_headers = real.response.headers if isinstance(real, openai.APIStatusError) else None
+        raise error  # noqa: B904
+
+
+def test_the_real_answer_is_read_behind_a_response_that_was_made_up(web, target):
+    web.answer(as_json(429, openai_error("insufficient_quota"), **{"Retry-After": "7"}))
+    error = raised_by(as_litellm_raises, target)
+    assert reading(error, "llm") == ("http:429", "service:insufficient_quota", "fatal")
+    assert holdoff.read(error).retry_after == 7
+
+
+@pytest.mark.parametrize("fault", ["refused", "bad certificate"])
+def test_and_so_is_a_fault_of_the_network(fault):
+    happening, code = FAULTS[fault]
+    with happening() as target:
+        assert holdoff.read(raised_by(as_litellm_raises, target)).code == code
+
+
+def test_a_real_500_is_not_blamed_on_a_fault_that_the_caller_was_handling(web, target):
+    web.answer(reply(500, b""))
+    error = raised_by(CLIENTS["openai"], target)
+    error.__context__ = ConnectionRefusedError()
+    assert holdoff.read(error).code == "http:500"
+
+
+@pytest.mark.parametrize("client", ["genai", "google", "openai", "httpx", "requests"])
+def test_a_retry_info_in_the_body_is_the_hint(web, target, client):
+    details = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "40s"}]
+    web.answer(as_json(429, {"error": {"code": 429, "message": "no", "details": details}}))
+    assert holdoff.read(raised_by(CLIENTS[client], target)).retry_after == 40
 
 
 def test_boto3s_upload_is_read_by_the_error_that_it_hides(web, target, tmp_path):

@@ -162,6 +162,27 @@ def test_too_many_connections_is_throttling_and_an_unknown_user_is_fatal(postgre
     assert kinds == ["throttled", "fatal"]
 
 
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize(
+    ("user", "option", "kind"),
+    [
+        ("unknown", "", "fatal"),
+        ("test", "sslmode=require", "fatal"),
+        ("limited", "", "throttled"),
+        ("test", "target_session_attrs=standby", "transient"),  # as in a failover
+    ],
+)
+def test_a_servers_answer_counts_for_more_than_another_address_that_refuses(
+    postgres, rival, policy, driver, order, user, option, kind
+):
+    rival.execute("DROP ROLE IF EXISTS limited; CREATE ROLE limited LOGIN CONNECTION LIMIT 0")
+    with closed_port() as closed:
+        hosts = ",".join(f"127.0.0.1:{port}" for port in order([closed, postgres.port]))
+        failure = failure_of(DRIVERS[driver], f"postgresql://{user}@{hosts}/postgres?{option}")
+    assert policy.classify.kind(failure) == kind
+
+
 def test_a_lost_connection_is_retried_only_by_the_line_that_the_policy_offers(postgres, transact, policy, tmp_path):
     failure = failure_of(transact, postgres.url(), "SELECT pg_terminate_backend(pg_backend_pid())")
     assert policy.classify.kind(failure) == "fatal"
