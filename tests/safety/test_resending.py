@@ -12,7 +12,7 @@ import requests
 import urllib3
 
 import holdoff
-from tests.servers.http_server import HttpServer, lose_reply, reply
+from tests.servers.http_server import HttpServer, hang, lose_reply, reply
 from tests.servers.relay import refusing_port
 from tests.support import Flaky, outcome
 
@@ -31,6 +31,7 @@ def with_httpx2(method, url, **request):
 def with_aiohttp(method, url, **request):
     async def send():
         async with aiohttp.request(method, url, **request) as response:
+            await response.read()
             return response
 
     return asyncio.run(send())
@@ -41,16 +42,17 @@ def with_urllib3(method, url):
         return pool.request(method, url)
 
 
-def with_urllib(method, url):
+def with_urllib(method, url, **request):
     try:
-        return urllib.request.urlopen(urllib.request.Request(url, method=method))
+        with urllib.request.urlopen(urllib.request.Request(url, method=method, **request)) as response:
+            response.read()
+            return response
     except urllib.error.HTTPError as error:
         error.close()
         raise
 
 
-NAME_EVERY_REQUEST = [requests.request, with_httpx, with_httpx2]
-KEEP_HEADERS = [*NAME_EVERY_REQUEST, with_aiohttp]
+KEEP_HEADERS = [requests.request, with_httpx, with_httpx2, with_aiohttp]
 
 
 @pytest.fixture
@@ -104,12 +106,47 @@ def test_httpxs_extension_is_heeded(web, method, said, rule):
         )
 
 
-@pytest.mark.parametrize("client", NAME_EVERY_REQUEST)
+@pytest.mark.parametrize("client", [*KEEP_HEADERS, with_urllib3, with_urllib])
 def test_a_post_is_retried_if_it_never_left_and_not_if_its_reply_was_lost(web, client):
     web.answer(lose_reply)
     assert (rule_of(lambda: client("POST", web.url)), len(web.requests)) == ("not_idempotent", 1)
     with refusing_port() as port:
         assert rule_of(lambda: client("POST", f"http://127.0.0.1:{port}/")) == "total"
+
+
+@pytest.mark.parametrize("client", [*KEEP_HEADERS, with_urllib3, with_urllib])
+@pytest.mark.parametrize("trouble", [lose_reply, reply(200, cut_after=1)], ids=["lost", "cut"])
+@pytest.mark.parametrize(("method", "rule"), [("POST", "not_idempotent"), ("GET", "total")])
+def test_a_fault_that_names_no_request_is_judged_by_the_one_under_way(web, client, trouble, method, rule):
+    def work():
+        earlier = post_error().request  # the caller's own variables do not count
+        return client(method, web.url), earlier
+
+    web.answer(trouble)
+    assert rule_of(work) == rule
+
+
+@pytest.mark.parametrize("client", [*KEEP_HEADERS, with_urllib])
+def test_a_key_is_seen_when_the_reply_is_lost(web, client):
+    web.answer(lose_reply)
+    assert rule_of(lambda: client("POST", web.url, headers={"Idempotency-Key": "k"})) == "total"
+
+
+@pytest.mark.parametrize("new_client", [aiohttp.ClientSession, lambda: httpx.AsyncClient(verify=False)])
+def test_a_post_that_attempt_timeout_cancels_is_not_repeated(web, new_client):
+    async def main():
+        async with new_client() as client:
+
+            @holdoff.retry(HTTP.replace(attempt_timeout=0.05))
+            async def order():
+                await client.post(web.url)
+
+            await order()
+
+    web.answer(hang)
+    with pytest.raises(TimeoutError) as caught:
+        asyncio.run(main())
+    assert holdoff.why(caught.value).rule == "not_idempotent"
 
 
 @pytest.mark.parametrize("client", [*KEEP_HEADERS, with_urllib3])

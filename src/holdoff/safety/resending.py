@@ -6,14 +6,27 @@ what the attempt raised or returned, and asks `refusal_after`.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.network import was_never_sent
+from holdoff.core.pattern import class_names
 from holdoff.readers.plain import cause_of
 
 _IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY")
+
+# The clients' packages, and their classes that know a request.
+_CLIENTS = {"aiohttp", "http", "httpx", "httpx2", "requests", "urllib"}
+_REQUESTS = {
+    "aiohttp.client_reqrep.ClientRequest",
+    "httpx.Request",
+    "httpx2.Request",
+    "requests.models.PreparedRequest",
+}
+_RESPONSES = {"aiohttp.client_reqrep.ClientResponse", "httpx.Response", "httpx2.Response", "requests.models.Response"}
+_WIRE = {"http.client.HTTPConnection", "http.client.HTTPResponse"}  # under urllib and urllib3
 
 
 class HttpRequest(NamedTuple):
@@ -61,7 +74,7 @@ _PLAIN = Resending()
 def refusal_after(last: object, failure: Failure, kind: str | None) -> str | None:
     """Under `resend="idempotent"`, the rule by which to give up on what an attempt raised or returned, or None.
 
-    Where no request is named there is nothing to refuse, since the work may be no request at all.
+    Where no request is found there is nothing to refuse, since the work may be no request at all.
     """
     for request in _requests_behind(last):
         if rule := _PLAIN.refusal(request, kind, "idempotent"):
@@ -71,15 +84,44 @@ def refusal_after(last: object, failure: Failure, kind: str | None) -> str | Non
 
 def _requests_behind(last: object) -> Iterator[HttpRequest]:
     """The requests that a response names, or an error, its causes and the members of a group."""
-    unread, seen = [last], set()
+    unread, seen = [(last, False)], set()
     while unread:
-        if (thing := unread.pop()) is None or id(thing) in seen:
+        thing, is_known = unread.pop()  # known from an error that this one caused
+        if thing is None or id(thing) in seen:
             continue
         seen.add(id(thing))
-        yield from _requests_of(thing)
+        found = list(_requests_of(thing))
         if isinstance(thing, BaseException):
-            yield from _requests_of(_part(thing, "response", "fp"))  # the second is urllib's
-            unread += [cause_of(thing), *(thing.exceptions if isinstance(thing, BaseExceptionGroup) else ())]
+            found += _requests_of(_part(thing, "response", "fp"))  # the second is urllib's
+            if not (found or is_known):
+                found = _requests_under_way(thing)
+            cause = cause_of(thing)  # or else the cancellation behind a time-out, which shows where the work was
+            unread.append((thing.__cause__ if cause is None else cause, is_known or bool(found)))
+            unread += [(each, False) for each in thing.exceptions] if isinstance(thing, BaseExceptionGroup) else []
+        yield from found
+
+
+def _requests_under_way(error: BaseException) -> list[HttpRequest]:
+    """What a client was sending when an error passed through it: the requests in its outermost frame that has any."""
+    trace = error.__traceback__
+    while trace is not None:
+        frame, trace = trace.tb_frame, trace.tb_next
+        is_clients = str(frame.f_globals.get("__name__")).partition(".")[0] in _CLIENTS
+        if is_clients and (found := [each for value in frame.f_locals.values() for each in _requests_in(value)]):
+            return found
+    return []
+
+
+def _requests_in(value: Any) -> Iterator[HttpRequest]:
+    classes = class_names(type(value))
+    if "urllib.request.Request" in classes:
+        yield HttpRequest(value.get_method(), [name for name, _ in value.header_items()])
+    elif not _REQUESTS.isdisjoint(classes):
+        yield from _requests_of(SimpleNamespace(request=value))
+    elif not _RESPONSES.isdisjoint(classes):
+        yield from _requests_of(value)
+    elif not _WIRE.isdisjoint(classes) and isinstance(method := _part(value, "_method"), str):
+        yield HttpRequest(method)
 
 
 def _requests_of(thing: object) -> Iterator[HttpRequest]:
