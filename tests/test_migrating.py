@@ -17,15 +17,15 @@ from types import SimpleNamespace
 
 import attrs
 import backoff
-import httpx
 import pytest
+import requests
 import stamina
 import tenacity
 import urllib3
 
 import holdoff
 from holdoff import Backoff, Classify, Deadline, Failure, FailureError, Policy, Schedule, TotalLimit
-from holdoff.adapters.httpx import RetryTransport
+from holdoff.adapters.requests import RetryAdapter
 from tests.servers.http_server import lose_reply, reply
 
 # backoff calls a function that Python 3.14 deprecates.
@@ -70,7 +70,7 @@ def page():
     """What the page's examples define, but for the reader, which would stay registered."""
     names = {"__name__": "example"}
     exec("\n".join(block for block in EXAMPLES if "register_reader" not in block), names)
-    with names["client"]:
+    with names["session"]:
         yield names
 
 
@@ -155,7 +155,7 @@ def test_a_row_of_backoff_is_the_same(theirs, cell, page, play):
 
 @pytest.fixture
 def both_clients(clock, web):
-    """What a server sees of urllib3 and of holdoff's transport, and how long each waits. None is a refusal."""
+    """What a server sees of urllib3 and of holdoff's adapter, and how long each waits. None is a refusal."""
 
     def observe(send, method, answers):
         web.answer(*answers or [200])
@@ -163,13 +163,13 @@ def both_clients(clock, web):
         clock.waits.clear()
         try:
             status = send(method, web.url if answers else f"http://127.0.0.1:{deaf.getsockname()[1]}/")
-        except (urllib3.exceptions.HTTPError, httpx.TransportError):
+        except (urllib3.exceptions.HTTPError, requests.RequestException):
             status = None
         return SimpleNamespace(requests=len(web.requests), waits=list(clock.waits), status=status)
 
     def both(retry, policy, method, answers, **keywords):
-        transport = RetryTransport(policy, httpx.HTTPTransport(verify=False), **keywords)
-        with urllib3.PoolManager(retries=retry) as pool, httpx.Client(transport=transport) as client:
+        with urllib3.PoolManager(retries=retry) as pool, requests.Session() as client:
+            client.mount("http://", RetryAdapter(policy, **keywords))
             theirs = observe(lambda *request: pool.request(*request).status, method, answers)
             return theirs, observe(lambda *request: client.request(*request).status_code, method, answers)
 
