@@ -2,7 +2,8 @@
 
 The gates are asked in turn, until one holds the attempt back. What the earlier ones gave is then released unused, and
 they are asked again after the wait. So an attempt starts only at an instant when all of its gates allow it. Only a
-lasting permit, such as a slot, is kept, and only while the attempt has a place in a gate's line.
+lasting permit is kept, and only while the attempt has a place in a gate's line. A slot is one, but it is given up at a
+limiter that keeps the attempt's turn.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -17,6 +18,7 @@ from holdoff.core.policy import Policy, plan_of
 from holdoff.engine.host import Host
 from holdoff.engine.loan import Loan
 from holdoff.gates.groups import Groups, front_of
+from holdoff.gates.line import WAITED_FOR, Turn
 from holdoff.gates.protocol import Gate, Outcome, Permit, Refusal, Request, Wait, share_lock, watchers_of
 from holdoff.locks import Lock
 
@@ -39,14 +41,14 @@ def _arrange(policy: Policy) -> tuple[tuple[Gate, ...], Lock]:
     return arranged
 
 
-def _lateness(gate: Gate) -> tuple[bool, bool]:
-    """A sort key that puts last the limiters that are on a server, or have no `expect`.
+def _lateness(gate: Gate) -> tuple[bool, bool, bool]:
+    """A sort key that puts last the limiters that are on a server, or have no `expect`: the last gives no token back.
 
-    The last limiter never has to give a token back.
+    Otherwise a group's own is first, so that the group's backlog waits there, and not in the line of all groups.
     """
     if gate.role != "limiter":
-        return False, False
-    return type(gate).simulated is not Gate.simulated, type(gate).expect is Gate.expect
+        return False, False, False
+    return type(gate).simulated is not Gate.simulated, type(gate).expect is Gate.expect, not gate.per_group
 
 
 def counts_running(policy: Policy) -> list[Gate]:
@@ -93,6 +95,7 @@ class Admission:
         self.policy, self._host = policy, host
         self._gates, self.lock = plan_of(policy).gates or _arrange(policy)
         request = self.request = Request(self.lock, host, policy.name, key, group, attempt, cost)
+        request.gates = self._gates
         if not host.has_caller:
             request.patient, request.queues = True, host.queues
         self._lenders = lenders  # the attempts around this one, nearest first
@@ -102,7 +105,7 @@ class Admission:
         self._permits: list[tuple[Gate, Permit]] = []
         # By id, the gates that have held it back and not yet let it pass, and since when it has waited.
         self._places: dict[int, tuple[Gate, float]] = {}
-        self._expected_at: tuple[Gate, ...] = ()  # the limiters that it has passed, while it waits for another
+        self._expected_at: tuple[Gate, ...] = ()  # the limiters that keep its turn while it waits elsewhere
 
     @property
     def started(self) -> bool:
@@ -211,7 +214,7 @@ class Admission:
             else:
                 return answer if ahead else self._hold_back(answer, now)
         if self._expected_at:
-            self._expect((), None, now)
+            self._expect(None, now)
         self.gate = None
         if not ahead:
             request.started_at = now
@@ -240,38 +243,56 @@ class Admission:
             self.lock.defer(self._host.report.held_back, self.policy.name, gate, self.request)
             since = now
         self._places[key], watchers_of(gate)[self.request] = (gate, since), None
-        passed: tuple[Gate, ...] = ()
-        all_last = True
-        for other, permit in self._permits:
-            all_last = all_last and permit.lasting
-            if other.role == "limiter":
-                passed += (other,)
-        if in_line and gate.per_group and not pending and self._must_yield_slot(gate):
-            self._has_yielded = True
-            self._give_back(None, _is_lasting_in_a_group)
-        elif in_line and not all_last:
-            self._give_back(None, _is_lasting)
-        elif not in_line and (self._permits or len(self._places) > 1):
-            self._give_back(None, lambda other, permit: other is gate)
-        if passed and isinstance(answer, Wait):
-            self._expect(passed, now if pending else now + answer.seconds, now)
-        elif self._expected_at and (gate.role != "limiter" or isinstance(answer, Refusal)):
-            self._expect((), None, now)
+        passed = [other for other, _ in self._permits if other.role == "limiter"]
+        if pending:  # tokens are kept for one round trip, so that others can make theirs meanwhile
+            self._give_back(None, lambda other, permit: other.role == "limiter" or _is_lasting(other, permit))
+            return answer
+        if not in_line:
+            if self._permits or len(self._places) > 1:
+                self._give_back(None, lambda other, permit: other is gate)
+        elif self._permits:
+            self._give_back(None, _is_lasting_but_no_slot if self._yields_slot(gate, answer) else _is_lasting)
+        if isinstance(answer, Wait) and gate.role in WAITED_FOR:
+            self._step_aside(gate, answer, passed, now)
+        elif self._expected_at:
+            self._expect(None, now)
         return answer
 
-    def _must_yield_slot(self, gate: Gate) -> bool:
-        """Whether to give back a slot that all groups share, while it waits for its own group's limiter.
+    def _yields_slot(self, gate: Gate, wait: Wait | Refusal) -> bool:
+        """Whether to give its slot to someone who can use it, while it waits in a limiter's line.
 
-        One group's backlog must not sit on those slots. It yields only once, or it could go to and fro for ever.
+        A group's own slot is kept at a limiter of all groups, so that it does not crowd that line. And a line that
+        does not keep its turn could send it to and fro for ever, so there it yields only once, for the other groups.
         """
-        return gate.role == "limiter" and self.request.group is not None and not self._has_yielded
+        is_groups_slot = getattr(self.policy.gates.get("concurrency"), "per_group", False)
+        if isinstance(wait, Turn):
+            return not wait.insists and (gate.per_group or not is_groups_slot)
+        is_narrower = gate.per_group and self.request.group is not None and not is_groups_slot
+        if yields := gate.role == "limiter" and is_narrower and not self._has_yielded:
+            self._has_yielded = True
+        return yields
 
-    def _expect(self, limiters: tuple[Gate, ...], due: float | None, now: float) -> None:
-        """Tell limiters when the attempt will be back, or with no time, tell all that were told that it will not."""
-        self._expected_at += tuple(gate for gate in limiters if not any(gate is known for known in self._expected_at))
-        for gate in self._expected_at if due is None else limiters:
+    def _step_aside(self, gate: Gate, wait: Wait, passed: list[Gate], now: float) -> None:
+        """Have the other limiters keep its turn, and serve others, while it waits for this gate."""
+        request = self.request
+        if isinstance(wait, Turn):
+            request.insists = wait.insists
+            passed.append(gate)
+        elif gate.role == "limiter":
+            request.insists = True  # since this one may not keep its turn
+            if wait.scope is ... or wait.scope is request.key:  # those behind it may get another answer
+                request.route = object()
+        for limiter in passed:
+            if not any(limiter is known for known in self._expected_at):
+                self._expected_at += (limiter,)
+        self._expect(now + wait.seconds, now, but=gate)
+
+    def _expect(self, due: float | None, now: float, but: Gate | None = None) -> None:
+        """Tell limiters when the attempt will be back, or with no time, that it will not."""
+        for gate in self._expected_at:
             try:
-                front_of(gate).expect(self.request, due, now)
+                if gate is not but:
+                    front_of(gate).expect(self.request, due, now)
             except Exception as error:
                 self._blame(gate, error)
         if due is None:
@@ -295,7 +316,7 @@ class Admission:
             self._places.setdefault(id(self.gate), (self.gate, inf))
         if self._places:
             if keep is None and self._expected_at:
-                self._expect((), None, now)
+                self._expect(None, now)
             for gate, _ in list(self._places.values()):
                 if keep is None or not keep(gate, None):
                     self._withdraw(gate, now)
@@ -341,8 +362,8 @@ def _is_lasting(gate: Gate, permit: Permit | None) -> bool:
     return permit is None or permit.lasting
 
 
-def _is_lasting_in_a_group(gate: Gate, permit: Permit | None) -> bool:
-    return permit is None or (permit.lasting and (gate.per_group or gate.role != "concurrency"))
+def _is_lasting_but_no_slot(gate: Gate, permit: Permit | None) -> bool:
+    return permit is None or (permit.lasting and gate.role != "concurrency")
 
 
 def _adapted(limiter: object) -> Gate:

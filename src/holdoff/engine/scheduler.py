@@ -15,7 +15,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from holdoff.engine.execution import Execution
 from holdoff.engine.host import Host
 from holdoff.gates.limiter import Limiter
-from holdoff.gates.line import FIRSTS_PER_RETRY
+from holdoff.gates.line import FIRSTS_PER_RETRY, WAITED_FOR
 from holdoff.gates.protocol import SHORTEST_WAIT, Gate, Refusal, Request, Wait, lock_of, watchers_of
 
 _ASK_AGAIN_SECONDS = 0.1  # after a refusal that names no time, and the longest that one item pauses its lane
@@ -49,12 +49,18 @@ class Item:
 I = TypeVar("I", bound=Item)  # noqa: E741
 
 
+def _holds_all(gate: Gate, scope: Hashable) -> bool:
+    """Whether a wait in its line is one for every item of that sort: a limiter's scope is whether it is a retry."""
+    return gate.role in WAITED_FOR and not gate.per_group and (scope is None or isinstance(scope, bool))
+
+
 class _Lane(Request):
     """Those whom one gate holds back. It is a request only so that a change to the gate can wake it."""
 
-    def __init__(self, key: Hashable, gate: Gate, in_line: bool, room: float) -> None:
+    def __init__(self, gate: Gate, scope: Hashable, in_line: bool, room: float) -> None:
         super().__init__()
-        self.key, self.gate, self.in_line = key, gate, in_line
+        self.key, self.gate, self.in_line = (id(gate), scope, in_line), gate, in_line
+        self.is_for_all = in_line and _holds_all(gate, scope)
         self.room, self.out = room, 0  # how many may be asking the gate or standing in its line, and how many are
         self.held: list[tuple[float, int, Any]] = []  # a heap, by when each may ask again
         self.paused_until = 0.0
@@ -134,7 +140,11 @@ class Scheduler(Generic[I]):
         request, in_line = admission.request, isinstance(answer, Wait) and answer.in_line
         seconds = answer.seconds if isinstance(answer, Wait) else answer.retry_after or _ASK_AGAIN_SECONDS
         scope = request.group if answer.scope is ... else answer.scope
-        lane, wait_id = self._lane(admission.gate, scope, in_line), self._begin_wait(item)
+        wait_id = self._begin_wait(item)
+        if item.lane and item.lane.is_for_all and in_line and _holds_all(admission.gate, scope):
+            lane = item.lane  # those behind it there would get no further
+        else:
+            lane = self._lane(admission.gate, scope, in_line)
         is_back = item.lane is lane
         # One that has stood in a line stays in the next, or a whole backlog could go to and fro between two.
         # So does one that may borrow a slot, since those ahead of it may be waiting for its lender.
@@ -208,7 +218,7 @@ class Scheduler(Generic[I]):
     def _lane(self, gate: Gate, scope: Hashable, in_line: bool) -> _Lane:
         key = id(gate), scope, in_line
         if (lane := self._lanes.get(key)) is None:
-            lane = self._lanes[key] = _Lane(key, gate, in_line, self._line_room if in_line else 1)
+            lane = self._lanes[key] = _Lane(gate, scope, in_line, self._line_room if in_line else 1)
             lane.waker = lambda: self._call_soon(lambda: self._reopen(lane))
             lock_of(gate).run_soon(watchers_of(gate).setdefault, lane)
             self._find_bottleneck()

@@ -38,7 +38,7 @@ class AsyncLimiterGate(Gate):
         loops.need_asyncio("an AsyncLimiter", 'use a TokenBucket (backend = "holdoff")')
         if not (request.queues or self.limiter.has_capacity()):
             self._pollers.drop_absent(now)
-            place, interval = self._pollers.join(request), self.limiter.time_period / self.limiter.max_rate
+            place, interval = self._pollers.join(request, 1.0, now), self.limiter.time_period / self.limiter.max_rate
             return self._pollers.come_back(place, (self._pollers.ahead_of(place) + 1) * interval, now)
         if request in self._taken or (request not in self._acquiring and self._step(request, self.limiter.acquire())):
             self.withdraw(request, now)

@@ -25,16 +25,13 @@ class TokenBucket(Bucket):
     _tokens: Tokens = attrs.field(init=False, repr=False, default=attrs.Factory(_new_tokens, takes_self=True))
 
     def admit(self, request: Request, now: float) -> Answer:
-        tokens = self._tokens
-        if not tokens.pollers and tokens.take_free(request.cost if self.weighted else request.tokens, now):
-            return tokens
-        return tokens.take_in_turn(request, now)
+        return self._tokens.take(request, now)
 
     def withdraw(self, request: Request, now: float) -> None:
         self._tokens.leave(request, now)
 
     def expect(self, request: Request, due: float | None, now: float) -> None:
-        self._tokens.expect(request, due)
+        self._tokens.expect(request, due, now)
 
     def retuned(self, now: float) -> None:
         tokens = self._tokens

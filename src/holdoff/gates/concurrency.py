@@ -7,6 +7,7 @@ import attrs
 
 from holdoff.core import values
 from holdoff.gates.protocol import PER_GROUP_DOC, Answer, Gate, Outcome, Permit, Request, Wait
+from holdoff.gates.seniority import ByTicket, ticket_of
 
 
 class _Slots(Permit):
@@ -21,22 +22,25 @@ class _Slots(Permit):
     def __init__(self, gate: "ConcurrencyLimit") -> None:
         self.limit = gate.limit
         self.holders: set[Request] = set()
-        self.waiters: OrderedDict[Request, None] = OrderedDict()  # only while it is full
+        self.waiters: ByTicket[Request] = ByTicket()  # only while it is full
         self.pollers: OrderedDict[Request, None] = OrderedDict()  # no slot is kept for them: they may never return
 
     def take(self, request: Request) -> Answer:
         if len(self.holders) < self.limit or request in self.holders or request.running:
             self.holders.add(request)
-            self.waiters.pop(request, None)
+            self.waiters.pop(request.ticket, None)
             self.pollers.pop(request, None)
             return self
-        (self.waiters if request.queues else self.pollers)[request] = None
+        if request.queues:
+            self.waiters.add(ticket_of(request), request)
+        else:
+            self.pollers[request] = None
         return Wait(scope=None)
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
         self.holders.discard(request)
         if self.waiters:
-            self.waiters.pop(request, None)
+            self.waiters.pop(request.ticket, None)
             self.hand_over()
         if self.pollers:
             self.pollers.pop(request, None)
@@ -45,10 +49,10 @@ class _Slots(Permit):
     def hand_over(self) -> None:
         """Give free slots straight to waiters, so that no newcomer overtakes them."""
         while self.waiters and len(self.holders) < self.limit:
-            waiter = next(iter(self.waiters))
+            waiter = self.waiters.oldest()
             if waiter.wake():
                 self.holders.add(waiter)
-            del self.waiters[waiter]
+            del self.waiters[waiter.ticket]
 
     def tell_a_poller(self) -> None:
         if self.pollers and len(self.holders) < self.limit:

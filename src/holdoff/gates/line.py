@@ -1,18 +1,23 @@
 """The order in which requests get a limiter's tokens.
 
-First attempts are served in the order in which they came, and so are retries. While both wait, retries get one token
-in five. So a backlog of either sort slows the other by a known factor, however long that backlog is.
+First attempts are served oldest first, and so are retries. While both wait, retries get one token in five. So a
+backlog of either sort slows the other by a known factor, however long that backlog is.
+
+A request that waits for another limiter, or for a slot, is *away*. It keeps its place, but is passed over. So is its
+*lane*: those of its sort who need the same gates, and could get no further than it has.
 """
 
-from collections import OrderedDict
-
-import attrs
+import math
+from collections.abc import Hashable
 
 from holdoff.gates.protocol import Request, Wait
+from holdoff.gates.seniority import ByTicket, ticket_of
 
 ABSENT_SECONDS = 1.0  # overdue, after which a request is no longer waited for
 FIRSTS_PER_RETRY = 4  # in tokens. New work goes faster, since it is likelier to succeed.
 ROUNDING = 1e-9  # of a token: ten tenths make a whole one
+INSTANT = 1e-6  # seconds: the shortest wait, so that even virtual time moves
+WAITED_FOR = ("concurrency", "limiter")  # the roles of the gates for which a request may be away
 
 
 def is_retry(request: Request) -> bool:
@@ -20,127 +25,183 @@ def is_retry(request: Request) -> bool:
     return request.attempt > 1
 
 
-@attrs.define(eq=False)
-class Place:
-    request: Request
-    tokens: float
-    is_retry: bool
-    position: float  # the tokens that all who joined before it wanted
-    position_in_sort: float  # the same, for those of its own sort
-    due: float = 0.0  # when it was told to come back
-    yields: float = 0.0  # what the other sort would have been served by then, in all
+def _route_of(request: Request) -> Hashable:
+    """Equal for requests that wait for the same things. A call inside an attempt may borrow its slot, so it differs."""
+    if request.route is None:
+        gates = [gate for gate in request.gates if gate.role in WAITED_FOR]
+        group = request.group if any(gate.per_group for gate in gates) else None
+        request.route = (*map(id, gates), group, request.outer) if len(gates) > 1 else ()
+    return request.route
 
 
-class _Arrivals(OrderedDict[Request, Place]):
-    """Requests in the order in which they came."""
+class Turn(Wait):
+    """A wait in a line that keeps the request's place while it is away. So it need hold nothing else meanwhile.
 
-    __slots__ = ("joined", "served", "wanted")
+    Unless it `insists`: someone younger took the tokens while it was away.
+    """
+
+    __slots__ = ("insists",)
+
+    def __init__(self, seconds: float, scope: Hashable, insists: bool) -> None:
+        self.seconds, self.in_line, self.pending, self.scope, self.insists = seconds, True, False, scope, insists
+
+
+class _Sort(ByTicket["Place"]):
+    """The first attempts or the retries: the head of each lane, unless it is away."""
+
+    __slots__ = ("joined", "lanes", "wanted")
 
     def __init__(self) -> None:
-        self.wanted = 0.0  # tokens, by all who are here
+        super().__init__()
+        self.lanes: dict[Hashable, _Lane] = {}
+        self.wanted = 0.0  # tokens, by the lanes that are not passed over
         self.joined = 0.0  # tokens, by all who have come since it was last empty
-        self.served = 0.0  # tokens, ever
-
-    def add(self, place: Place) -> None:
-        self[place.request] = place
-        self.joined += place.tokens
-        self.wanted += place.tokens
-
-    def discard(self, request: Request) -> None:
-        if (place := self.pop(request, None)) is not None:
-            self.wanted -= place.tokens
-        if not self:
-            self.wanted = self.joined = 0.0
 
 
-class Line(_Arrivals):
+class _Lane(ByTicket["Place"]):
+    __slots__ = ("route", "sort", "wanted")
+
+    def __init__(self, sort: _Sort, route: Hashable) -> None:
+        super().__init__()
+        self.sort, self.route, self.wanted = sort, route, 0.0
+
+    def withhold(self) -> None:
+        """Take it out of its sort, before a change."""
+        if self and self.sort.pop(self.oldest().ticket, None):
+            self.sort.wanted = self.sort.wanted - self.wanted if self.sort else 0.0
+
+    def offer(self) -> None:
+        if self and not (head := self.oldest()).is_away:
+            self.sort.add(head.ticket, head)
+            self.sort.wanted += self.wanted
+
+
+class Place:
+    __slots__ = ("due", "is_away", "is_overtaken", "lane", "position", "request", "since", "ticket", "tokens")
+
+    def __init__(self, request: Request, tokens: float, lane: _Lane, now: float) -> None:
+        self.request, self.ticket, self.tokens, self.lane = request, ticket_of(request), tokens, lane
+        self.position = lane.sort.joined  # the tokens that those of its sort who joined before it wanted
+        self.since, self.due = now, math.inf  # when it joined, and when it should ask next
+        self.is_away = self.is_overtaken = False
+
+    @property
+    def head(self) -> "Place":
+        """The oldest in its lane."""
+        return self.lane.oldest()
+
+    def lets_by(self, other: "Place", now: float) -> bool:
+        """Whether it is late: it was due before the other, whose own time has come."""
+        return self.due + INSTANT / 2 < other.due <= now + INSTANT / 2
+
+
+class Line(dict[Request, Place]):
     """Requests that want tokens.
 
-    Each is told when its turn should be, and keeps its own time. So none depends on another thread or loop, which may
-    be stalled, or be the very one that is waiting.
+    Each is told when its turn should be, and goes then if the one that it waits for is late. So none depends on
+    another thread or loop, which may be stalled, or be the very one that is waiting.
     """
 
     __slots__ = ("_firsts", "_fixed", "_owed", "_retries")
 
     def __init__(self) -> None:
-        super().__init__()
-        self._firsts, self._retries = _Arrivals(), _Arrivals()
+        self._firsts, self._retries = _Sort(), _Sort()
         self._owed = 0.0  # tokens, to the retries that are waiting
         self._fixed: set[Request] = set()
 
-    def first(self) -> Place | None:
-        if self._retries and self._firsts and not self._fixed:
-            retry = next(iter(self._retries.values()))
-            return retry if self._owed >= retry.tokens - ROUNDING else next(iter(self._firsts.values()))
-        return next(iter(self.values())) if self else None
+    @property
+    def wanted(self) -> float:
+        """Tokens, by all who are not passed over."""
+        return self._firsts.wanted + self._retries.wanted
 
-    def join(self, request: Request, tokens: float = 1.0) -> Place:
-        if (place := self.get(request)) is None:
-            sort = self._retries if is_retry(request) else self._firsts
-            self.add(place := Place(request, tokens, sort is self._retries, self.joined, sort.joined))
-            sort.add(place)
+    def first(self) -> Place | None:
+        if not (self._firsts and self._retries):
+            return sort.oldest() if (sort := self._firsts or self._retries) else None
+        first, retry = self._firsts.oldest(), self._retries.oldest()
+        is_retrys_turn = retry.ticket < first.ticket if self._fixed else self._owed >= retry.tokens - ROUNDING
+        return retry if is_retrys_turn else first
+
+    def join(self, request: Request, tokens: float, now: float) -> Place:
+        """Its place, where it is now present."""
+        if (place := self.get(request)) is not None:
+            self.set_away(place, False)
+            return place
+        sort, route = self._retries if is_retry(request) else self._firsts, _route_of(request)
+        if (lane := sort.lanes.get(route)) is None:
+            lane = sort.lanes[route] = _Lane(sort, route)
+        place = self[request] = Place(request, tokens, lane, now)
+        lane.withhold()
+        lane.add(place.ticket, place)
+        lane.wanted += tokens
+        sort.joined += tokens
+        lane.offer()
         return place
 
     def join_for(self, request: Request, tokens: float, due: float) -> None:
-        """Join last, for a time that cannot be changed. Until it has left, nobody overtakes anybody."""
-        self.join(request, tokens).due = due
+        """Join last, for a time that cannot be changed. Until it has left, both sorts go in order of arrival."""
+        self.join(request, tokens, due).due = due
         self._fixed.add(request)
 
+    def set_away(self, place: Place, is_away: bool) -> None:
+        if place.is_away != is_away:
+            place.lane.withhold()
+            place.is_away = is_away
+            place.lane.offer()
+
     def leave(self, request: Request) -> None:
-        (self._retries if is_retry(request) else self._firsts).discard(request)
-        self.discard(request)
-        self._fixed.discard(request)
-        if not self._retries:
+        if (place := self.get(request)) is None:
+            return
+        lane, sort = place.lane, place.lane.sort
+        lane.withhold()
+        if lane.pop(place.ticket, None):
+            lane.wanted -= place.tokens
+        lane.offer()
+        if not lane:
+            sort.lanes.pop(lane.route, None)
+        if not sort.lanes:
+            sort.joined = 0.0
+        if not self._retries.lanes:
             self._owed = 0.0
+        self._fixed.discard(request)
+        del self[request]
 
     def serve(self, request: Request, tokens: float = 1.0) -> None:
         """A request has got its tokens, with or without a place."""
-        if is_retry(request):
-            self._retries.served += tokens
-            self._owed = max(0.0, self._owed - tokens)
-        else:
-            self._firsts.served += tokens
-            self._owed += 0.0 if self._fixed else tokens / FIRSTS_PER_RETRY
+        self.count(request, tokens)
         self.leave(request)
 
+    def count(self, request: Request, tokens: float) -> None:
+        """Count tokens against the share of a request's sort. Below 0, they have come back unused."""
+        if is_retry(request):
+            self._owed = max(0.0, self._owed - tokens)
+        elif self._retries and not self._fixed:
+            self._owed = max(0.0, self._owed + tokens / FIRSTS_PER_RETRY)
+
+    def is_turn(self, place: Place, now: float) -> bool:
+        if (first := self.first()) is place:
+            return True
+        return all(ahead in (None, place) or ahead.lets_by(place, now) for ahead in (first, place.head))  # type: ignore[union-attr]
+
     def ahead_of(self, place: Place) -> float:
-        """The tokens wanted ahead of a place. Some who have left may be counted, until it is first."""
-        if self._retries and self._firsts and not self._fixed:
-            own, other = self._ahead_by_sort(place)
-            return own + other
-        return _between(next(iter(self.values())).position, place.position, self.wanted - place.tokens)
+        """The tokens wanted ahead of a place. It is an estimate, until the place is first."""
+        sort, head = place.lane.sort, place.head
+        front, wanted = (head, place.lane.wanted) if head.is_away else (sort.oldest(), sort.wanted)
+        own = max(0.0, min(place.position - front.position, wanted - place.tokens))
+        other = self._firsts if sort is self._retries else self._retries
+        if not other or place is self.first():
+            return own
+        if self._fixed:
+            return own + other.wanted
+        if sort is self._retries:
+            return own + min(max(0.0, own + place.tokens - self._owed) * FIRSTS_PER_RETRY, other.wanted)
+        earned, each = self._owed + own / FIRSTS_PER_RETRY + ROUNDING, other.oldest().tokens
+        return own + min(earned - earned % each if each else earned, other.wanted)
 
     def come_back(self, place: Place, seconds: float, now: float) -> Wait:
-        seconds = max(seconds, 1e-6)  # so that even virtual time moves
-        place.due, place.yields = now + seconds, self._yields(place)
-        return Wait(seconds, in_line=True, scope=place.is_retry)
-
-    def is_due(self, place: Place, now: float) -> bool:
-        """Whether the time that it was told has come, and still holds."""
-        return place.due <= now + 1e-6 and not self.is_overtaken(place)
-
-    def is_overtaken(self, place: Place) -> bool:
-        """Whether more of the other sort go ahead of it than when it was told its time."""
-        return self._yields(place) > place.yields + 1e-6 and place is not self.first()
+        place.due = now + (seconds := max(seconds, INSTANT))
+        return Wait(seconds, in_line=True, scope=is_retry(place.request))
 
     def drop_absent(self, now: float) -> None:
         """Forget those at the front who are long overdue. If they do come back, they join again."""
         while (first := self.first()) is not None and first.due < now - ABSENT_SECONDS:
             self.leave(first.request)
-
-    def _yields(self, place: Place) -> float:
-        served = (self._firsts if place.is_retry else self._retries).served
-        return served + self._ahead_by_sort(place)[1] if self._retries and self._firsts and not self._fixed else served
-
-    def _ahead_by_sort(self, place: Place) -> tuple[float, float]:
-        """The tokens that go before a place to its own sort, and to the other."""
-        sort = self._retries if place.is_retry else self._firsts
-        own = _between(next(iter(sort.values())).position_in_sort, place.position_in_sort, sort.wanted - place.tokens)
-        if place.is_retry:
-            return own, min(max(0.0, own + place.tokens - self._owed) * FIRSTS_PER_RETRY, self._firsts.wanted)
-        earned, each = self._owed + own / FIRSTS_PER_RETRY + ROUNDING, next(iter(self._retries.values())).tokens
-        return own, min(earned - earned % each if each else earned, self._retries.wanted)
-
-
-def _between(front: float, position: float, most: float) -> float:
-    return max(0.0, min(position - front, most))

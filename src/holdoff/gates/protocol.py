@@ -43,8 +43,9 @@ class Request:
     """One attempt that wants to pass the gates. While it has a place in a line, it asks again as the same object."""
 
     __slots__ = (
-        "__weakref__", "_host", "_lock", "_policy", "attempt", "cost", "group", "is_copy", "key", "noted_until",
-        "outer", "patient", "queues", "running", "started_at", "tokens", "waker", "woken",
+        "__weakref__", "_host", "_lock", "_policy", "attempt", "cost", "gates", "group", "insists", "is_copy", "key",
+        "noted_until", "outer", "patient", "queues", "route", "running", "started_at", "ticket", "tokens", "waker",
+        "woken",
     )  # fmt: skip
 
     def __init__(
@@ -73,6 +74,10 @@ class Request:
         self.waker: Callable[[], object] | None = None
         self.woken = False
         self.noted_until = -math.inf  # the end of the last wait that the clock was told of
+        # For the built-in lines, which explain them: all the gates that it must pass, and its standing among others.
+        self.gates: Sequence[Gate] = ()
+        self.route: Hashable = None
+        self.ticket, self.insists = 0, False
 
     def wake(self) -> bool:
         """Have a request that is `in_line` ask again now. Safe from any thread. False if its event loop has closed."""
@@ -254,7 +259,8 @@ class Gate(GateBase):
     def expect(self, request: Request, due: float | None, now: float) -> None:
         """For a limiter: the request gave its permit back to wait for another limiter, and will ask again at `due`.
 
-        That is None once it has started or left. Until then, it should not have to queue here a second time.
+        That is infinite while it waits for a slot, and None once it has started or left.
+        Until then, it should not have to queue here a second time.
         """
 
     def retuned(self, now: float) -> None:

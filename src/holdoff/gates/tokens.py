@@ -2,16 +2,24 @@
 
 A token is taken only at the moment when it is used. So a waiter that leaves has cost nothing, and waiters that a
 stalled loop wakes together still go one token apart.
+
+Nothing is kept for a waiter that is away at another gate, unless it insists. Then it has a *claim*: nobody younger may
+take tokens that could not be earned again by the time that it is back. So it cannot go to and fro for ever.
 """
 
+import itertools
 import math
 
-from holdoff.gates.claims import Claims
-from holdoff.gates.line import ROUNDING, Line
-from holdoff.gates.protocol import Answer, Outcome, Permit, Request
+from holdoff.gates.line import ABSENT_SECONDS, INSTANT, ROUNDING, Line, Place, Turn, is_retry
+from holdoff.gates.protocol import Answer, Outcome, Permit, Request, Wait
 
 # Timers fire late. While anyone waits, the bucket holds this much more, or a fast rate could not be reached.
 _CATCH_UP_SECONDS = 0.01
+_HONOURED = 32  # claims. Each gets among them in the end, and a longer look would slow every request.
+
+
+def wanted_by(request: Request, weighted: bool) -> float:
+    return request.cost if weighted else request.tokens
 
 
 class _Reservation(Request):
@@ -22,8 +30,8 @@ class Tokens(Permit):
     """A bucket's counts, and the permit for every token."""
 
     __slots__ = (
-        "balance", "burst", "claims", "line", "paused_until", "pollers", "rate", "stamp", "unclaimed", "wants_outcome",
-        "weighted",
+        "balance", "burst", "claims", "last_served", "line", "paused_until", "pollers", "rate", "stamp", "unclaimed",
+        "wants_outcome", "weighted",
     )  # fmt: skip
 
     def __init__(self, rate: float, burst: float, weighted: bool, pause_on_hint: bool) -> None:
@@ -31,47 +39,22 @@ class Tokens(Permit):
         self.wants_outcome = pause_on_hint  # type: ignore[misc]
         self.balance, self.stamp = 0.0, -math.inf  # the tokens at that time; below 0 when they are owed
         self.paused_until = -math.inf
-        self.line, self.pollers, self.claims = Line(), Line(), Claims()  # pollers are behind everyone in the line
+        self.line, self.pollers = Line(), Line()  # pollers are behind everyone in the line
+        self.claims: dict[Request, Place] = {}
+        self.last_served = 0.0  # the ticket of the last to take tokens while anyone waited
         # The first in line left while its token was there, so anyone may have it. Or else callers whose time-outs
         # are shorter than a turn of their loop would each leave before they could be woken.
         self.unclaimed = False
 
-    def wanted_by(self, request: Request) -> float:
-        return request.cost if self.weighted else request.tokens
-
-    def take_free(self, n: float, now: float) -> bool:
-        """The short cut: take tokens that are there, and that nobody waits for."""
-        balance = self.balance + (now - self.stamp) * self.rate
-        if balance >= n and now >= self.stamp and not self.line and not self.claims:
+    def take(self, request: Request, now: float) -> Answer:
+        n, balance = wanted_by(request, self.weighted), self.balance + (now - self.stamp) * self.rate
+        if balance >= n and now >= self.stamp and not (self.line or self.pollers):  # nobody waits
             self.balance, self.stamp = (balance if balance < self.burst else self.burst) - n, now
-            return True
-        return False
-
-    def take_in_turn(self, request: Request, now: float) -> Answer:
-        line, claims, n = self.line if request.queues else self.pollers, self.claims, self.wanted_by(request)
+            return self
         if self.stamp > now + 1e-3 and not self.line:  # a test has changed clocks: start full on the new one
             self.stamp = self.paused_until = -math.inf
         self.refill(now)
-        place = line.get(request)
-        is_turn = place is not None and (place is self.line.first() or line.is_due(place, now))
-        is_free = not self.line and (place is None or not line.is_overtaken(place))  # none is kept for a poller
-        needed = n if request.queues else min(n, self.burst)  # nothing is saved up for a poller, so it owes the rest
-        claimed, soonest = claims.in_the_way(request, self.balance - needed, self.rate, now) if claims else (0.0, 0.0)
-        if (is_turn or is_free or self.unclaimed or request in claims) and not claimed and self.holds(needed):
-            self.balance, self.unclaimed = self.balance - n, False
-            if place is not None and place is not line.first():
-                self.line.drop_absent(now)
-                self.pollers.drop_absent(now)
-            line.serve(request, 0.0 if request in claims else n)  # whose turn has been counted
-            self.move_up()
-            return self
-        if request in claims:  # it does not queue a second time
-            seconds = max((claimed + n - self.balance) / self.rate, soonest, 1e-6)
-            claims[request] = n, now + seconds
-            return line.come_back(line.join(request, n), seconds, now)
-        place = line.join(request, n)
-        ahead = line.ahead_of(place) + (0.0 if request.queues else self.line.wanted)
-        return line.come_back(place, max((claimed + ahead + needed - self.balance) / self.rate, soonest), now)
+        return self._take_in_turn(request, n, now) if request.queues else self._poll(request, n, now)
 
     def take_at_once(self, n: float, now: float, on_credit: bool) -> float:
         """Seconds until `n` tokens are free. They are taken if that is 0, or on credit."""
@@ -79,12 +62,12 @@ class Tokens(Permit):
         self.line.drop_absent(now)
         self.move_up()
         wanted = self.line.wanted + n
-        wanted += self.claims.in_the_way(None, self.balance - wanted, self.rate, now)[0]
+        wanted += self._claimed(math.inf, self.balance - wanted, now)[0]
         if self.balance >= wanted - ROUNDING:
-            self.balance -= n
+            self.balance, self.last_served = self.balance - n, math.inf
             return 0.0
         wait = (wanted - self.balance) / self.rate
-        if on_credit and self.line:
+        if on_credit and self.line.first():
             self.line.join_for(_Reservation(), n, now + wait)
         elif on_credit:
             self.balance -= n
@@ -95,17 +78,28 @@ class Tokens(Permit):
         if (first := self.line.first()) is not None and first.request is request and self.holds(first.tokens):
             self.unclaimed = len(self.line) > 1
         (self.line if request.queues else self.pollers).leave(request)
+        self.claims.pop(request, None)
         self.move_up()
 
-    def expect(self, request: Request, due: float | None) -> None:
-        if due is not None and request.queues:
-            self.claims[request] = self.wanted_by(request), due
-        elif self.claims.pop(request, None) is not None:
-            self.move_up()
+    def expect(self, request: Request, due: float | None, now: float) -> None:
+        line = self.line
+        self.claims.pop(request, None)
+        if due is None:
+            line.leave(request)
+        elif request.queues:
+            self.refill(now)
+            if (place := line.get(request)) is None:  # it has just given its tokens back
+                place = line.join(request, wanted_by(request, self.weighted), now)
+                line.count(request, -place.tokens)
+            line.set_away(place, True)
+            place.due = due
+            if request.insists and due < math.inf:
+                self.claims[request] = place
+        self.move_up()
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
         if outcome is None:
-            self._add(self.wanted_by(request))
+            self._add(wanted_by(request, self.weighted))
         elif outcome.hint and self.wants_outcome:
             self.pause(now + outcome.hint, now)
 
@@ -128,7 +122,7 @@ class Tokens(Permit):
         self.move_up()
 
     def is_full(self, now: float) -> bool:
-        return not (self.line or self.claims) and self.balance + abs(now - self.stamp) * self.rate >= self.burst
+        return not self.line and self.balance + abs(now - self.stamp) * self.rate >= self.burst
 
     def refill(self, now: float) -> None:
         if now > self.stamp:
@@ -147,7 +141,69 @@ class Tokens(Permit):
             self.balance = min(self.balance, full_when_due) - first.tokens
             self.line.leave(first.request)
         if first is not None and self.stamp + (first.tokens - self.balance) / self.rate < first.due - 1e-5:
+            first.due = self.stamp + max(0.0, first.tokens - self.balance) / self.rate
             first.request.wake()
+
+    def _take_in_turn(self, request: Request, n: float, now: float) -> Answer:
+        line = self.line
+        if (place := line.get(request)) is not None and place.is_away:
+            place.is_overtaken |= self.last_served > place.ticket
+            self.claims.pop(request, None)
+        place = line.join(request, n, now)
+        if (head := place.head).is_away:
+            head.due = min(head.due, now) if head.request.woken else head.due  # as when it is given a slot
+            if head.due < now - ABSENT_SECONDS:
+                self.leave(head.request, now)
+                head = place.head
+        claimed, soonest = self._claimed(place.ticket, self.balance - n, now) if self.claims else (0.0, 0.0)
+        if self.holds(n) and not claimed and (line.is_turn(place, now) or (self.unclaimed and not head.is_away)):
+            return self._serve(line, request, n, now)
+        seconds = max((claimed + line.ahead_of(place) + n - self.balance) / self.rate, soonest, INSTANT)
+        if head.is_away and head.due < math.inf:
+            seconds += max(0.0, head.due - now)
+        if place is not line.first():
+            # It is woken once it is first. Pauses may keep putting that off, so it asks ever more rarely.
+            seconds = max(seconds, now - place.since)
+        place.due = now + seconds
+        place.is_overtaken &= self.paused_until <= now  # a pause would have held it back anyway
+        return Turn(seconds, is_retry(request), insists=place.is_overtaken and place is head)
+
+    def _poll(self, request: Request, n: float, now: float) -> Permit | Wait:
+        """Nothing is saved up for a poller, so a new one may go first, and a large one owes what is over the burst."""
+        pollers, needed = self.pollers, min(n, self.burst)
+        if (first := pollers.first()) is not None and self.holds(first.tokens):
+            first.due = min(first.due, now)  # it cannot be woken
+        is_turn = request not in pollers or pollers.is_turn(pollers[request], now)
+        claimed, soonest = self._claimed(math.inf, self.balance - needed, now)
+        if (first := self.line.first()) is not None and not self.unclaimed:
+            is_turn = is_turn and request in pollers and first.lets_by(pollers[request], now)
+        if is_turn and self.holds(needed) and not claimed:
+            return self._serve(pollers, request, n, now)
+        place = pollers.join(request, n, now)
+        ahead = claimed + self.line.wanted + pollers.ahead_of(place)
+        return pollers.come_back(place, max((ahead + needed - self.balance) / self.rate, soonest), now)
+
+    def _serve(self, line: Line, request: Request, n: float, now: float) -> Permit:
+        self.balance, self.unclaimed, self.last_served = self.balance - n, False, request.ticket or math.inf
+        is_out_of_turn = line.get(request) is not self.line.first() or line is self.pollers
+        line.serve(request, n)
+        if is_out_of_turn:
+            self.line.drop_absent(now)
+            self.pollers.drop_absent(now)
+        self.move_up()
+        return self
+
+    def _claimed(self, ticket: float, left_over: float, now: float) -> tuple[float, float]:
+        """The tokens of older claims that `left_over` would not meet in time, and how soon they are due. Or zeros."""
+        claimed = 0.0
+        for claim in sorted(itertools.islice(self.claims.values(), _HONOURED), key=lambda claim: claim.due):
+            if claim.due < now - ABSENT_SECONDS:
+                del self.claims[claim.request]
+            elif claim.ticket < ticket:
+                claimed, seconds = min(claimed + claim.tokens, self.burst), max(0.0, claim.due - now)
+                if left_over + seconds * self.rate < claimed - ROUNDING:
+                    return claimed, seconds
+        return 0.0, 0.0
 
     def _add(self, tokens: float) -> None:
         """Give tokens back, or take more. No refund shortens a pause."""

@@ -15,10 +15,11 @@ from holdoff.core import values
 from holdoff.gates.adapting import optional_rate
 from holdoff.gates.bucket import TokenBucket, pause
 from holdoff.gates.limiter import BURST_DOC, RATE_DOC, Bucket, burst_size
-from holdoff.gates.line import Line, is_retry
+from holdoff.gates.line import INSTANT, Line, is_retry
 from holdoff.gates.protocol import Answer, Outcome, Permit, Request, Wait, retune, settings_of
 from holdoff.gates.shared import scripts
 from holdoff.gates.shared.gate import PENDING, Question, SharedGate, server_key, tell_server
+from holdoff.gates.tokens import wanted_by
 
 _HORIZON_SECONDS = 0.1  # how far ahead a process reserves, and how late a reservation may be used
 
@@ -144,12 +145,12 @@ class SharedTokenBucket(SharedGate, Bucket):
         if reservation.reply and not request.queues:
             pollers = reservations.pollers
             pollers.drop_absent(now)
-            place = pollers.join(request, reservation.tokens)
+            place = pollers.join(request, reservation.tokens, now)
             return pollers.come_back(place, early + pollers.ahead_of(place) / self.rate, now)
         if early < -_HORIZON_SECONDS and not self._late.try_acquire(min(reservation.tokens, self.burst), now=now):
             return self.admit(request, now)
         reservations.pollers.serve(request, reservation.tokens)
-        reservation.settle(request, self._wanted_by(request), now)  # a spare may be larger
+        reservation.settle(request, wanted_by(request, self.weighted), now)  # a spare may be larger
         return reservation
 
     def withdraw(self, request: Request, now: float) -> None:
@@ -202,9 +203,6 @@ class SharedTokenBucket(SharedGate, Bucket):
     def _switches(self) -> dict[str, Any]:
         return {"weighted": self.weighted, "pause_on_hint": self.pause_on_hint}
 
-    def _wanted_by(self, request: Request) -> float:
-        return request.cost if self.weighted else request.tokens
-
     def _may_be_paused(self, reservation: _Reservation) -> bool:
         """Whether a pause may have begun since the reservation was made: it is old, or this process began one."""
         if (
@@ -218,15 +216,15 @@ class SharedTokenBucket(SharedGate, Bucket):
     def _reserve(self, request: Request, now: float) -> Wait | None:
         """Get the request a reservation, or else say when it is worth making one."""
         reservations, line = self._reservations, self._reservations.line
-        if (spare := reservations.claim_spare(request, self._wanted_by(request), now)) is not None:
+        if (spare := reservations.claim_spare(request, wanted_by(request, self.weighted), now)) is not None:
             reservations.hold(request, spare)
         elif not (request.queues and (reservations.held or line)):
             self._ask_server(request)
-        elif request in line and line.is_due(line[request], now):  # it depends on nobody ahead, who may be stalled
+        elif request in line and line[request].due <= now + INSTANT and line.is_turn(line[request], now):
             self._ask_server(request)
             line.drop_absent(now)
         else:
-            place, room = line.join(request, self._wanted_by(request)), self.rate * _HORIZON_SECONDS
+            place, room = line.join(request, wanted_by(request, self.weighted), now), self.rate * _HORIZON_SECONDS
             room += self.burst if reservations.in_debt_until <= now else 0.0
             while (first := line.first()) is not None and reservations.tokens <= room:
                 self._ask_server(first.request)
@@ -235,7 +233,7 @@ class SharedTokenBucket(SharedGate, Bucket):
         return None
 
     def _ask_server(self, request: Request) -> None:
-        self._reservations.hold(request, _Reservation(self, request, self._wanted_by(request)))
+        self._reservations.hold(request, _Reservation(self, request, wanted_by(request, self.weighted)))
 
     def _script_settings(self) -> tuple[float, ...]:
         return self.rate, self.burst
