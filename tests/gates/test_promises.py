@@ -1,4 +1,4 @@
-"""Under any groups, weights, pauses, stacking and slots: nobody starves, and no capacity that a waiter could use is idle.
+"""Under any groups, weights, pauses, stacking and slots: nobody starves, and nothing a waiter could use is idle.
 
 Each seed makes policies and a workload, which run through holdoff and through a plain reference scheduler. Only public
 names are used, so that any release can be held to this.

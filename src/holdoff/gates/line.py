@@ -67,7 +67,8 @@ class _Lane(ByTicket["Place"]):
 
     def withhold(self) -> None:
         """Take it out of its sort, before a change."""
-        if self and self.sort.pop(self.oldest().ticket, None):
+        if self and (ticket := self.oldest().ticket) in self.sort:
+            del self.sort[ticket]
             self.sort.wanted = self.sort.wanted - self.wanted if self.sort else 0.0
 
     def offer(self) -> None:
@@ -180,7 +181,7 @@ class Line(dict[Request, Place]):
     def is_turn(self, place: Place, now: float) -> bool:
         if (first := self.first()) is place:
             return True
-        return all(ahead in (None, place) or ahead.lets_by(place, now) for ahead in (first, place.head))  # type: ignore[union-attr]
+        return all(ahead is place or ahead.lets_by(place, now) for ahead in (first or place, place.head))
 
     def ahead_of(self, place: Place) -> float:
         """The tokens wanted ahead of a place. It is an estimate, until the place is first."""
