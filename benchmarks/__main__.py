@@ -10,7 +10,7 @@ import platform
 import sys
 from pathlib import Path
 
-from benchmarks import adapters, adaptive, calls, growth, hedging, pools, simulate
+from benchmarks import adapters, adaptive, calls, growth, hedging, http_clients, pools, simulate
 
 TRIES = 3  # a group that fails is measured again, since a burst of other work can slow one contender alone
 CHARTED = [f"{work}, {mode}" for work in ("bare success", "retry") for mode in ("sync", "async")]
@@ -25,6 +25,7 @@ def groups(short):
         "live": (calls.measure_live, rounds),
         "retry": (calls.measure_retry, rounds),
         "httpx": (adapters.measure_httpx, rounds),
+        **{name: (http_clients.measure, name, rounds) for name in http_clients.CLIENTS},
         "grpc": (adapters.measure_grpc, rounds),
         "queue": (pools.measure_queue, rounds),
         "held": (pools.measure_held, rounds),

@@ -127,7 +127,7 @@ def _seconds(timeout: Any) -> tuple[Any, ...]:
     if isinstance(timeout, urllib3.Timeout):
         (timeout := timeout.clone()).start_connect()
         return urllib3.Timeout.resolve_default_timeout(timeout.connect_timeout), timeout.read_timeout
-    return timeout if isinstance(timeout, tuple) else (timeout, timeout)
+    return timeout if isinstance(timeout, tuple) and len(timeout) == 2 else (timeout, timeout)
 
 
 class _TimedSocket:

@@ -1,0 +1,69 @@
+"""A real request that succeeds, through each HTTP client with holdoff's adapter and without."""
+
+import contextlib
+
+import aiohttp
+import requests
+
+import holdoff
+from benchmarks import http_server
+from benchmarks.batches import LOOP, repeat
+from benchmarks.http_server import FAIL_ONCE, SUCCEED
+from benchmarks.measuring import race, ratio
+from holdoff.adapters.aiohttp import RetryMiddleware
+from holdoff.adapters.requests import RetryAdapter
+
+CALLS, ROUNDS_FOR_ONE = 20, 5  # two processes make more noise, so there are more rounds, and shorter ones
+CEILING = 1.1
+
+
+@contextlib.contextmanager
+def with_requests(url, policy):
+    with requests.Session() as session:
+        session.trust_env = False  # so that no proxy takes it off loopback
+        if policy:
+            session.mount("http://", RetryAdapter(policy))
+        yield lambda what: session.get(url + what).json()
+
+
+@contextlib.contextmanager
+def with_aiohttp(url, policy):
+    async def open_on_loop():
+        return aiohttp.ClientSession(middlewares=[RetryMiddleware(policy)] if policy else [])
+
+    async def get(what):
+        async with session.get(url + what) as response:
+            return await response.json(content_type=None)
+
+    session = LOOP.run_until_complete(open_on_loop())
+    try:
+        yield get
+    finally:
+        LOOP.run_until_complete(session.close())
+
+
+CLIENTS = {"requests": (with_requests, "sync", "http"), "aiohttp": (with_aiohttp, "async", "http")}
+
+
+def batch(send, mode, retries):
+    def seen(what, calls):
+        return repeat(send, what, mode, calls)[0]["Count"]
+
+    before = seen(SUCCEED, 1)
+    assert not retries or seen(FAIL_ONCE, 1) - before == 2, "retries are off"
+
+    def run():
+        before = seen(SUCCEED, 1)
+        assert seen(SUCCEED, CALLS) - before == CALLS
+        return 1 + CALLS
+
+    return run
+
+
+def measure(name, rounds):
+    client, mode, policy_name = CLIENTS[name]
+    work, policy = f"request on loopback through {name}", holdoff.load(env={}).policy(policy_name)
+    with http_server.running() as url, client(url, policy) as ours, client(url, None) as plain:
+        contenders = {"holdoff": batch(ours, mode, retries=True), name: batch(plain, mode, retries=False)}
+        costs = race(contenders, rounds * ROUNDS_FOR_ONE)
+    return {work: costs}, [ratio(work, costs, name, CEILING)]
