@@ -162,6 +162,7 @@ def _read_ahead(response: Any) -> bytes:
         status=raw.status,
         version=raw.version,
         reason=raw.reason,
+        request_url=raw.url,
         preload_content=False,
         decode_content=raw.decode_content,
         enforce_content_length=False,
