@@ -50,6 +50,10 @@ def success(calls):
     return 100 * sum(call.succeeded for call in calls) / len(calls) if calls else 100
 
 
+def until_all_succeed(calls):
+    return max(call.ended for call in calls) if success(calls) == 100 else math.inf
+
+
 async def recovery(clients, server, random):
     """Seconds from the end of a 10 s fault until, for good, 95% of each second's new calls succeed."""
     end = FAULT + 10
@@ -63,6 +67,13 @@ async def recovery(clients, server, random):
 
 async def stall(make, size, random, processes=1):
     return await recovery([make() for _ in range(processes)], Server(size, stall=(FAULT, FAULT + 10)), random)
+
+
+async def stall_until_well(make, size, random):
+    """Seconds from the stall's end until the last attempt fails. This shows a relapse that retries would hide."""
+    client, server, end = make(), Server(size, stall=(FAULT, FAULT + 10)), FAULT + 10
+    await traffic(lambda: timed(client, server), LOAD * size, end + HORIZON, random)
+    return max(server.failed_at - end, 0) if server.failed_at < end + HORIZON - 1 else math.inf
 
 
 async def refusals(make, size, random):
@@ -101,8 +112,7 @@ async def fan_out(make, size, random):
 
 
 async def fan_out_time(make, size, random):
-    calls = await together(make(), 1000, 0.3)
-    return max(call.ended for call in calls) if success(calls) == 100 else math.inf
+    return until_all_succeed(await together(make(), 1000, 0.3))
 
 
 async def workers(make, size, random):
@@ -182,3 +192,16 @@ async def long_calls(make, size, random, failing):
             raise refusal()
 
     return success(await traffic(lambda: timed(client, server), 0.5, 3600, random))
+
+
+async def restart(make, size, random):
+    """200 calls that take a minute are cut off halfway, as their server restarts. It is back at once."""
+    client = make()
+
+    async def server():
+        is_cut_off = now() < 30
+        await asyncio.sleep(30 - now() if is_cut_off else 60)
+        if is_cut_off:
+            raise refusal()
+
+    return until_all_succeed(await asyncio.gather(*(timed(client, server) for _ in range(200))))

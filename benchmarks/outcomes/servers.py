@@ -35,6 +35,7 @@ class Server:
         self.capacity, self.refuses, self.stall = capacity, refuses, stall
         self.backlog = backlog  # seconds of work that it queues
         self.attempts = 0
+        self.failed_at = -math.inf  # when the latest attempt that failed arrived
         self._ends = deque()  # when each queued piece of work will be done
 
     async def __call__(self):
@@ -43,6 +44,7 @@ class Server:
         while self._ends and self._ends[0] <= arrived:
             self._ends.popleft()
         if self.refuses() or len(self._ends) >= self.backlog * self.capacity:
+            self.failed_at = arrived
             raise refusal()
         end = (self._ends[-1] if self._ends else arrived) + 1 / self.capacity
         if self.stall[0] <= end < self.stall[1]:
@@ -50,6 +52,7 @@ class Server:
         self._ends.append(end)
         await asyncio.sleep(min(end - arrived, TIME_OUT))
         if end - arrived > TIME_OUT:
+            self.failed_at = max(self.failed_at, arrived)
             raise httpx.ReadTimeout("timed out", request=_REQUEST)
 
 

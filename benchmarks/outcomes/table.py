@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 from benchmarks.outcomes import cases
@@ -19,7 +19,7 @@ BY_HOST = (*HOLDOFF, "transport", "transport plain")
 POLLING = ("on=", "on= plain")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Row:
     title: str
     case: Callable
@@ -27,33 +27,32 @@ class Row:
     target: float | None = None
     within: float | None = None  # a target of at most this many points under plain retries
     contenders: tuple[str, ...] = (*HOLDOFF, *PEERS)
+    is_steady: bool = False  # the seed hardly matters, so one is enough for the contenders that are not judged
+
+    @property
+    def is_judged(self):
+        return self.target is not None or self.within is not None
 
     def show(self, figure):
         if figure == math.inf:
             return "never"
         return f"{figure:.2f}" if not self.unit else f"{figure:.1f}".removesuffix(".0") + self.unit
 
-    def limit(self, plain):
-        return self.target if self.within is None else plain - self.within
-
-    def is_met(self, figure, plain):
-        limit = self.limit(plain)
-        return limit is None or (figure >= limit if self.unit == "%" else figure <= limit)
-
 
 ROWS = {
     "stall": Row("Recovery from a 10 s stall", cases.stall, " s", 5),
     "refusals": Row("Recovery from 10 s of refusals", cases.refusals, " s", 8),
     "processes": Row("Recovery from the stall, over 35 processes", partial(cases.stall, processes=35), " s", 12),
-    "outage": Row("Attempts for each call in an outage", cases.outage, "", 1.1),
-    "chain": Row("The same, at the end of a chain of three", partial(cases.outage, tiers=3), "", 1.25),
+    "outage": Row("Attempts for each call in an outage", cases.outage, "", 1.1, is_steady=True),
+    "chain": Row("The same, at the end of a chain of three", partial(cases.outage, tiers=3), "", 1.25, is_steady=True),
     "blip": Row("Calls in a 1 s blip that succeed", cases.blip, "%", 99),
     "flaky-30": Row("Success with 30% of attempts failing", partial(cases.flaky, failing=0.3), "%", within=2),
     "flaky-50": Row("Success with 50% of attempts failing", partial(cases.flaky, failing=0.5), "%", within=2),
     "fan-out": Row("Success in a fan-out of 1,000", cases.fan_out, "%", 100),
     "fan-out-time": Row("Time until all of them have succeeded", cases.fan_out_time, " s", 6),
     "workers": Row("Success of 200 workers in a 12 s outage", cases.workers, "%", 100, contenders=HOLDOFF),
-    "failing": Row("Time for a call to fail in an outage", cases.time_to_fail, " s"),
+    "relapse": Row("Time from the stall until no attempt fails", cases.stall_until_well, " s"),
+    "failing": Row("Time for a call to fail in an outage", cases.time_to_fail, " s", is_steady=True),
     "dead-host": Row(
         "Success at live hosts, beside one that refuses", partial(cases.dead_host, hangs=False), "%", contenders=BY_HOST
     ),
@@ -70,6 +69,7 @@ ROWS = {
         "%",
         contenders=HOLDOFF,
     ),
+    "restart": Row("Time for 200 such calls, all cut off by a restart", cases.restart, " s", contenders=HOLDOFF),
 }
 
 
@@ -85,5 +85,6 @@ def run(row, contender, size, seed):
         logging.disable(logging.NOTSET)
 
 
+@cache
 def figure(row, contender, size, seeds):
     return statistics.median(run(row, contender, size, seed) for seed in seeds)
