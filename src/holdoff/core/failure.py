@@ -95,11 +95,12 @@ class Origin:
     error: object = None  # for predicates
     # The exception's own text, if patterns are to see it as a plain Python error too, beside what a reader made of it.
     text: str | None = attrs.field(default=None, converter=attrs.converters.optional(shortened))
+    spent: Failure | None = None  # `gave_up:CLIENT`, if the client that raised it has used up its own retries
 
     @property
     def is_shared(self) -> bool:
         """Whether it describes only a class and no single error, so that it may be cached or kept."""
-        return self.error is None and not self.leaves and self.text is None
+        return self.error is None and not self.leaves and self.text is None and self.spent is None
 
 
 origin_of: Callable[[Failure], Origin | None] = operator.attrgetter("_origin")

@@ -134,6 +134,16 @@ class Matcher:
             self._kinds[key] = match.kind
         return match.kind
 
+    def would_multiply(self, failure: Failure) -> bool:
+        """Whether a client has used up its own retries, and this table retries no give-up such as that."""
+        link: Failure | None = failure
+        while link is not None:
+            if (origin := origin_of(link)) and origin.spent:
+                match, _ = self.match(origin.spent)
+                return match.kind == "fatal" and not match.is_fallback
+            link = link.cause
+        return False
+
     def _says_all(self, link: Failure) -> bool:
         """Whether a link's class and code say all that this table asks of it."""
         ranked, origin = self._code(link).ranked, origin_of(link)

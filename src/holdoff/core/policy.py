@@ -192,6 +192,8 @@ def count_failure(
     hinted = failure if failure.cause is None else first_hint(failure)
     if hinted.no_retry:
         return state.give_up("server")
+    if plan.matcher.would_multiply(failure):  # it keeps its kind, so that gates still learn from it
+        return state.give_up("client_retries")
     hint = state.hint = hinted.retry_after
     if hint is not None and policy.max_hint is not None and hint > policy.max_hint:
         if policy.long_hint == "give_up":

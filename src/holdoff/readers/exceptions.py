@@ -118,6 +118,13 @@ class _Reading:
 
 def _read_link(error: BaseException, cause: Failure | None, keeps_error: bool) -> Failure:
     known = about(type(error))  # type: ignore[arg-type]
+    failure = _read_by_class(error, known, cause, keeps_error)
+    if known.spent is not None and (spent := known.spent.read(error)) is not None:
+        return with_origin(failure, attrs.evolve(origin_of(failure) or known.origin, spent=spent), None)
+    return failure
+
+
+def _read_by_class(error: BaseException, known: ErrorClass, cause: Failure | None, keeps_error: bool) -> Failure:
     origin = Origin(known.origin.classes, error=error) if keeps_error else known.origin
     if known.needs_reading or (error.__dict__ and not CARRIERS.isdisjoint(error.__dict__)):
         if isinstance(error, FailureError):

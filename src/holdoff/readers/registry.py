@@ -61,6 +61,15 @@ BUILT_IN = {
     "urllib.HTTPError": "http:read_response_error",
     "urllib3.MaxRetryError": "http:read_spent_retries",
 }
+# These read only whether a client has used up its own retries, beside whatever else the error says.
+_SPENT = {
+    "anthropic.APIError": "spent:read_llm_error",
+    "boto3.S3UploadFailedError": "spent:read_boto3_upload_error",
+    "botocore.ClientError": "spent:read_botocore_answer",
+    "botocore.HTTPClientError": "spent:read_botocore_fault",
+    "google.api_core.RetryError": "spent:read_google_error",
+    "openai.APIError": "spent:read_llm_error",
+}
 # An error that no reader knows is given to `LAST_RESORT` if it has one of these attributes.
 CARRIERS = frozenset({"response", "resp", "meta", "headers"})
 
@@ -99,6 +108,7 @@ class ErrorClass:
     entries: tuple[Entry, ...] = ()  # to try in turn
     needs_reading: bool = False  # its class alone does not give its code
     is_answer: bool = False  # see `_ANSWERS`
+    spent: Entry | None = None  # see `_SPENT`
 
 
 _registered: list[Entry] = []
@@ -158,12 +168,18 @@ def about(cls: type) -> ErrorClass:
     known = [*reversed(_registered), *(() if cls.__module__ == "builtins" else (*installed(), *_built_in()))]
     entries = tuple(entry for name in classes for entry in known if entry.error_class.names_class(name))
     needs_reading = bool(entries) or any(hasattr(cls, name) for name in CARRIERS)
-    return ErrorClass(code_of(cls), Origin(classes), entries, needs_reading, not _ANSWERS.isdisjoint(classes))
+    spent = next((entry for name in classes for entry in _spent() if entry.error_class.names_class(name)), None)
+    return ErrorClass(code_of(cls), Origin(classes), entries, needs_reading, not _ANSWERS.isdisjoint(classes), spent)
 
 
 @functools.cache
 def _built_in() -> tuple[Entry, ...]:
     return tuple(Entry(_class_named(name), _HOME + path) for name, path in BUILT_IN.items())
+
+
+@functools.cache
+def _spent() -> tuple[Entry, ...]:
+    return tuple(Entry(_class_named(name), _HOME + path) for name, path in _SPENT.items())
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from holdoff.drivers.run import Args, Function, Hook, Kwargs, Options, Run
 from holdoff.engine.timeouts import next_timeout
 from holdoff.gates.stop import Stop
 from holdoff.readers.http import read_response
+from holdoff.readers.spent import is_own_retry
 from holdoff.safety import inputs
 from holdoff.safety.inputs import Inputs
 from holdoff.safety.resending import HttpRequest, Resending
@@ -109,6 +110,10 @@ class Exchange(abc.ABC):
     def status_of(response: Any) -> int:
         return response.status_code  # type: ignore[no-any-return]
 
+    def status_in(self, last: Any) -> int | None:
+        """That of what an attempt returned or raised."""
+        return None if self.run.last_raised else self.status_of(last)
+
     def described(self) -> HttpRequest:
         return HttpRequest(self.request.method, self.request.headers)
 
@@ -182,10 +187,11 @@ class Exchange(abc.ABC):
         """The rule by which to give up on what an attempt raised or returned, or None once all is ready for a retry."""
         run, state = self.run, self.run.state
         assert state.whole_failure is not None
+        if is_own_retry(self.request):  # the policy has had its turn, and another would multiply the two
+            return "client_retries"
         if run.last_raised and not self.was_answered and was_never_sent(state.whole_failure):
             return None
-        status = None if run.last_raised else self.status_of(last)
-        rule = self.settings.resending.refusal(self.described(), state.kind, run.policy.resend, status)
+        rule = self.settings.resending.refusal(self.described(), state.kind, run.policy.resend, self.status_in(last))
         return rule or (None if self.rewind() else "body_consumed")
 
     # The end
