@@ -35,9 +35,12 @@ def pytest_collection():
 def no_settings_from_outside(monkeypatch):
     for name in list(os.environ):
         # Every client here would follow a proxy away from loopback.
-        if name.startswith(("HOLDOFF_", "_F_")) or name.lower().endswith("_proxy"):
+        if name.startswith(("HOLDOFF_", "_F_", "AWS_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
 
 
 @pytest.fixture(autouse=True)

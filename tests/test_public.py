@@ -34,6 +34,7 @@ NAMES = {
     "holdoff.adapters.httpx": "RetryTransport AsyncRetryTransport install",
     "holdoff.adapters.requests": "RetryAdapter",
     "holdoff.adapters.aiohttp": "RetryMiddleware",
+    "holdoff.adapters.botocore": "install",
     "holdoff.adapters.kopf": "retry",
     "holdoff.adapters.kubernetes": "ResourceStore PodLauncher Operator key_of",
     "holdoff.adapters.monarch": "MeshTracker read_failure",

@@ -107,7 +107,7 @@ def test_the_general_defaults(name, retried, not_retried):
         ("llm", "http:500", 4, 3.5, 7),
         ("llm", "http:429", 9, 91.5, 183),
         ("aws", "http:500", 3, 0.75, 1.5),
-        ("aws", "service:SlowDown", 9, 35.75, 71.5),
+        ("aws", "service:SlowDown", 9, 45.5, 91),
         ("postgres", "sqlstate:40001", 11, 6.55, 13.1),
     ],
 )

@@ -47,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         answer = answers.pop(0) if len(answers) > 1 else answers[0]
         (reply(answer) if isinstance(answer, int) else answer)(self)
 
-    do_POST = do_PUT = do_PATCH = do_DELETE = do_CONNECT = do_GET
+    do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_CONNECT = do_GET
 
     def read_body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":

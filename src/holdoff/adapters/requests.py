@@ -114,7 +114,7 @@ class _Exchange(Exchange):
         if response.raw is None:  # one that an adapter has made by hand
             return response
         discard.callback(response.close)
-        socket = _TimedSocket(response.raw, capped[1]) if is_capped or self.run.limit else None
+        socket = bodies.TimedSocket(response.raw, capped[1]) if is_capped or self.run.limit else None
         if response.status_code >= 400 and _is_unread(response):
             self._start = _read_ahead(response)
         if socket is not None:
@@ -128,24 +128,6 @@ def _seconds(timeout: Any) -> tuple[Any, ...]:
         (timeout := timeout.clone()).start_connect()
         return urllib3.Timeout.resolve_default_timeout(timeout.connect_timeout), timeout.read_timeout
     return timeout if isinstance(timeout, tuple) and len(timeout) == 2 else (timeout, timeout)
-
-
-class _TimedSocket:
-    """Takes the place of the socket under a response, to time each read of the body anew."""
-
-    def __init__(self, raw: Any, patience: float | None) -> None:
-        self.patience = patience
-        with contextlib.suppress(AttributeError):  # it has no body, or no socket
-            file = raw._fp.fp.raw
-            self._socket, file._sock = file._sock, self
-
-    def recv_into(self, *args: Any) -> Any:
-        bodies.check_time(TimeoutError)
-        self._socket.settimeout(bodies.time_to_read(self.patience))
-        return self._socket.recv_into(*args)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._socket, name)
 
 
 def _is_unread(response: Any) -> bool:

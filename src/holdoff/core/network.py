@@ -104,7 +104,7 @@ _CLASSES: dict[_Sign | _Teller, str] = {
         httpx.RemoteProtocolError requests.ChunkedEncodingError urllib3.ProtocolError aiohttp.ClientPayloadError
         aiohttp.ClientOSError aiohttp.ServerDisconnectedError botocore.ConnectionClosedError
         botocore.IncompleteReadError botocore.ResponseStreamingError grpclib.StreamTerminatedError
-        asyncio.IncompleteReadError websockets.InvalidMessage
+        asyncio.IncompleteReadError websockets.InvalidMessage botocore.ChecksumError
     """,
     _Sign("network:timeout"): """
         builtins.TimeoutError httpx.TimeoutException requests.Timeout urllib3.TimeoutError aiohttp.ServerTimeoutError

@@ -11,15 +11,18 @@ from typing import NamedTuple
 
 import aiohttp
 import anyio
+import botocore.exceptions
 import httpx
 import httpx2
 import requests
 
 import holdoff
+import holdoff.adapters.botocore
 from holdoff.adapters.aiohttp import RetryMiddleware
 from holdoff.adapters.httpx import install
 from holdoff.adapters.requests import RetryAdapter
 from tests.adapters.httpx.clients import assert_none_in_use, inner_settings
+from tests.servers.aws import new_client
 from tests.support import policy
 
 PATIENCE = 30
@@ -204,4 +207,42 @@ class Aiohttp(AsyncClient):
         await self.client.close()
 
 
-CLIENTS = [Httpx, HttpxAsync, Httpx2, Httpx2Async, Requests, Aiohttp]
+class Botocore(Client):
+    """Lambda's `Invoke` streams a body each way. A handler turns it into the request that is asked for."""
+
+    name = "botocore"
+    unsent, late_body = botocore.exceptions.EndpointConnectionError, botocore.exceptions.ReadTimeoutError
+    broken = botocore.exceptions.ConnectionClosedError, botocore.exceptions.IncompleteReadError
+    broken += (botocore.exceptions.ResponseStreamingError,)
+    late = botocore.exceptions.ConnectTimeoutError, botocore.exceptions.ReadTimeoutError
+
+    def __init__(self, policy, **settings):
+        self.client = new_client("lambda", "http://127.0.0.1:9", max_pool_connections=1, read_timeout=None)
+        holdoff.adapters.botocore.install(self.client, policy, **settings)
+        self.client.meta.events.register("before-call", lambda params, **_: self._change(params))
+        self.client.meta.events.register("after-call", lambda http_response, **_: setattr(self, "_last", http_response))
+
+    def send(self, method, url, *, body=None, headers=None, timeout=PATIENCE, each_chunk=None, check=False):
+        def change(request):
+            request |= {"method": method, "url": url, "body": body or b""}
+            request["headers"] |= {"X-Amz-Content-SHA256": "UNSIGNED-PAYLOAD", **(headers or {})}
+            request["context"]["read_timeout"] = timeout
+
+        self._change = change
+        try:
+            response = self.client.invoke(FunctionName="made-up")
+            chunks = [(chunk, each_chunk and each_chunk())[0] for chunk in response["Payload"].iter_chunks(65536)]
+            return Answer(response["StatusCode"], b"".join(chunks))
+        except botocore.exceptions.ClientError:
+            if check:
+                raise
+            return Answer(self._last.status_code, self._last.content)
+        finally:
+            pools = self.client._endpoint.http_session._manager.pools
+            assert all(pool.pool.full() for key in pools.keys() if (pool := pools.get(key)))  # noqa: SIM118
+
+    def close(self):
+        self.client.close()
+
+
+CLIENTS = [Httpx, HttpxAsync, Httpx2, Httpx2Async, Requests, Aiohttp, Botocore]

@@ -20,6 +20,7 @@ POLICIES = sorted(path.name for path in (ROOT / "policies").glob("*.toml"))
 LITTER = (".systems", ".venv", "build", "dist", ".hypothesis", ".mypy_cache", ".pytest_cache", "__pycache__")
 EXTRAS = (
     "aiohttp",
+    "botocore",
     "flyte",
     "grpc",
     "httpx",

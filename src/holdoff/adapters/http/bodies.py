@@ -1,5 +1,6 @@
 """A response's body: read ahead if it is an error's, and timed by `within`."""
 
+import contextlib
 import math
 from collections.abc import AsyncIterator, Iterator
 from types import SimpleNamespace
@@ -77,6 +78,27 @@ class KeptBody:
         stream, self._stream = self._stream, None
         if stream is not None:
             await stream.aclose()
+
+
+class TimedSocket:
+    """Takes the place of the socket under a response of urllib3, to time each read of the body anew."""
+
+    def __init__(self, raw: Any, patience: float | None) -> None:
+        self.patience = patience
+        with contextlib.suppress(AttributeError):  # it has no body, or no socket
+            file = raw._fp.fp.raw
+            self._socket, file._sock = file._sock, self
+
+    def recv_into(self, *args: Any) -> Any:
+        check_time(TimeoutError)
+        self._socket.settimeout(time_to_read(self.patience))
+        return self._socket.recv_into(*args)
+
+    def settimeout(self, seconds: float | None) -> None:
+        self.patience = seconds
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._socket, name)
 
 
 def read_with(start: bytes, status: int, reason: str | None, headers: Any) -> Failure | None:
