@@ -90,7 +90,12 @@ TABLE = {
     ),
     **{f"a {status}": (response(status), "transient", HTTP, {}) for status in (408, 500, 502, 503, 504)},
     **{f"a {status}": (response(status), "fatal", HTTP, {}) for status in (400, 404, 413, 422)},
-    "a 501": (response(501), "fatal", HTTP, on_purpose(API_SERVER, PODS, "transient")),
+    "a 501": (
+        response(501),
+        "fatal",
+        HTTP,
+        on_purpose(API_SERVER, PODS, "transient") | on_purpose(LIKE_THE_SDK, ["llm"], "transient"),
+    ),
     "a 429": (response(429), "throttled", HTTP, THROTTLING),
     "a 413 with a hint": (response(413, **{"Retry-After": "5"}), "throttled", WEB, {}),
     "GitHub's 403": (
