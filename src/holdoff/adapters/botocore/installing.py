@@ -36,7 +36,7 @@ def install(
     """Have `policy` decide the retries of a client of botocore or boto3, in place of its own. Returns the client.
 
     botocore still builds, signs and sends each attempt, so all of a call's attempts have one idempotency token. The
-    keywords are those of the other HTTP adapters: `cost` is given the unsigned request, and the hooks get botocore's errors.
+    keywords are those of the other HTTP adapters: `cost` is given the unsigned request, and hooks get errors.
 
     Closing the client ends the waits of calls that are under way, which give up by rule `stopped`. Installing again
     replaces the policy.
