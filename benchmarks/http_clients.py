@@ -1,8 +1,11 @@
 """A real request that succeeds, through each HTTP client with holdoff's adapter and without."""
 
 import contextlib
+import os
 
 import aiohttp
+import botocore.config
+import botocore.session
 import requests
 
 import holdoff
@@ -11,6 +14,7 @@ from benchmarks.batches import LOOP, repeat
 from benchmarks.http_server import FAIL_ONCE, SUCCEED
 from benchmarks.measuring import race, ratio
 from holdoff.adapters.aiohttp import RetryMiddleware
+from holdoff.adapters.botocore import install
 from holdoff.adapters.requests import RetryAdapter
 
 CALLS, ROUNDS_FOR_ONE = 20, 5  # two processes make more noise, so there are more rounds, and shorter ones
@@ -42,7 +46,27 @@ def with_aiohttp(url, policy):
         LOOP.run_until_complete(session.close())
 
 
-CLIENTS = {"requests": (with_requests, "sync", "http"), "aiohttp": (with_aiohttp, "async", "http")}
+@contextlib.contextmanager
+def with_botocore(url, policy):
+    """Without a policy, it has its own retries."""
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    client = botocore.session.Session().create_client(
+        "dynamodb",
+        "us-east-1",
+        endpoint_url=url,
+        aws_access_key_id="made-up",
+        aws_secret_access_key="made-up",
+        config=botocore.config.Config(proxies={}, defaults_mode="legacy"),
+    )
+    with contextlib.closing(install(client, policy) if policy else client):
+        yield lambda what: client.scan(TableName=what)
+
+
+CLIENTS = {  # each with its mode and its shipped policy
+    "requests": (with_requests, "sync", "http"),
+    "aiohttp": (with_aiohttp, "async", "http"),
+    "botocore": (with_botocore, "sync", "aws"),
+}
 
 
 def batch(send, mode, retries):
