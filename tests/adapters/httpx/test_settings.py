@@ -72,6 +72,15 @@ def test_a_rejected_post_is_not_sent_again_and_comes_back_whole(send, web, clock
     assert (response.json(), len(web.requests)) == ({"error": "slow down"}, 1)
 
 
+def test_a_post_that_is_throttled_in_the_body_of_a_200_is_sent_again(send, web, clock):
+    def read_graphql(response):
+        return holdoff.Failure("http:429") if "errors" in response.json() else None
+
+    web.answer(reply(200, b'{"errors": []}'), reply(200, b'{"data": 1}'))
+    response = send(holdoff.load(env={}).policy("http"), "POST", settings={"read_result": read_graphql})
+    assert response.json() == {"data": 1}
+
+
 def test_an_error_in_a_reader_reaches_the_caller_and_closes_the_response(send, web):
     with pytest.raises(ZeroDivisionError):
         send(web_policy(), settings={"read_result": lambda response: 1 / 0})
