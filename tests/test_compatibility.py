@@ -115,6 +115,7 @@ def meant():
             name="child",
             endless=True,
             max_hint=None,
+            budget=False,
         ),
         Policy(
             backend.classify,

@@ -20,6 +20,7 @@ NAMES = {
         Policy Classify State StateError Decision Failure FailureError Started Progress Failed Succeeded Aborted
         ConsecutiveLimit TotalLimit WindowLimit Deadline Backoff Schedule Rule Turn Exceeded
         TokenBucket RetryBudget GrpcBudget CircuitBreaker ConcurrencyLimit Hedge AdaptiveRate AdaptiveConcurrency
+        PacedBudget
         Gate Request Permit Wait Refusal Outcome Gatekeeper
         SharedTokenBucket SharedRetryBudget SharedGrpcBudget
         read read_exit register_reader gives_codes History read_pod read_response why GiveUp
@@ -56,6 +57,7 @@ MEMBERS = {
     "Refusal": "retry_after reason scope",
     "Wait": "seconds in_line pending scope",
     "Policy": """
+        budget
         name classify rules gates endless attempt_timeout progress_timeout max_hint long_hint resend
         step current replace
     """,

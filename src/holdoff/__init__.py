@@ -67,6 +67,7 @@ if TYPE_CHECKING:
     from holdoff.gates.budget import RetryBudget as RetryBudget
     from holdoff.gates.concurrency import ConcurrencyLimit as ConcurrencyLimit
     from holdoff.gates.hedge import Hedge as Hedge
+    from holdoff.gates.paced import PacedBudget as PacedBudget
     from holdoff.gates.protocol import Gate as Gate
     from holdoff.gates.protocol import Outcome as Outcome
     from holdoff.gates.protocol import Permit as Permit
@@ -124,6 +125,7 @@ _MODULES = {
     "gates.budget": "GrpcBudget RetryBudget",
     "gates.concurrency": "ConcurrencyLimit",
     "gates.hedge": "Hedge",
+    "gates.paced": "PacedBudget",
     "gates.protocol": "Gate Outcome Permit Refusal Request Wait",
     "gates.shared.bucket": "SharedTokenBucket",
     "gates.shared.budgets": "SharedGrpcBudget SharedRetryBudget",

@@ -71,6 +71,9 @@ class _Instruments:
             "holdoff.hedges", "{copy}", "Copies of slow attempts: sent, won or held_back."
         )
         self.changes = meter.create_counter("holdoff.breaker.changes", "{change}", "Times a breaker opened or closed.")
+        self.budget_changes = meter.create_counter(
+            "holdoff.budget.changes", "{change}", "Times a budget began to hold retries back, or released them."
+        )
         self.server_changes = meter.create_counter(
             "holdoff.server.changes", "{change}", "Times a shared gate lost or found its server."
         )
@@ -156,8 +159,8 @@ def not_hedged(policy: str, driver: str) -> None:
 
 def gate_changed(gate: GateBase, state: str) -> None:
     attributes = {"holdoff.gate": label(gate), "holdoff.state": _attribute(state)}
-    _instruments().changes.add(1, attributes)
-    level = logging.WARNING if state == "open" else logging.INFO
+    (_instruments().budget_changes if gate.role == "budget" else _instruments().changes).add(1, attributes)
+    level = logging.WARNING if state in ("open", "holding") else logging.INFO
     if (group := group_of(gate)) is None:
         logger.log(level, "%s is %s", *attributes.values(), extra=attributes)
     else:  # in the log only: a metric would have a series for each group

@@ -150,7 +150,8 @@ def test_a_live_policy_is_explained_as_it_is_now(config):
 
 def test_every_built_in_rule_and_gate_has_a_sentence():
     gates = (cls for role in parts.GATES.values() for cls in role)
-    assert set(sentences._SENTENCES) == {*BUILT_IN.values(), *gates, *parts.ADAPTIVE.values()}
+    variants = (cls for by_role in parts.VARIANTS.values() for cls in by_role.values())
+    assert set(sentences._SENTENCES) == {*BUILT_IN.values(), *gates, *variants}
 
 
 @pytest.mark.parametrize(

@@ -259,7 +259,7 @@ def test_explain_gives_each_setting_with_its_source(tmp_path, monkeypatch):
     text = 'gates.a = "nightly"\ngates.watcher = true\ngates.everything.mode = "dry_run"\ngates.quota = "unlimited"'
     Path("retry.toml").write_text(BASE + text + NIGHTLY)
     explanation = holdoff.explain("p", config="retry.toml", env={"HOLDOFF_GATES__NIGHTLY__LENGTH": "90m"})
-    everything, pause, watcher, quota = explanation.to_dict()["gates"]
+    everything, pause, watcher, _, quota = explanation.to_dict()["gates"]
     assert (pause["name"], pause["type"]) == ("pause.nightly", "pause")
     assert pause["summary"].endswith('"Rests once a day." Policies that name it share it; this one does in retry.toml.')
     assert [tuple(setting.values()) for setting in pause["settings"]] == [
@@ -276,7 +276,7 @@ def test_explain_gives_each_setting_with_its_source(tmp_path, monkeypatch):
 
 
 def test_explain_takes_a_plug_in_from_python():
-    (gate,) = holdoff.explain(policy(Everything(count=1))).to_dict()["gates"]
+    (gate,) = holdoff.explain(policy(Everything(count=1), budget=False)).to_dict()["gates"]
     assert [setting["name"] for setting in gate["settings"] if setting["source"] != "default"] == ["count"]
 
 

@@ -216,7 +216,7 @@ trees = st.recursive(
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(st.integers(1, 3), st.lists(trees, min_size=1, max_size=4))
 def test_any_tree_of_calls_ends_within_the_limit_and_frees_every_slot(limit, calls):
-    under, work = policy(slots := ConcurrencyLimit(limit)), Busy()
+    under, work = policy(slots := ConcurrencyLimit(limit), budget=False), Busy()
 
     async def make(patience, failures, inner):
         ending = Flaky(*[ConnectionError] * failures, None)

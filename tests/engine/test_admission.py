@@ -26,7 +26,7 @@ from tests.support import Flaky, Handler, error, policy, poll, virtual
 
 
 def test_gates_are_asked_in_one_order_however_they_are_given(clock):
-    asked, roles = [], ["apples", "pears", "concurrency", "breaker", "budget", "limiter"]
+    asked, roles = [], ["apples", "pears", "budget", "concurrency", "breaker", "limiter"]
     gates = [in_role(role, lambda request, now, role=role: asked.append(role) or Permit()) for role in roles]
     retry(policy(*reversed(gates)))(int)()
     assert asked == roles

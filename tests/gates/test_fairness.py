@@ -19,7 +19,7 @@ class Service:
     def __init__(self, clock):
         self.clock, self.starts, self._seen = clock, [], set()
         self.bucket = TokenBucket(RATE)
-        self.policy = Policy(Classify(transient=[ConnectionError]), Backoff(0), self.bucket, endless=True)
+        self.policy = Policy(Classify(transient=[ConnectionError]), Backoff(0), self.bucket, endless=True, budget=False)
 
     async def handle(self, item):
         self.starts.append((self.clock.now(), item in self._seen))

@@ -11,7 +11,7 @@ from holdoff.config.entries import ConfigEntry
 from holdoff.config.parts import Part
 from holdoff.core import codes, pattern, values
 from holdoff.core.classify import ENDING, RETRIED, Classify
-from holdoff.core.gate import ROLES, label, place
+from holdoff.core.gate import ROLES, label, place, role_of
 from holdoff.core.pattern import Pattern
 from holdoff.core.policy import Policy
 from holdoff.core.rule import Rule
@@ -108,6 +108,8 @@ class Definition:
         custom = {kind: kinds.pop(kind) for kind in sorted(self.custom_kinds)}
         options = {key: _option(key, entry) for key, entry in self.options.items()}
         present = [part.value for part in (*self.rules.values(), *self.gates.values()) if part.value is not None]
+        if "budget" in self.gates and "budget" not in map(role_of, gates.values()):
+            options["budget"] = False
         if allow_endless:
             options["endless"] = True
         with self.home.blamed():
@@ -170,6 +172,9 @@ class Definition:
     def _add_gate(self, entry: ConfigEntry) -> None:
         key = values.fold(entry.key)
         if key == "limiter" and self._add_limiters(entry):
+            return
+        if key == "budget" and entry.switch:  # the default, whatever was inherited
+            self.gate_layers.pop(key, None)
             return
         layers = self.gate_layers.get(key, [])
         if (name := self.shared_name(key)) and entry.is_variable and entry.is_table:

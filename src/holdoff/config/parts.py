@@ -19,6 +19,7 @@ from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.budget import GrpcBudget, RetryBudget
 from holdoff.gates.concurrency import ConcurrencyLimit
 from holdoff.gates.hedge import Hedge
+from holdoff.gates.paced import PacedBudget
 from holdoff.gates.protocol import Gate
 from holdoff.gates.shared.bucket import SharedTokenBucket
 from holdoff.gates.shared.budgets import SharedGrpcBudget, SharedRetryBudget
@@ -36,8 +37,11 @@ GATES: dict[str, tuple[type[Any], ...]] = {
     "concurrency": (ConcurrencyLimit,),
     "hedge": (Hedge,),
 }
-# `type = "adaptive"` is a class for each of these roles.
-ADAPTIVE: dict[str, type[Any]] = {"limiter": AdaptiveRate, "concurrency": AdaptiveConcurrency}
+# Further types, each with its class for each role that can have it.
+VARIANTS: dict[str, dict[str, type[Any]]] = {
+    "adaptive": {"limiter": AdaptiveRate, "concurrency": AdaptiveConcurrency},
+    "paced": {"budget": PacedBudget},
+}
 
 
 @attrs.frozen
@@ -92,11 +96,11 @@ class GateType:
 def gate_type(written: str, entry: ConfigEntry, advice: str = "", role: str = "") -> GateType:
     if (name := values.fold(written)) in GATES:
         return GateType(name, GATES[name])
-    if name == "adaptive":
-        if role not in ADAPTIVE:
-            entry.refuse(f"only a {' or a '.join(ADAPTIVE)} can be adaptive; write it under that key")
-        return GateType(name, (ADAPTIVE[role],))
-    cls = plugins.GATES.load(written, entry, [*GATES, *["adaptive"] * (role in ADAPTIVE)], advice)
+    if classes := VARIANTS.get(name):
+        if role not in classes:
+            entry.refuse(f"only a {' or a '.join(classes)} can be {name}; write it under that key")
+        return GateType(name, (classes[role],))
+    cls = plugins.GATES.load(written, entry, [*GATES, *(name for name in VARIANTS if role in VARIANTS[name])], advice)
     if "type" in fields_of(cls):
         entry.refuse(f"the gate type {name!r} has a setting called type, which a file could not tell from its own")
     if "__init__" in vars(cls) and "__attrs_attrs__" not in vars(cls) and not shorthand_of(fields_of(cls)):
@@ -112,7 +116,7 @@ def typed_layers(key: str, layers: list[ConfigEntry]) -> tuple[GateType, list[Co
             if values.fold(entry.key) == "type":
                 before = found.name if found else values.fold(key)
                 found = gate_type(entry.parse(values.name), entry, role=values.fold(key))
-                if kept and found.name != before and before in (*GATES, "adaptive", *plugins.GATES.installed()):
+                if kept and found.name != before and before in (*GATES, *VARIANTS, *plugins.GATES.installed()):
                     kept = []
                 if key in GATES and found.role != key:
                     entry.refuse(f"the gate type {found.name!r} is not a {key}: its role is {found.role}")

@@ -41,7 +41,6 @@ def schema() -> Schema:
     types = {**_installed(plugins.RULES, parts.rule_type), **BUILT_IN}
     gates = _installed(plugins.GATES, lambda entry: parts.gate_type(entry.value, entry))
     gates |= {role: parts.GateType(role, parts.GATES[role]) for role in ROLES}
-    adaptive = {role: parts.GateType("adaptive", (cls,)) for role, cls in parts.ADAPTIVE.items()}
     definitions = {
         **_VALUES,
         **{f"rule.{name}": _rule(name, cls) for name, cls in types.items()},
@@ -50,10 +49,11 @@ def schema() -> Schema:
         "gate": _any_gate(gates.values()),
         "policy": _policy(list(types), list(gates.values())),
     }
-    for role, sort in adaptive.items():
-        definitions[f"adaptive.{role}"] = _gate(sort)
-        definitions[role]["anyOf"].append(_ref(f"adaptive.{role}"))
-        definitions["gate"]["anyOf"].append(_ref(f"adaptive.{role}"))
+    for name, classes in parts.VARIANTS.items():
+        for role, cls in classes.items():
+            definitions[f"{name}.{role}"] = _gate(parts.GateType(name, (cls,)))
+            definitions[role]["anyOf"].append(_ref(f"{name}.{role}"))
+            definitions["gate"]["anyOf"].append(_ref(f"{name}.{role}"))
     sections = {
         "policy": _described(_by_name(_ref("policy"), names={}), "Policies, by name."),
         **{role: _described(_by_name(_ref(role)), f"Each {role} that policies share by name.") for role in ROLES},
@@ -103,6 +103,7 @@ def _policy(rule_types: list[str], gate_types: list[parts.GateType]) -> Schema:
     }
     several = {"type": "array", "items": _ref("name"), "minItems": 1, "uniqueItems": True}
     keys["limiter"]["anyOf"].append(_described(several, "The names of several limiters. An attempt needs them all."))
+    keys["budget"]["anyOf"].append(_described({"const": True}, "The default, which is a paced budget for calls."))
     return _table({key: keys[key] for key in KEYS})
 
 

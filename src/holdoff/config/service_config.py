@@ -57,7 +57,7 @@ def _translate(root: ConfigEntry) -> dict[str, Any]:
         root.refuse("a .json file is read as a gRPC service config; write holdoff's own policies in TOML")
     fields = _fields(root, ("methodConfig", "retryThrottling"), _CHANNEL_KEYS)
     document: dict[str, Any] = {"policy": {}}
-    shared: dict[str, Any] = {}
+    shared: dict[str, Any] = {"budget": False}  # gRFC A6 has none by default
     if throttling := fields.get("retryThrottling"):
         document["budget"], shared["budget"] = {_BUDGET: _budget(throttling)}, _BUDGET
     for method_config in _items(fields.get("methodConfig")):

@@ -31,6 +31,13 @@ class MutableState(Turn):
         thawed.attempts, thawed.delay = last.attempts, last.delay or 0.0
         return thawed
 
+    def copy(self) -> "MutableState":
+        """The counts, on which to try what further failures would do."""
+        twin = MutableState(self.since)
+        twin.tallies, twin.memory = {**self.tallies}, {**self.memory}
+        twin.attempts, twin.delay = self.attempts, self.delay
+        return twin
+
     def freeze(self, before: State, attempt: int | None) -> State:
         """The state after the attempt's failure. It takes over the tables, so this copy must not be used again."""
         counted, launch = attempt or before.counted, (before.started, before.started_at)

@@ -43,6 +43,7 @@ class Options(TypedDict, total=False):
     long_hint: str
     resend: str | None
     endless: bool | str | Iterable[str]
+    budget: bool
 
 
 _OPTIONS = tuple(Options.__annotations__)
@@ -78,6 +79,7 @@ class Policy:
         converter=resend_name,
         metadata={"doc": "Which requests are sent again if they may have reached the server: idempotent, or any."},
     )
+    budget: bool  #: Whether its calls have a budget: the one among its gates, or else the default.
     _plan: Plan = attrs.field(eq=False, repr=False)
 
     def step(self, state: State, event: Event, now: float, random: Random = None) -> tuple[State, Decision]:
@@ -125,16 +127,21 @@ class Policy:
         long_hint: str = "cut",
         resend: str | None = None,
         endless: bool | str | Iterable[str] = False,
+        budget: bool = True,
     ) -> None:
         if not (name and isinstance(name, str) and name.isprintable()):
             raise values.SettingError("name", f"{values.shown(name)} is not printable text")
         classify, rules, gates = _sort_parts(parts)
+        if not isinstance(budget, bool):
+            raise TypeError(f"budget: expected True or False, not {values.shown(budget)}; give a gate as a part")
+        if not budget and "budget" in gates:
+            raise values.SettingError("budget", "False turns every budget off, but the policy was given one")
         if isinstance(endless, bool):
             endless = matcher_of(classify).retried if endless else ()
         kinds = values.named("endless", values.kinds)(endless)
         check_rules(classify, rules, kinds)
         check_gates(classify, gates.values())
-        options = attempt_timeout, progress_timeout, max_hint, long_hint, resend
+        options = attempt_timeout, progress_timeout, max_hint, long_hint, resend, budget
         plan = Plan(classify, rules).around(gates.values(), bool(attempt_timeout or progress_timeout))
         self.__attrs_init__(name, classify, tuple(rules), gates, kinds, *options, plan)
 
@@ -153,6 +160,10 @@ class Policy:
             raise ValueError(
                 f"policy {self.name} has several limiters, so give the new one a name=: {names}, or its own"
             )
+        if ("gate", "budget") in taken:
+            options.setdefault("budget", True)
+        elif options.get("budget") is False:
+            taken.add(("gate", "budget"))
         own: tuple[Any, ...] = self.classify, *self.rules, *self.gates.values()
         kept = (part for part in own if _slot(part, several) not in taken)
         return Policy(*kept, *parts, **{**{option: getattr(self, option) for option in _OPTIONS}, **options})

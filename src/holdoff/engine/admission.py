@@ -36,9 +36,16 @@ def in_order(policy: Policy) -> tuple[Gate, ...]:
 def _arrange(policy: Policy) -> tuple[tuple[Gate, ...], Lock]:
     """A policy's gates in order, and their lock. They are given one, so that an attempt passes them in one instant."""
     gates = [gate if isinstance(gate, Gate) else _adapted(gate) for gate in policy.gates.values()]
-    gates.sort(key=lambda gate: (ORDER.index(gate.role) if gate.role in ORDER else -1, _lateness(gate), label(gate)))
+    gates.sort(key=lambda gate: (_rank(gate), _lateness(gate), label(gate)))
     arranged = plan_of(policy).gates = tuple(gates), share_lock(gates)
     return arranged
+
+
+def _rank(gate: Gate) -> float:
+    """A budget that makes retries wait comes before the slots, which its probes need."""
+    if gate.role == "budget" and not gate.refuses:
+        return -0.5
+    return ORDER.index(gate.role) if gate.role in ORDER else -1
 
 
 def _lateness(gate: Gate) -> tuple[bool, bool, bool]:
@@ -54,6 +61,10 @@ def _lateness(gate: Gate) -> tuple[bool, bool, bool]:
 def counts_running(policy: Policy) -> list[Gate]:
     """The gates that are told of an attempt that is found already running."""
     return [gate for gate in in_order(policy) if gate.role not in _COUNTING_STARTS]
+
+
+def is_unready_poll(kind: str, failure: Failure) -> bool:
+    return failure.code == "result:rejected" and kind != "throttled"
 
 
 def true_cost(value: Any) -> float:
@@ -154,7 +165,7 @@ class Admission:
         hinted = first_hint(failure)
         if self.progressed or failure.ran_for is not None or kind in ("success", "success_on_retry"):
             healthy: bool | None = True
-        elif failure.code == "result:rejected" and kind != "throttled":  # a poll, answered with "not ready yet"
+        elif is_unready_poll(kind, failure):
             healthy = True
         else:
             healthy = None if kind == "fatal" and not hinted.no_retry else False

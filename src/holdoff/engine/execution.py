@@ -19,9 +19,10 @@ from holdoff.core.failure import Failure
 from holdoff.core.gate import label
 from holdoff.core.mutable_state import MutableState
 from holdoff.core.policy import PolicySource, count_failure, plan_of
-from holdoff.engine.admission import SUCCESS, Admission, true_cost
+from holdoff.engine.admission import SUCCESS, Admission, is_unready_poll, true_cost
 from holdoff.engine.host import Host
 from holdoff.engine.timeouts import Limit
+from holdoff.gates.last import LastFailure
 from holdoff.gates.protocol import Refusal, Wait
 
 
@@ -41,8 +42,9 @@ class Execution:
     """One key's work under a policy, from its first attempt to its end. It belongs to one thread or task at a time."""
 
     __slots__ = (
-        "admission", "cost", "decision", "group", "has_failed", "host", "is_awaited", "key", "latest_start", "lenders",
-        "limit", "number", "plan", "policy", "sends_late", "source", "state", "subject",
+        "_failed_at", "_has_progressed", "_lateness", "admission", "cost", "decision", "group", "has_failed", "host",
+        "is_awaited", "key", "latest_start", "lenders", "limit", "number", "plan", "policy", "sends_late", "source",
+        "state", "subject",
     )  # fmt: skip
 
     def __init__(self, source: PolicySource, host: Host, key: Hashable = None, group: Hashable = None) -> None:
@@ -61,6 +63,9 @@ class Execution:
         self.admission: Admission | None = None
         self.has_failed = False  # an attempt has just failed, and `next` has yet to say BACK_OFF
         self.decision: Decision | None = None  # how the work ended
+        self._failed_at = -inf  # when the gates were last told of a failure
+        self._lateness = 0.0  # seconds for which gates have held its retries, in all
+        self._has_progressed = False
 
     def limit_to(self, limit: Limit) -> None:
         """Add a caller's time limit. Of several, the earliest holds."""
@@ -90,8 +95,11 @@ class Execution:
             self._find_latest_start()
             if now >= self.latest_start and (self.number or not self.sends_late):
                 return self._run_out_of_time(now)
-        if (policy.gates or self.admission) and (answer := self._admission().ask()) is not None:
-            return self._held_back(answer)
+        if policy.gates or self.admission:
+            if (answer := self._admission().ask()) is not None:
+                return self._held_back(answer)
+            if state.attempts and self.host.has_caller:
+                self._lateness += max(0.0, now - state.now - state.delay)
         if state.since is None:
             state.since = now
             if self.plan.has_deadline:
@@ -113,7 +121,7 @@ class Execution:
 
     def progress(self, now: float) -> None:
         if self.state.progress is None:
-            self.state.progress = self.number, now
+            self.state.progress, self._has_progressed = (self.number, now), True
             if self.admission is not None:
                 self.admission.progress()
 
@@ -133,7 +141,7 @@ class Execution:
         final = count_failure(self.policy, self.state, failure, self.number, now, self.host.draw())
         if self.admission is not None:
             self.admission.release_after(self.state.kind, failure)
-            self.admission = None
+            self.admission, self._failed_at = None, self.host.now()
         if final is None:
             self.has_failed = True
         else:
@@ -181,6 +189,12 @@ class Execution:
             self.admission = Admission(self.policy, self.host, self.key, self.group, attempt, self.cost, self.lenders)
         elif self.admission.policy is not self.policy:
             self.admission = self.admission.under(self.policy)
+        else:
+            return self.admission
+        if (failure := (state := self.state).whole_failure) is not None and self.host.has_caller:
+            is_healthy = self._has_progressed or is_unready_poll(state.kind, failure)
+            at, due = max(state.now, self._failed_at), state.now + state.delay - self._lateness
+            self.admission.request.last = LastFailure(self.policy, state, at, due, is_healthy)
         return self.admission
 
     def _held_back(self, answer: Wait | Refusal) -> Step | Wait | Refusal:

@@ -12,8 +12,7 @@ from typing import ClassVar
 import attrs
 
 from holdoff.core import values
-from holdoff.core.classify import Classify
-from holdoff.gates.adapting import BRIEF_SECONDS, FORGET_SECONDS, check_bounds, optional_count, steer
+from holdoff.gates.adapting import BRIEF_SECONDS, FORGET_SECONDS, check_bounds, is_time_out, optional_count, steer
 from holdoff.gates.concurrency import ConcurrencyLimit, has_waiters
 from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Request
 
@@ -26,9 +25,6 @@ _PROBE_SECONDS = 15.0
 _FALL = 0.25  # in the logarithm of latency, which is more than noise
 _MOST_STRAYS = 0.5  # for each success. Any more are taken for overload, however low the limit.
 _ROUNDS = 5  # attempts for each slot in a probe
-_TIMEOUTS = Classify(
-    transient=["timeout:*", "network:timeout", "grpc:DEADLINE_EXCEEDED", "http:408", "http:504", TimeoutError]
-)
 
 
 class _Window:
@@ -83,7 +79,7 @@ class _Search(Permit):
         elif outcome.healthy:
             self.note(request, now)
         elif outcome.failure is not None:
-            if outcome.kind == "throttled" or _TIMEOUTS.kind(outcome.failure) == "transient":
+            if outcome.kind == "throttled" or is_time_out(outcome.failure):
                 self.note_drop(request, now)
         elif self.baseline is not None and now - request.started_at > 3 * math.exp(self.baseline):
             self.note(request, now)  # a caller's own time limit looks like a cancel

@@ -24,6 +24,7 @@ from holdoff import clock, locks
 from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.gate import GateBase
+from holdoff.gates.last import LastFailure
 
 G = TypeVar("G", bound="Gate")
 
@@ -44,8 +45,8 @@ class Request:
 
     __slots__ = (
         "__weakref__", "_host", "_lock", "_policy", "attempt", "cost", "gates", "group", "insists", "is_copy", "key",
-        "noted_until", "outer", "patient", "queues", "route", "running", "started_at", "ticket", "tokens", "waker",
-        "woken",
+        "last", "noted_until", "outer", "patient", "queues", "route", "running", "started_at", "ticket", "tokens",
+        "waker", "woken",
     )  # fmt: skip
 
     def __init__(
@@ -64,6 +65,7 @@ class Request:
         self.attempt = attempt  #: From 1, so above 1 is a retry.
         self.cost = cost  #: What the driver's `cost=` gave.
         self.tokens = 1.0  #: What it takes from a limiter that is not weighted: 1, or the `n` of `acquire(n)`.
+        self.last: LastFailure | None = None  #: The failure that it retries, if it is a call's retry.
         self.outer: tuple[Request, ...] = ()  #: The requests of the running attempts that this one is made inside.
         self.patient = False  #: Whether it will ask again after a refusal, where a call would give up.
         self.queues = True  #: Whether it takes a place in a line. Otherwise it polls, and may never come back.

@@ -175,13 +175,14 @@ def test_the_witness_has_a_failure_that_gets_the_kind(pattern):
     ],
 )
 def test_longest_wait(rules, seconds):
-    assert holdoff.check(Policy(ONE_KIND, *rules)).max_wait == pytest.approx(seconds)
+    assert holdoff.check(Policy(ONE_KIND, *rules)).max_backoff == pytest.approx(seconds)
 
 
 def test_a_slow_kind_adds_only_its_own_waits():
     slow = TotalLimit(2, only="preempted", name="few"), every(60, only="preempted", name="slow")
     assert (
-        checked(TotalLimit(100, only="transient"), every(1, only="transient"), *slow, table=TWO_KINDS).max_wait == 220
+        checked(TotalLimit(100, only="transient"), every(1, only="transient"), *slow, table=TWO_KINDS).max_backoff
+        == 220
     )
 
 
@@ -189,7 +190,7 @@ def test_a_slow_kind_adds_only_its_own_waits():
     ("jitter", "max_hint", "seconds"), [("none", 60, 180), ("equal", 60, 198), ("none", None, None)]
 )
 def test_longest_wait_on_servers_hints(jitter, max_hint, seconds):
-    report = checked(TotalLimit(3), Backoff(1, jitter=jitter), max_hint=max_hint)
+    report = checked(TotalLimit(3), Backoff(1, jitter=jitter), max_hint=max_hint, budget=False)
     assert (report.max_wait, report.max_wait_with_hints) == (7, pytest.approx(seconds))
 
 
@@ -217,7 +218,7 @@ def test_a_gate_leaves_only_the_backoffs_bounded(gate):
 
 
 def test_a_hedge_adds_no_wait():
-    report = checked(TotalLimit(3), every(1), holdoff.Hedge(after=1))
+    report = checked(TotalLimit(3), every(1), holdoff.Hedge(after=1), budget=False)
     assert (report.max_wait, report.waits_at) == (3, ())
 
 

@@ -47,7 +47,7 @@ class Report:
     max_wait_with_hints: float | None = None
     max_backoff: float | None = None  # these two leave out the waits at gates
     max_backoff_with_hints: float | None = None
-    waits_at: tuple[str, ...] = ()  # the gates that can hold it back
+    waits_at: tuple[str, ...] = ()  # the policy's own gates that can hold it back
     cycles: tuple[Cycle, ...] = ()
     warnings: tuple[Note, ...] = ()
     problems: tuple[str, ...] = ()  # why the check fails
@@ -100,7 +100,10 @@ def _details(report: Report) -> Iterator[str]:
     if report.max_backoff is not None and report.max_attempts != 1:
         hinted = "without limit" if report.max_backoff_with_hints is None else spell(report.max_backoff_with_hints)
         ending = "." if report.max_backoff_with_hints == report.max_backoff else f", or {hinted} on servers' hints."
-        yield f"It {'backs off for' if report.waits_at else 'waits'} at most {spell(report.max_backoff)} in all{ending}"
+        verb = "waits" if report.max_wait == report.max_backoff and not report.waits_at else "backs off for"
+        yield f"It {verb} at most {spell(report.max_backoff)} in all{ending}"
+        if not report.waits_at and report.max_wait not in (None, report.max_backoff):
+            yield f"A call that the default budget holds back waits at most {spell(report.max_wait or 0)}."
     if gates := " and ".join(f"`{gate}`" for gate in report.waits_at):
         if report.max_wait is None:
             yield f"It can wait without limit at {gates}."

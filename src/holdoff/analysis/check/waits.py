@@ -9,7 +9,10 @@ from holdoff.analysis.check.packing import Cap
 from holdoff.core.backoff import Delay
 from holdoff.core.gate import label
 from holdoff.core.policy import Policy, plan_of
+from holdoff.drivers.default_budget import has_default_budget
 from holdoff.gates.hedge import Hedge
+from holdoff.gates.last import LEAST_BACKOFF
+from holdoff.gates.paced import MOST_PATIENCE
 from holdoff.rules.schedule import Schedule
 
 
@@ -21,6 +24,13 @@ def holding_gates(policy: Policy) -> tuple[str, ...]:
 def longest_wait_with_gates(adversary: Adversary) -> float:
     """Other work can keep a gate shut, so only deadlines help. Those of `transient` apply before the first failure."""
     return max(_last_deadline(adversary), adversary.deadline("transient"))
+
+
+def with_default_budget(adversary: Adversary, backoff: float, retries: float) -> float:
+    """A call's retries are held, in all, for as long as its backoffs would have lasted, and the budget's patience."""
+    if not (retries and has_default_budget(adversary.policy)):
+        return backoff
+    return min(2 * backoff + retries * LEAST_BACKOFF + MOST_PATIENCE, _last_deadline(adversary))
 
 
 def longest_wait(adversary: Adversary, caps: list[Cap], retries: float) -> float:

@@ -17,6 +17,7 @@ from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.budget import GrpcBudget, RetryBudget
 from holdoff.gates.concurrency import ConcurrencyLimit
 from holdoff.gates.hedge import Hedge
+from holdoff.gates.paced import LEAST_PATIENCE, MOST_PATIENCE, PacedBudget
 from holdoff.gates.shared.bucket import SharedTokenBucket
 from holdoff.gates.shared.budgets import SharedGrpcBudget, SharedRetryBudget
 from holdoff.gates.shared.gate import SharedGate, server_key
@@ -146,6 +147,14 @@ def _budget(gate: RetryBudget) -> str:
     )
 
 
+def _paced_budget(gate: PacedBudget) -> str:
+    return (
+        f"While most attempts fail, it lets {counted(gate.burst, 'retry', 'retries')} go and holds the rest until"
+        f" attempts succeed. A call that is held gives up {duration(LEAST_PATIENCE)} to {duration(MOST_PATIENCE)} after"
+        " its own backoffs would have ended. One that fails alone is never held."
+    )
+
+
 def _grpc_budget(gate: GrpcBudget) -> str:
     return (
         f"Allows retries while it holds more than half of its {counted(gate.max_tokens, 'token')}."
@@ -211,6 +220,7 @@ _SENTENCES: dict[type, Callable[[Any], str]] = {
     AdaptiveConcurrency: _adaptive_concurrency,
     RetryBudget: _budget,
     GrpcBudget: _grpc_budget,
+    PacedBudget: _paced_budget,
     CircuitBreaker: _breaker,
     Hedge: _hedge,
     ConcurrencyLimit: lambda gate: (

@@ -21,9 +21,11 @@ from holdoff.core.gate import AsyncLimiter, rank
 from holdoff.core.gate import label as gate_label
 from holdoff.core.pattern import Pattern, Predicate
 from holdoff.core.policy import Policy, plan_of, resend_name
+from holdoff.drivers.default_budget import has_default_budget
 from holdoff.gates.adapting import optional_rate
 from holdoff.gates.concurrency import ConcurrencyLimit
 from holdoff.gates.hedge import hedge_delay, load_share
+from holdoff.gates.paced import PacedBudget
 from holdoff.gates.protocol import Gate
 from holdoff.gates.shared.address import address
 from holdoff.gates.shared.budgets import fallback_floor
@@ -123,6 +125,11 @@ def options(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
 def gates(policy: Policy, defined: Definition | None) -> tuple[Item, ...]:
     places = sorted(policy.gates, key=rank)
     items = [_gate(policy.gates[place], defined, defined.gate_keys[place] if defined else "") for place in places]
+    if has_default_budget(policy):
+        paced = _gate(PacedBudget(), None, "")
+        items.append(
+            attrs.evolve(paced, summary=f"The default, for the calls of each function or host. {paced.summary}")
+        )
     return (*items, *_turned_off(defined.gates if defined else {}))
 
 

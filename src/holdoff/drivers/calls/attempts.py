@@ -170,7 +170,7 @@ def runs(source: PolicySource, options: Options, group: Hashable, cost: float) -
 
     def new_run() -> Run:
         run = Run(source, options, group=group)
-        run.cost = cost_under(run.policy, cost)
+        run.owner, run.cost = source, cost_under(run.policy, cost)
         return run
 
     return new_run

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         on: Patterns | None
         retries: int | None
         backoff: Delay | values.Duration | None
+        budget: bool | None
         read_result: Callable[[Any], Failure | bool | None] | None
         recover: Callable[[Any], Any] | None
         on_retry: Hook | None
@@ -79,6 +80,7 @@ def retry(
     on: Patterns | None = None,
     retries: int | None = None,
     backoff: Delay | values.Duration | None = None,
+    budget: bool | None = None,
     read_result: Callable[[Any], Failure | bool | None] | None = None,
     recover: Callable[[Any], Any] | None = None,
     fallback: Callable[[Any], Any] | None = None,
@@ -95,6 +97,7 @@ def retry(
 
     The short form, `retry(on=ConnectionError, retries=5)`, makes a policy with that total (3 if not given). Its
     `backoff` is a `Backoff`, a `Schedule` or the first wait, and it gives up if a server asks for more than a minute.
+    While many calls of one function fail, their retries are paced, unless `budget` is False.
 
     On giving up, the caller gets the function's own last exception or value, or else what `fallback(error)` returns.
     A fallback never answers for an error that no pattern names. Once the event `stop` is set, waits end and calls give
@@ -116,6 +119,8 @@ def retry(
         raise TypeError("give either a policy, or on= and retries=")
     if policy is not None and backoff is not None:
         raise TypeError("backoff= is for the short form; to change a policy, use policy.replace(Backoff(...))")
+    if policy is not None and budget is not None:
+        raise TypeError("budget= is for the short form; to change a policy, use policy.replace(budget=False)")
     if policy is None and on is None and read_result is None:
         raise TypeError("say what to retry: give a policy, or on=")
     if inspect.iscoroutinefunction(read_result):
@@ -124,7 +129,7 @@ def retry(
     check_hooks(read_result=read_result, recover=recover, on_retry=on_retry, on_give_up=on_give_up, group=group)
     if fallback is not None:
         _check_fallback(fallback)
-    source = source_of(_short_form(on, retries, backoff) if policy is None else policy)
+    source = source_of(_short_form(on, retries, backoff, budget) if policy is None else policy)
     options = Options(on_retry, on_give_up, recover, read_result, settle, fallback, stop_of(stop), expose_attempt)
     rewinding = rewind_choice(rewind)
 
@@ -155,7 +160,9 @@ def _plain(work: DecoratedWork, function: Function) -> Work:
     return work
 
 
-def _short_form(on: Patterns | None, retries: int | None, backoff: Delay | values.Duration | None) -> Policy:
+def _short_form(
+    on: Patterns | None, retries: int | None, backoff: Delay | values.Duration | None, budget: bool | None
+) -> Policy:
     from holdoff.rules.limits import TotalLimit  # as little as possible is imported up front
 
     if not isinstance(backoff, Delay):
@@ -165,7 +172,7 @@ def _short_form(on: Patterns | None, retries: int | None, backoff: Delay | value
             )
         backoff = Backoff() if backoff is None else Backoff(values.named("backoff", values.duration)(backoff))
     parts = Classify(transient=() if on is None else on), TotalLimit(3 if retries is None else retries), backoff
-    return Policy(*parts, max_hint=_LONGEST_HINT, long_hint="give_up")
+    return Policy(*parts, max_hint=_LONGEST_HINT, long_hint="give_up", budget=budget is None or budget)
 
 
 def _check_fallback(fallback: Any) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from holdoff.core.policy import PolicySource, plan_of
-from holdoff.drivers import scope
+from holdoff.drivers import default_budget, scope
 from holdoff.drivers.arguments import cost_under, hedges_here
 from holdoff.drivers.run import Args, Function, Kwargs, Options, Run, not_async
 from holdoff.engine.execution import SUCCEEDED
@@ -71,6 +71,7 @@ class Work:
 
     def new_run(self, function: Function, args: Args, kwargs: Kwargs, given: Inputs | None, first: Bare | None) -> Run:
         run = Run(self.source, self.options, getattr(function, "__qualname__", None))
+        run.owner = function
         try:
             if given is not None:
                 run.care_for(given)
@@ -101,7 +102,9 @@ def retrying(work: Work, function: Function) -> Function:
             if type(value) not in inputs.PLAIN:
                 given = work.inputs_of(function, args, kwargs)
                 break
-        if not (given or work.needs_run or scope.current.get()) and (is_fixed or plan_of(source.current).is_bare):
+        if not (given or work.needs_run or default_budget.budgets or scope.current.get()) and (
+            is_fixed or plan_of(source.current).is_bare
+        ):
             bare = scope.Scope()
             bare.stop, bare.is_open = stop, True
             bare.began_after, bare.notes = scope.latest_serial, None
@@ -130,7 +133,9 @@ def retrying_async(work: Work, function: Function) -> Function:
             if type(value) not in inputs.PLAIN:
                 given = work.inputs_of(function, args, kwargs)
                 break
-        if not (given or work.needs_run or scope.current.get()) and (is_fixed or plan_of(source.current).is_bare):
+        if not (given or work.needs_run or default_budget.budgets or scope.current.get()) and (
+            is_fixed or plan_of(source.current).is_bare
+        ):
             bare = scope.Scope()
             bare.stop, bare.is_open = stop, True
             bare.began_after, bare.notes = scope.latest_serial, None

@@ -1,0 +1,36 @@
+"""What a retry's request tells a gate of the failure before it."""
+
+from holdoff.core.failure import Failure
+from holdoff.core.mutable_state import MutableState
+from holdoff.core.policy import Policy, count_failure
+
+LEAST_BACKOFF = 0.05  # seconds that each retry counts for in `backoffs_end`, so that looking ahead comes to an end
+
+
+class LastFailure:
+    """The failure that a request retries."""
+
+    __slots__ = ("_ahead", "_due", "_policy", "_state", "at", "failure", "is_healthy")
+
+    def __init__(self, policy: Policy, state: MutableState, at: float, due: float, is_healthy: bool) -> None:
+        assert state.whole_failure is not None
+        self.failure: Failure = state.whole_failure  #: What went wrong.
+        self.at = at  #: When the gates were told of it.
+        self.is_healthy = is_healthy  #: Whether the work has made progress, or is a poll that was not ready.
+        self._policy, self._due = policy, due
+        self._state: MutableState | None = state  # None once the rules have given up
+        self._ahead = False  # whether that is a copy
+
+    def backoffs_end(self, now: float) -> float:
+        """When the work would have given up if no gate had held it, and each attempt had failed so at once.
+
+        It looks no further than it must: a time after `now` says only that the backoffs last at least until then.
+        """
+        while self._due <= now and (state := self._state) is not None:
+            if not self._ahead:
+                self._ahead, self._state = True, (state := state.copy())
+            if count_failure(self._policy, state, self.failure, None, self._due, 1.0) is None:
+                self._due += max(state.delay, LEAST_BACKOFF)
+            else:
+                self._state = None
+        return self._due
