@@ -95,6 +95,8 @@ class _Exchange(Exchange):
         return response.status  # type: ignore[no-any-return]
 
     def read(self, response: Any) -> Failure | None:
+        if response.status < 400:
+            return None
         return bodies.read_with(self._start, response.status, response.reason, response.headers)
 
     def rewind(self) -> bool:
@@ -115,27 +117,27 @@ class _Exchange(Exchange):
             _time_body(response, run.limit)
         return response
 
-    async def _attempt(self, handler: ClientHandlerType, discard: contextlib.AsyncExitStack) -> ClientResponse:
-        self._start, left, response = b"", self.run.timeout, None
+    async def _attempt(self, handler: ClientHandlerType) -> ClientResponse:
+        self._start = b""
+        if (left := self.run.timeout) == self.run.policy.attempt_timeout:  # which the run's own watchdog keeps
+            return await self._send(handler)
         try:
-            # The run's own watchdog keeps `attempt_timeout`.
-            async with asyncio.timeout(None if left == self.run.policy.attempt_timeout else left) as limit:
-                response = self.outcome_of(self.first) if self.first else await self._send(handler)
-                discard.callback(response.close)
-                if response.status >= 400:
-                    self._start = await _peek(response.content)
+            async with asyncio.timeout(left) as limit:
+                return await self._send(handler)
         except TimeoutError as error:
             if not limit.expired():
                 raise
-            if response is None:  # or else its status counts, though its body is late
-                raise aiohttp.ServerTimeoutError("no response came in the time that was left") from error
-        return response
+            raise aiohttp.ServerTimeoutError("no response came in the time that was left") from error
 
     async def _send(self, handler: ClientHandlerType) -> ClientResponse:
         if self.run.number > 1:
             await self.request.close()  # the last attempt may still be reading the body
             self.request.update_expect_continue()  # its wait for a `100 Continue` serves only once
-        return await handler(self.request)
+        response: ClientResponse = self.outcome_of(self.first) if self.first else await handler(self.request)
+        self.close_response = response.close
+        if response.status >= 400:
+            self._start = await _peek(response.content)
+        return response
 
 
 def _rewinds_itself(body: Any) -> bool:

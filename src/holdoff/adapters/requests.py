@@ -1,6 +1,5 @@
 """A transport adapter for requests, that retries a request when the policy says so and it is safe to send again."""
 
-import contextlib
 import functools
 import io
 from collections.abc import Iterable, Iterator
@@ -104,7 +103,7 @@ class _Exchange(Exchange):
     def drive(self, send: Function, **options: Any) -> Any:
         return self.repeat(functools.partial(self._attempt, send, options))
 
-    def _attempt(self, send: Function, options: Kwargs, discard: contextlib.ExitStack) -> Any:
+    def _attempt(self, send: Function, options: Kwargs) -> Any:
         self._start = None
         connect, read = own = _seconds(options["timeout"])
         with self.time_limit({requests.ConnectTimeout: connect, requests.ReadTimeout: read}) as capped:
@@ -113,7 +112,7 @@ class _Exchange(Exchange):
             response = self.outcome_of(self.first) if self.first else send(self.request, **options)
         if response.raw is None:  # one that an adapter has made by hand
             return response
-        discard.callback(response.close)
+        self.close_response = response.close
         socket = bodies.TimedSocket(response.raw, capped[1]) if is_capped or self.run.limit else None
         if response.status_code >= 400 and _is_unread(response):
             self._start = _read_ahead(response)

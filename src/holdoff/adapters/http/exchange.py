@@ -14,7 +14,7 @@ from holdoff.core.failure import Failure, FailureError
 from holdoff.core.network import was_never_sent
 from holdoff.core.policy import PolicySource
 from holdoff.drivers import scope
-from holdoff.drivers.arguments import Driver, check_functions, check_hooks, cost_under, hedges_here
+from holdoff.drivers.arguments import Driver, await_if_needed, check_functions, check_hooks, cost_under, hedges_here
 from holdoff.drivers.calls.work import Bare, Work, drive, drive_async
 from holdoff.drivers.raising import raise_as_it_was
 from holdoff.drivers.run import Args, Function, Hook, Kwargs, Options, Run
@@ -76,6 +76,7 @@ class Exchange(abc.ABC):
         """`given` is what `inputs_of` found before anything was sent, and `first` is an attempt that ran bare."""
         self.settings, self.request, self.first = settings, request, first
         self.was_answered = False  # set by an attempt that goes on to another request, which may fail unsent
+        self.close_response: Callable[[], object] | None = None
         host = self.host_of(request)  # the rest of a URL may hold a secret
         options = Options(settings.on_retry, settings.on_give_up, _unchanged, self.read, stop=closed)
         self.run = run = Run(settings.source, options, f"{request.method} {host}", host)
@@ -137,27 +138,34 @@ class Exchange(abc.ABC):
 
     # The attempts
 
-    def repeat(self, attempt: Callable[[contextlib.ExitStack], Any]) -> Any:
-        """Make the attempts. Each is given a stack for closing its response, unless the caller is to get that."""
+    def repeat(self, attempt: Callable[[], Any]) -> Any:
+        """Make the attempts. Each sets `close_response`, which is called unless the caller is to get that response."""
 
         def afresh() -> Any:
-            discard.close()
-            return attempt(discard)
+            self.discard()
+            return attempt()
 
-        with contextlib.ExitStack() as discard:
-            response = drive(self.run, afresh, (), {})
-            discard.pop_all()
-            return response
+        try:
+            return drive(self.run, afresh, (), {})
+        except BaseException:
+            self.discard()
+            raise
 
-    async def repeat_async(self, attempt: Callable[[contextlib.AsyncExitStack], Awaitable[Any]]) -> Any:
+    async def repeat_async(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
         async def afresh() -> Any:
-            await discard.aclose()
-            return await attempt(discard)
+            await await_if_needed(self.discard())
+            return await attempt()
 
-        async with contextlib.AsyncExitStack() as discard:
-            response = await drive_async(self.run, afresh, (), {})
-            discard.pop_all()
-            return response
+        try:
+            return await drive_async(self.run, afresh, (), {})
+        except BaseException:
+            await await_if_needed(self.discard())
+            raise
+
+    def discard(self) -> object:
+        """Close the last response, once. An async client's result needs awaiting."""
+        close, self.close_response = self.close_response, None
+        return close and close()
 
     def outcome_of(self, first: Bare) -> Any:
         """Return or raise what the bare attempt did."""

@@ -12,7 +12,7 @@ from holdoff.adapters.http.exchange import Exchange
 from holdoff.adapters.httpx import bodies, signing
 from holdoff.adapters.httpx.libraries import library_of
 from holdoff.core.failure import Failure
-from holdoff.drivers.arguments import hedges_here
+from holdoff.drivers.arguments import await_if_needed, hedges_here
 from holdoff.drivers.run import Function
 from holdoff.engine.race import Send, is_hedged
 from holdoff.safety.resending import HttpRequest
@@ -59,16 +59,16 @@ class HttpxExchange(Exchange):
         return self.repeat(functools.partial(self._attempt, handle))
 
     async def drive_async(self, handle: Function) -> Any:
-        async def attempt(discard: contextlib.AsyncExitStack) -> Any:
+        async def attempt() -> Any:
             if not self._is_hedged():
-                return await self._attempt_async(handle, discard)
+                return await self._attempt_async(handle)
             response = await self._race(handle)
-            discard.push_async_callback(response.aclose)
+            self.close_response = response.aclose
             return response
 
         return await self.repeat_async(attempt)
 
-    def _attempt(self, handle: Function, discard: contextlib.ExitStack) -> Any:
+    def _attempt(self, handle: Function) -> Any:
         def send(outgoing: Any) -> Any:
             return self._answered(outgoing, handle(self._timed(outgoing)))
 
@@ -79,13 +79,13 @@ class HttpxExchange(Exchange):
                 response = signing.send_signed(self.library, self._auth, self.request, send)
             else:
                 response = handle(self.request)
-            discard.callback(response.close)
+            self.close_response = response.close
             if most := self._bytes_wanted(response):
                 (body := bodies.keep_body(self.library, response)).read_ahead(most)
                 self._judge(response, body)
         return response
 
-    async def _attempt_async(self, handle: Function, discard: contextlib.AsyncExitStack) -> Any:
+    async def _attempt_async(self, handle: Function) -> Any:
         async def send(outgoing: Any) -> Any:
             return self._answered(outgoing, await handle(self._timed(outgoing)))
 
@@ -96,7 +96,7 @@ class HttpxExchange(Exchange):
                 response = await signing.send_signed_async(self.library, self._auth, self.request, send)
             else:
                 response = await handle(self.request)
-            discard.push_async_callback(response.aclose)
+            self.close_response = response.aclose
             if most := self._bytes_wanted(response):
                 await (body := bodies.keep_body(self.library, response)).read_ahead_async(most)
                 self._judge(response, body)
@@ -172,11 +172,13 @@ class HttpxExchange(Exchange):
             twin = copy.copy(self)  # with its own verdict, and its own request to change
             twin.request = signing.copy_of(self.library, self.request)
             twin.request.extensions = dict(self.request.extensions)
-            async with contextlib.AsyncExitStack() as discard:
-                response = await twin._attempt_async(handle, discard)
-                twins[id(response)] = twin
-                discard.pop_all()
-                return response
+            try:
+                response = await twin._attempt_async(handle)
+            except BaseException:
+                await await_if_needed(twin.discard())
+                raise
+            twins[id(response)] = twin
+            return response
 
         def judge(send: Send) -> Failure | None:
             if send.error is not None:
