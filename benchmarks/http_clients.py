@@ -12,7 +12,7 @@ import holdoff
 from benchmarks import http_server
 from benchmarks.batches import LOOP, repeat
 from benchmarks.http_server import FAIL_ONCE, SUCCEED
-from benchmarks.measuring import race, ratio
+from benchmarks.measuring import Ratio, race, ratio
 from holdoff.adapters.aiohttp import RetryMiddleware
 from holdoff.adapters.botocore import install
 from holdoff.adapters.requests import RetryAdapter
@@ -87,7 +87,10 @@ def batch(send, mode, retries):
 def measure(name, rounds):
     client, mode, policy_name = CLIENTS[name]
     work, policy = f"request on loopback through {name}", holdoff.load(env={}).policy(policy_name)
-    with http_server.running() as url, client(url, policy) as ours, client(url, None) as plain:
-        contenders = {"holdoff": batch(ours, mode, retries=True), name: batch(plain, mode, retries=False)}
+    policies = {"holdoff": policy, "with a breaker": policy.replace(holdoff.CircuitBreaker()), name: None}
+    with http_server.running() as url, contextlib.ExitStack() as stack:
+        sends = {label: stack.enter_context(client(url, each)) for label, each in policies.items()}
+        contenders = {label: batch(send, mode, retries=label == "holdoff") for label, send in sends.items()}
         costs = race(contenders, rounds * ROUNDS_FOR_ONE)
-    return {work: costs}, [ratio(work, costs, name, CEILING)]
+    gated = Ratio(f"gated request through {name}", name, costs["with a breaker"] / costs[name], None)
+    return {work: costs}, [ratio(work, costs, name, CEILING), gated]
