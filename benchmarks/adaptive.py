@@ -43,7 +43,9 @@ def queueing(gates, **settings):
     kinds = holdoff.Classify(transient="timeout:*", throttled="http:429")
     rules = kinds, holdoff.TotalLimit(10**6), holdoff.Backoff(0.1, max=10)
     workload = holdoff.Traffic(latency=CALL, variation=0.5, **settings)
-    simulation = holdoff.simulate(holdoff.Policy(*rules, *gates, attempt_timeout=1), workload=workload, seed=SEED)
+    simulation = holdoff.simulate(
+        holdoff.Policy(*rules, *gates, attempt_timeout=1, budget=False), workload=workload, seed=SEED
+    )
     (result,) = simulation.results.values()
     use = result.server
     return {"% used": 100 * use.used, "times the latency": (use.latency or 1) / CALL, "% fairness": 100 * use.fairness}

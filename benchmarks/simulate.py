@@ -33,7 +33,7 @@ def every_gate(clients):
 
 
 CASES = {
-    UNGATED: lambda n: (shipped("grpc"), Outage(clients=n)),
+    UNGATED: lambda n: (shipped("grpc").replace(budget=False), Outage(clients=n)),
     "flyte-sdk, one queue": lambda n: (shipped("flyte-sdk"), Outage(clients=n, driver="queue", workers=20)),
     "flyte-sdk, a process each": lambda n: (shipped("flyte-sdk"), Outage(clients=n, processes=n)),
     "all four gates, one queue": lambda n: (every_gate(n), Outage(clients=n, driver="queue")),

@@ -10,6 +10,7 @@ Examples:
 
   holdoff simulate grpc flyte-sdk
   holdoff simulate --config retry.toml old new --clients 100000 --processes 50 --plot outage.png
+  holdoff simulate http --clients 2100 --capacity 50/s --backlog 2s --timeout 1s
   holdoff simulate --fleet flyte-backend kubernetes-pod --preemption-rate 1/h --broken 1%
   holdoff simulate --traffic --config retry.toml --quota 200/s,100/s --plot limit.png
 """

@@ -36,12 +36,14 @@ def test_the_defaults_compare_shipped_policies_and_print_no_progress_to_a_pipe(s
     status, out, err = simulate("grpc flyte-sdk")
     assert (status, err) == (0, "")
     assert out == f"{holdoff.simulate(*map(holdoff.load().policy, ['grpc', 'flyte-sdk']))}\n"
-    assert re.search(r"^grpc +6,\d+ +2\.\d\dx +\d+/s +2,\d+ +9\d\d ", out, re.MULTILINE)
+    assert re.search(r"^grpc +3,\d+ +1\.\d\dx +\d+/s +2,\d+ +\d{3} ", out, re.MULTILINE)
     assert re.search(r"^flyte-sdk .* 3,000 +0 ", out, re.MULTILINE)
 
 
 def test_json_holds_the_settings_and_the_figures(simulate):
-    status, out, _ = simulate("grpc --json --clients 7 --spread 0 --down-at 0 --error unavailable --seed 5")
+    status, out, _ = simulate(
+        "grpc --json --clients 7 --processes 7 --spread 0 --down-at 0 --error unavailable --seed 5"
+    )
     data = json.loads(out)
     assert (status, data["seed"], data["interval"]) == (0, 5, 1)
     assert {"type": "outage", "clients": 7, "down_for": 20, "error": "grpc:UNAVAILABLE"}.items() <= data[
@@ -136,7 +138,7 @@ def test_names_in_a_plot_stay_text(tmp_path):
 
 def test_a_plot_draws_the_results_and_does_not_hide_give_ups():
     simulation = holdoff.simulate(
-        policy(name="a", retries=0), policy(name="b", retries=9), workload=Outage(clients=300)
+        policy(name="a", retries=0), policy(name="b", retries=9, budget=False), workload=Outage(clients=300)
     )
     panels = draw(simulation).axes
     for panel, (name, result) in zip(panels, simulation.results.items(), strict=True):
@@ -144,6 +146,13 @@ def test_a_plot_draws_the_results_and_does_not_hide_give_ups():
         succeeded, ended = (tuple(patch.get_data().values) for patch in panel.patches[:2])
         assert (succeeded, ended) == (result.succeeded_load, result.load)
     assert ["gave up" in panel.texts[0].get_text() for panel in panels] == [True, False]
+
+
+def test_a_plot_says_when_a_storm_outlasts_the_clients():
+    storm = Outage(clients=700, spread=20, capacity=50, backlog=2, timeout=1, down_at=1, down_for=5)
+    plain = holdoff.load().policy("http").replace(budget=False)
+    (panel,) = draw(holdoff.simulate(plain, workload=storm)).axes
+    assert [text.get_text() for text in panel.texts] == ["did not recover"]
 
 
 def test_a_plot_does_not_show_running_jobs_as_succeeded():
@@ -161,16 +170,17 @@ def test_a_run_in_which_little_happens_can_be_drawn(workload, tmp_path):
 
 
 def test_the_documented_command_draws_the_readmes_picture_and_it_makes_its_point(simulate):
-    example = (ROOT / "examples/outage.toml").read_text()
+    example = (ROOT / "examples/storm.toml").read_text()
     arguments = " ".join(re.search(r"holdoff simulate (.*)\\\n#(.*)", example).groups()).split()
     assert " ".join(arguments) in " ".join((ROOT / "docs/simulate.md").read_text().replace("\\\n", "").split())
     Path("docs").mkdir()
     Path("examples").symlink_to(ROOT / "examples")
     status, out, _ = simulate(shlex.join([*arguments, "--json"]))
-    plain, jitter, limited = json.loads(out)["results"].values()
+    plain, default = json.loads(out)["results"].values()
     assert status == 0
-    assert plain["recovery"] > 5 * jitter["recovery"] > 5 * limited["recovery"]
-    assert plain["attempts"] > jitter["attempts"] > limited["attempts"]
-    assert (plain["peak_load"], limited["peak_load"]) == (2000, 250)
-    drawn, kept = (matplotlib.image.imread(folder / "docs/outage.png") for folder in (Path(), ROOT))
+    assert plain["recovery"] is None
+    assert default["recovery"] < 6
+    assert plain["attempts"] > 3 * default["attempts"]
+    assert plain["gave_up"] > 3 * default["gave_up"]
+    drawn, kept = (matplotlib.image.imread(folder / "docs/storm.png") for folder in (Path(), ROOT))
     assert drawn.shape == kept.shape

@@ -1,6 +1,7 @@
 """The simulator against the real drivers: the same clients must make the same attempts at the same times."""
 
 import asyncio
+import functools
 import math
 import random
 from collections import Counter
@@ -33,9 +34,10 @@ SEED = 3
 SMALL = {"clients": 80, "spread": 8.0, "capacity": 12, "down_at": 1.5, "down_for": 4.0, "latency": 0.0713}
 
 
-def policy(*parts, retries=6, jitter="equal", **options):
+def policy(*parts, retries=6, jitter="equal", paced=False, **options):
+    budget = paced or any(isinstance(part, RetryBudget | GrpcBudget) for part in parts)
     backoff = Backoff(0.31, max=2.9, jitter=jitter)
-    return Policy(Classify(transient=["UNAVAILABLE"]), TotalLimit(retries), backoff, *parts, **options)
+    return Policy(Classify(transient=["UNAVAILABLE"]), TotalLimit(retries), backoff, *parts, budget=budget, **options)
 
 
 def breaker():
@@ -177,6 +179,25 @@ def test_predicts_every_attempt_of_the_real_driver(case, driver, workers, predic
     assert result.peak_load == max(Counter(math.floor(at) for _, at in service.attempts).values())
     if workers is None:
         assert result.give_ups.get(at_work) or result.gates[at_work].held
+
+
+@pytest.mark.parametrize(
+    ("options", "changes"), [({}, {}), ({}, {"groups": 3}), ({"attempt_timeout": 0.47}, {"hang": 1.93})]
+)
+def test_predicts_the_totals_of_real_calls_under_the_default_budget(options, changes, clock):
+    """The budget lets several retries go in one instant, so which client makes each attempt may differ."""
+    make_policy = functools.partial(policy, retries=3, jitter="none", paced=True, **options)
+    outage = Outage(**SMALL | {"down_for": 9.0, "spread": 12.0} | changes)
+    default, plain = holdoff.simulate(
+        make_policy(), make_policy(paced=False), workload=outage, seed=SEED
+    ).results.values()
+
+    service, arrivals = RealService(outage, clock), models.Model(outage.clients, outage.spread, SEED).arrivals
+    give_ups = clock.run(through_calls(make_policy, service, outage, arrivals))
+
+    assert default.attempts == pytest.approx(len(service.attempts), rel=0.05)
+    assert default.gave_up == pytest.approx(give_ups.total(), abs=3)
+    assert plain.attempts > 1.1 * len(service.attempts)
 
 
 @pytest.mark.slow

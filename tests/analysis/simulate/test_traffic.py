@@ -13,7 +13,7 @@ RULES = holdoff.Classify(throttled="http:429"), holdoff.TotalLimit(10**6), holdo
 
 
 def run(*parts, timeout=None, seed=0, **settings):
-    policy = holdoff.Policy(*RULES, *parts, attempt_timeout=timeout)
+    policy = holdoff.Policy(*RULES, *parts, attempt_timeout=timeout, budget=False)
     (result,) = holdoff.simulate(policy, workload=Traffic(**settings), seed=seed).results.values()
     return result
 

@@ -36,7 +36,7 @@ def jobs_policy(*parts, retries=1000, wait=1, **options):
 
 def test_a_herd_with_no_jitter_is_served_one_capacity_at_a_time():
     # Waves at 0, 1.125, 3.25, 7.375 and 15.5 s. The first two meet the outage.
-    result = run(policy(retries=4), Outage(clients=100, capacity=30, down_for=2, **AT_ONCE))
+    result = run(policy(retries=4, budget=False), Outage(clients=100, capacity=30, down_for=2, **AT_ONCE))
     assert {second: n for second, n in enumerate(result.load) if n} == {0: 100, 1: 100, 3: 100, 7: 70, 15: 40}
     assert {second: n for second, n in enumerate(result.succeeded_load) if n} == {3: 30, 7: 30, 15: 30}
     assert sum(result.failed_load) == 320
@@ -54,7 +54,7 @@ def test_a_backlog_is_served_in_order_after_the_stall_and_the_rest_are_refused()
 @pytest.mark.parametrize(("settings", "options"), [({"timeout": 0.99}, {}), ({}, {"attempt_timeout": 0.99})])
 def test_the_service_does_the_work_of_callers_who_have_left(settings, options):
     # Seven are answered in time. The other 17 come back at 1.99 s, when a second of their old work is still queued.
-    patient = policy(Classify(transient=["network:timeout", "timeout:*"]), retries=1, **options)
+    patient = policy(Classify(transient=["network:timeout", "timeout:*"]), retries=1, budget=False, **options)
     result = run(patient, Outage(clients=24, capacity=8, backlog=60, down_for=0, **AT_ONCE, **settings))
     assert (result.attempts, result.succeeded) == (24 + 17, 7)
 
@@ -73,6 +73,15 @@ def test_with_no_retries_a_backlog_drains_at_the_spare_capacity():
     # A second of work must go before anyone is answered in time, and half of each second is spare.
     stall = Outage(clients=6000, spread=30, capacity=400, backlog=2, timeout=1, down_for=5, latency=0.001)
     assert run(policy(retries=0), stall).recovery == pytest.approx(2, abs=0.25)
+
+
+def test_callers_have_the_default_budget_in_each_process_and_a_queue_has_none():
+    def attempts(**settings):
+        return run(policy(), Outage(clients=200, down_for=99, **AT_ONCE, **settings)).attempts
+
+    assert attempts() < 300
+    assert attempts() < attempts(processes=4) == attempts(groups=4) < 800
+    assert attempts(processes=200) == attempts(driver="queue") == 800
 
 
 def test_with_no_outage_there_is_nothing_to_recover_from():

@@ -18,8 +18,10 @@ from holdoff.analysis.simulate.world import Client, Tally, World
 from holdoff.core import values
 from holdoff.core.classify import Classify
 from holdoff.core.gate import label, rank
-from holdoff.core.policy import Policy, PolicySource
+from holdoff.core.policy import Policy, PolicySource, with_gates
 from holdoff.drivers.arguments import cost_under, source_of
+from holdoff.drivers.default_budget import has_default_budget
+from holdoff.gates.paced import PacedBudget
 
 _INTERVALS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 7 * 86400, 30 * 86400)
 _MOST_INTERVALS = 240
@@ -62,6 +64,8 @@ def simulate(
 def run(policy: Policy, workload: Workload, seed: int, on_progress: Callable[[float], object]) -> World:
     model = _model(workload, policy.classify, seed)
     has_caller = isinstance(workload, Traffic) or (isinstance(workload, Outage) and workload.driver == "call")
+    if has_caller and has_default_budget(policy):
+        policy = with_gates(policy, [*policy.gates.values(), PacedBudget(per_group=workload.groups > 1)])
     world = World(policy, model, Random(seed).random, has_caller)
     world.cost = cost_under(policy, workload.cost)
     events, tally, arrivals, processes = world.events, world.tally, tuple(model.arrivals), dict[int, Calls]()
