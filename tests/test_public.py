@@ -48,7 +48,7 @@ MEMBERS = {
     "Config": "names policy live reload watching for_method",
     "Decision": "action final failure kind attempts delay retry_at rule count limit",
     "Done": "item value error",
-    "Failure": "code message cause where retry_after no_retry ran_for chain",
+    "Failure": "code message cause where retry_after no_retry place ran_for chain",
     "Gate": "name role refuses admit withdraw retuned wake_all simulated per_group groups is_idle for_group"
     " expect most_cost",
     "Gatekeeper": "admit admit_async held_by adopt progress release close settle",

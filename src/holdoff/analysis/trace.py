@@ -17,7 +17,7 @@ from holdoff.core import codes, failure, values
 from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
 
 MAX_LINE = 2**20
-_FAILURE_FIELDS = ("code", "message", "where", "retry_after", "no_retry", "ran_for", "cause", "verbatim")
+_FAILURE_FIELDS = ("code", "message", "where", "place", "retry_after", "no_retry", "ran_for", "cause", "verbatim")
 _FIELDS = frozenset({"at", "event", "attempt", "partial", *_FAILURE_FIELDS})
 _ARRAY = re.compile(r"\s*\[\s*($|[{\]])")
 

@@ -12,6 +12,7 @@ from holdoff.core.masking import MAX_MESSAGE, masked, may_hold_secret, printable
 MAX_CAUSES = 100  # in JSON that we read, and under an error that `why` is asked about
 STORED_BYTES = 1300  # keeps a whole record under 2 KB
 _STORED_OUTER, _STORED_INNER = 4, 2
+_LONGEST_PLACE = 253  # as a host's name, or a node's
 _SURELY_SMALL = STORED_BYTES // 14  # JSON writes a character in up to 12 bytes
 _SMALL_IF_ASCII = STORED_BYTES // 7  # and an ASCII one in up to 6
 
@@ -29,7 +30,8 @@ class Failure:
     code: str  #: A code with a namespace, such as `grpc:UNAVAILABLE`.
     message: str = ""  #: The error's text, cut to 65,536 characters.
     cause: "Failure | None" = attrs.field(default=None, kw_only=True)  #: The failure that led to this one.
-    where: str = attrs.field(default="", kw_only=True)  #: The host, pod or other place that failed.
+    where: str = attrs.field(default="", kw_only=True)  #: The host, pod, program or other thing that failed.
+    place: str = attrs.field(default="", kw_only=True)  #: The node or machine that the attempt ran on.
     retry_after: float | None = attrs.field(default=None, kw_only=True)  #: The seconds that the server asked for.
     no_retry: bool = attrs.field(default=False, kw_only=True)  #: Whether the server said not to retry.
     #: The seconds that the attempt ran after it made progress, for a caller who knows better than the clock.
@@ -40,8 +42,8 @@ class Failure:
     def __attrs_post_init__(self) -> None:
         if not (self.code and isinstance(self.code, str)):
             raise ValueError(f"code: {values.shown(self.code)} is not a code like 'grpc:UNAVAILABLE'")
-        if not (isinstance(self.message, str) and isinstance(self.where, str)):
-            raise ValueError("message and where must be text")
+        if not (isinstance(self.message, str) and isinstance(self.where, str) and isinstance(self.place, str)):
+            raise ValueError("message, where and place must be text")
         if not (self.cause is None or isinstance(self.cause, Failure)):
             raise ValueError(f"cause: {values.shown(self.cause)} is not a Failure; holdoff.read makes one")
         if len(self.message) > MAX_MESSAGE:
@@ -50,6 +52,9 @@ class Failure:
             vars(self)["retry_after"] = values.named("retry_after", values.duration)(self.retry_after)
         if self.ran_for is not None:
             vars(self)["ran_for"] = values.named("ran_for", values.duration)(self.ran_for)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"place": ""}, **state)  # a stored pickle may have none
 
     def chain(self) -> Iterator["Failure"]:
         """This failure, then each cause in turn."""
@@ -64,14 +69,15 @@ class Failure:
 
 
 def brief(failure: Failure) -> str:
-    """As `str(failure)`, but with only the codes and places."""
+    """As `str(failure)`, but with no messages."""
     return printable(
         _heading(failure) if failure.cause is None else ", caused by ".join(map(_heading, failure.chain()))
     )
 
 
 def _heading(link: Failure) -> str:
-    return f"{masked(link.code)} in {masked(link.where)}" if link.where else masked(link.code)
+    heading = f"{masked(link.code)} in {masked(link.where)}" if link.where else masked(link.code)
+    return f"{heading} on {masked(link.place)}" if link.place else heading
 
 
 def _with_message(link: Failure) -> str:
@@ -116,6 +122,7 @@ def as_read(
     retry_after: float | None = None,
     no_retry: bool = False,
     ran_for: float | None = None,
+    place: str = "",
 ) -> Failure:
     """A failure from parts that are known to be right. The constructor's checks would cost a fifth of a retry."""
     failure = _new(Failure)
@@ -124,6 +131,7 @@ def as_read(
         "message": message if len(message) <= MAX_MESSAGE else _within_limit(message),
         "cause": cause,
         "where": where,
+        "place": place,
         "retry_after": retry_after,
         "no_retry": no_retry,
         "ran_for": ran_for,
@@ -169,7 +177,9 @@ def for_storage(failure: Failure, size: int = STORED_BYTES) -> Failure:
         cut = None
         for link, code, message, where in texts:
             code, message, where = _cut(code, max(room, 48)), _cut(message, room), _cut(where, room)
-            cut = as_read(code, message, None, cut, where, link.retry_after, link.no_retry, link.ran_for)
+            # Failures are grouped by place, so a long message is no reason to cut it.
+            place = _cut(masked(link.place), _LONGEST_PLACE if link is failure else room)
+            cut = as_read(code, message, None, cut, where, link.retry_after, link.no_retry, link.ran_for, place)
         assert cut is not None
         if room < 8 or _json_size(to_dict(cut)) <= size:
             return cut
@@ -178,15 +188,16 @@ def for_storage(failure: Failure, size: int = STORED_BYTES) -> Failure:
 
 def _if_small(link: Failure) -> Failure | None:
     """The link as it is stored, if it surely fits. This spares the usual failure the work of measuring its JSON."""
-    given = code, message, where = link.code, link.message, link.where
-    if may_hold_secret(text := code + message + where) or type(message) is Body:
-        code, message, where = masked(code), _safe_message(link), where and masked(where)
-        text = code + message + where
+    given = code, message, where, place = link.code, link.message, link.where, link.place
+    if may_hold_secret(text := code + message + where + place) or type(message) is Body:
+        code, message, where, place = masked(code), _safe_message(link), where and masked(where), masked(place)
+        text = code + message + where + place
     if len(text) > _SURELY_SMALL and not (len(text) <= _SMALL_IF_ASCII and text.isascii()):
         return None
-    if (code, message, where) == given and type(link) is Failure and (link._origin is None or link._origin.is_shared):
+    is_plain = type(link) is Failure and (link._origin is None or link._origin.is_shared)
+    if is_plain and (code, message, where, place) == given:
         return link
-    return as_read(code, message, None, None, where, link.retry_after, link.no_retry, link.ran_for)
+    return as_read(code, message, None, None, where, link.retry_after, link.no_retry, link.ran_for, place)
 
 
 def _cut(text: str, size: int) -> str:
@@ -212,6 +223,8 @@ def to_dict(failure: Failure, text: Callable[[str], str] = str) -> dict[str, Any
         data["message"] = text(failure.message)
     if failure.where:
         data["where"] = text(failure.where)
+    if failure.place:
+        data["place"] = text(failure.place)
     if failure.retry_after is not None:
         data["retry_after"] = failure.retry_after
     if failure.no_retry:
@@ -235,6 +248,7 @@ def from_dict(data: object, depth: int = 0) -> Failure:
         given.get("message", ""),
         cause=from_dict(given["cause"], depth + 1) if "cause" in given else None,
         where=given.get("where", ""),
+        place=given.get("place", ""),
         retry_after=given.get("retry_after"),
         no_retry="no_retry" in given and values.named("no_retry", values.flag)(given["no_retry"]),
         ran_for=given.get("ran_for"),

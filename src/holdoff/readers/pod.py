@@ -55,10 +55,12 @@ def read_pod(pod: Any, *, patience: values.Duration = 180, now: float | None = N
     patience = values.named("patience", values.duration)(patience)
     now = clock.current.utc() if now is None else now
     if _has_failed(parsed, now):
-        return _failure(parsed)
-    if parsed.phase == "Succeeded" or parsed.deleted_at is not None:
+        failure: Failure | None = _failure(parsed)
+    elif parsed.phase == "Succeeded" or parsed.deleted_at is not None:
         return None
-    return _start_failure(parsed, patience, now)
+    else:
+        failure = _start_failure(parsed, patience, now)
+    return failure and attrs.evolve(failure, place=parsed.node)
 
 
 def _has_failed(pod: Pod, now: float) -> bool:

@@ -42,6 +42,7 @@ class Disruption:
 @attrs.frozen
 class Pod:
     name: str
+    node: str
     phase: str
     reason: str
     message: str
@@ -70,6 +71,7 @@ def parse_pod(pod: Any) -> Pod:
     deadline, grace = _time(metadata, "deletionTimestamp"), _get(metadata, "deletionGracePeriodSeconds") or 0
     return Pod(
         name=_text(metadata, "name"),
+        node=_text(spec, "nodeName"),
         phase=_text(status, "phase"),
         reason=_text(status, "reason"),
         message=_text(status, "message"),
