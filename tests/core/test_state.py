@@ -28,7 +28,7 @@ def test_a_version_1_record_opens_whole():
         memory={"backoff": 3, "consecutive": 2, "recent:window": (110.0, 120.0)},
         decision=Decision("retry", failure, "system", 3, 7.0, 127.0),
     )
-    assert json.loads(state.to_json()) == json.loads(RECORD) | {"version": 2, "history": None}
+    assert json.loads(state.to_json()) == json.loads(RECORD) | {"version": 3, "history": None}
     # The names under which rules keep their memory are part of the format.
     rules = holdoff.ConsecutiveLimit(9), holdoff.WindowLimit(9, 60, name="recent")
     state, decision = policy(*rules, retries=9).step(state, Failed(Failure("grpc:UNAVAILABLE"), 4), 140)
@@ -38,7 +38,7 @@ def test_a_version_1_record_opens_whole():
 def test_a_version_2_record_with_no_history_opens_whole():
     text = (SAMPLES / "state-v2-no-history.json").read_text()
     assert (State.from_json(text), State.from_json(text).history) == (State.from_json(RECORD), None)
-    assert json.loads(State.from_json(text).to_json()) == json.loads(text)
+    assert json.loads(State.from_json(text).to_json()) == json.loads(text) | {"version": 3}
 
 
 def test_a_version_1_give_up_opens_whole():
@@ -61,9 +61,9 @@ def test_what_is_no_record_raises(record):
 def test_limits_and_versions():
     with pytest.raises(StateError, match="larger than"):
         State.from_json(RECORD + " " * 5_000_000)
-    with pytest.raises(StateError, match="has version 3, not 1 or 2; upgrade holdoff"):
-        State.from_json('{"version": 3}')
-    with pytest.raises(StateError, match="has version 0, not 1 or 2; no holdoff wrote it"):
+    with pytest.raises(StateError, match="has version 4, not 1 to 3; upgrade holdoff"):
+        State.from_json('{"version": 4}')
+    with pytest.raises(StateError, match="has version 0, not 1 to 3; no holdoff wrote it"):
         State.from_json('{"version": 0}')
 
 

@@ -1,4 +1,4 @@
-"""What a reconciled key's record keeps for people to read. No policy's decision depends on it."""
+"""What a reconciler keeps in a key's record, for itself and for people to read. No policy's decision depends on it."""
 
 from typing import Any
 
@@ -42,6 +42,8 @@ class History:
     deadline_at: float | None = None  #: When its nearest deadline passes.
     claimed_by: str | None = None  #: Where an attempt may be alive, if its launcher sees only its own machine.
     claimed_attempt: int = 0  #: The number of that attempt.
+    incarnation: str | None = None  #: What tells this work from any other that has had its key.
+    abort_reason: str | None = None  #: Set, perhaps to "", while an abort waits for the controller to look.
 
 
 def to_dict(history: History) -> dict[str, Any]:
@@ -91,4 +93,6 @@ _HISTORY_FIELDS: record.Fields = {
     "deadline_at": record.time,
     "claimed_by": record.name,
     "claimed_attempt": record.count,
+    "incarnation": record.name,
+    "abort_reason": record.name,
 }

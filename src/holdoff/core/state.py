@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Memory = int | tuple[float | str, ...] | None
 
-VERSION = 2  # version 1 has no `history`
+VERSION = 3  # version 1 has no `history`, and version 2 has fewer fields in it
 MAX_RECORD_SIZE = 4 * 2**20
 
 
@@ -70,13 +70,13 @@ class State:
                 raise ValueError(f"it is larger than {MAX_RECORD_SIZE} bytes")
             fields = record.table(json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text))
             version = _version(fields.pop("version", None))
-            if version in (1, VERSION):
+            if 1 <= version <= VERSION:
                 known = _VERSION_1_FIELDS if version == 1 else _FIELDS
                 return cls(**record.read(fields, known, required=known))
         except (ValueError, RecursionError) as error:
             raise StateError(f"damaged state record: {error}") from None
         cure = "upgrade holdoff to read it" if version > VERSION else "no holdoff wrote it"
-        raise StateError(f"the state record has version {version}, not 1 or {VERSION}; {cure}")
+        raise StateError(f"the state record has version {version}, not 1 to {VERSION}; {cure}")
 
 
 def _memory(value: object) -> Memory:

@@ -129,7 +129,7 @@ def test_a_version_1_record_goes_on_with_its_counts(clock):
     rig.restart()
     rig.reconcile(after=10)
     rig.fail()
-    assert (record(rig)["version"], len(entries(rig)), rig.state().history.retries_left) == (2, 1, 0)
+    assert (record(rig)["version"], len(entries(rig)), rig.state().history.retries_left) == (3, 1, 0)
 
 
 def test_a_length_of_0_keeps_no_entry_and_still_says_how_the_key_stands(clock):
@@ -150,7 +150,7 @@ def test_the_step_carries_a_history_along_and_makes_none():
 def test_the_version_2_sample_opens_whole():
     text = (SAMPLES / "state-v2.json").read_text()
     state = State.from_json(text)
-    assert json.loads(state.to_json()) == json.loads(text)
+    assert json.loads(state.to_json()) == json.loads(text) | {"version": 3}
     assert [each.event for each in state.history.entries] == ["failed", "aborted", "revived", "failed", "failed"]
 
 

@@ -1,8 +1,10 @@
 """Changes to a key's stored record, and the history that they leave. The shell makes them too, with no launcher."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from math import inf
+from typing import Any
 
 import attrs
 
@@ -22,6 +24,10 @@ _FAILURE_BYTES, _REASON_BYTES, _REASON_LENGTH = 500, 600, 200
 
 
 def state_of(key: str, stored: Stored) -> State:
+    """The key's state. An empty record gives a new incarnation, named after its version, which no other has had."""
+    if stored.data is None:
+        name = hashlib.blake2b(stored.version.encode(errors="replace"), digest_size=8).hexdigest()
+        return State(history=History(incarnation=name))
     try:
         return stored.state
     except StateError as error:
@@ -52,7 +58,27 @@ def aborted(state: State, now: float, reason: str = "", kept: int | None = None)
     return with_history(state, after, now, reason=reason, kept=kept)
 
 
+def abort_requested(state: State, now: float, reason: str = "") -> State:
+    """Only a controller can see whether the attempt has succeeded, so it is left to end the key."""
+    if state.decision.final or abort_request(state) is not None:
+        return state
+    return amended(state, now, abort_reason=_bounded(reason))
+
+
+def abort_request(state: State) -> str | None:
+    """The reason for an abort that no controller has acted on yet."""
+    return state.history.abort_reason if state.history else None
+
+
+def amended(state: State, now: float, **fields: Any) -> State:
+    """The state with these fields of its history changed."""
+    return attrs.evolve(state, history=attrs.evolve(_history_of(state, now), **fields))
+
+
 def revived(state: State, now: float, reason: str = "", kept: int | None = None) -> State:
+    """Undo a give-up, or withdraw a request to abort."""
+    if abort_request(state) is not None:
+        return amended(state, now, abort_reason=None)
     if state.decision.action is not GIVE_UP:
         return state
     return with_history(state, State(state.attempt, state.attempt), now, reason=reason, kept=kept)
@@ -65,11 +91,11 @@ def with_history(
 
     The shell gives no `kept`, since it does not know the controller's. It then never shortens a history.
     """
-    history = before.history or History(failing_since=failing_since(before, now))
+    history = _history_of(before, now)
     if (entry := _entry(before, after, now, reason)) is not None:
         history = _with_entry(history, entry, max(KEPT, len(history.entries)) if kept is None else kept)
     if after.decision.final or policy is None:
-        history = attrs.evolve(history, retries_left=None, nearest_rule=None, deadline_at=None)
+        history = attrs.evolve(history, retries_left=None, nearest_rule=None, deadline_at=None, abort_reason=None)
     else:
         history = _with_standing(history, after, policy, now)
     return attrs.evolve(after, history=attrs.evolve(history, policy=policy.name) if policy else history)
@@ -93,6 +119,10 @@ def nearness(state: State, policy: Policy, now: float) -> float:
     if state.since is not None and (allowed := plan_of(policy).cutoff(state.decision.kind, 0.0)) > 0:
         shares.append((now - state.since) / allowed)
     return min(1.0, max([0.0, *shares]))
+
+
+def _history_of(state: State, now: float) -> History:
+    return state.history or History(failing_since=failing_since(state, now))
 
 
 def _entry(before: State, after: State, now: float, reason: str) -> HistoryEntry | None:
