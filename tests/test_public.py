@@ -59,7 +59,7 @@ MEMBERS = {
     "Policy": """
         budget
         name classify rules gates endless attempt_timeout progress_timeout max_hint long_hint resend
-        step current replace
+        step decide current replace
     """,
     "Reconciler": "reconcile abort revive run",
     "RetryExecutor": "submit map shutdown",

@@ -74,6 +74,18 @@ def test_failure_n_plus_one_gives_up(limit, retries):
     )
 
 
+@pytest.mark.parametrize("attempt", [4, 50, 10**18])
+def test_the_attempts_before_a_first_event_count_too(attempt):
+    decision = last(make(TotalLimit(3)), fail(attempt))
+    assert (decision.rule, decision.count, decision.attempts) == ("total", attempt, attempt)
+    assert last(make(TotalLimit(10**18), STEADY), fail(attempt)).delay == (8 if attempt == 4 else 100)
+
+
+def test_they_leave_the_state_that_reporting_each_would_have():
+    policy = make(STEADY, WindowLimit(9, 5), ConsecutiveLimit(9))
+    assert play(policy, (10, fail(4)))[0] == play(policy, (3, fail(1)), (4, fail(2)), (6, fail(3)), (10, fail(4)))[0]
+
+
 def test_a_retry_says_when():
     assert last(make(STEADY), (5, fail())) == Decision("retry", Failure("x:transient"), "transient", 1, 1, 6)
 
@@ -89,7 +101,7 @@ def test_success_on_retry_is_fatal_at_first():
 
 
 def test_aborted_is_never_a_repeat_and_keeps_the_last_failure():
-    decision = last(make(), fail(2), Aborted(1))
+    decision = last(make(), Started(2), fail(2), Aborted(1))
     assert (decision.rule, decision.failure, decision.attempts) == ("aborted", Failure("x:transient"), 1)
 
 
@@ -105,7 +117,7 @@ def test_repeats_of_other_events_decide_nothing():
 
 
 def test_an_unnumbered_failure_leaves_the_counted_attempt():
-    state, _ = play(make(), fail(3), fail(), fail())
+    state, _ = play(make(), Started(3), fail(3), fail(), fail())
     assert (state.counted, state.attempt, state.tallies) == (3, 4, {"transient": 3})
 
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypedDict, Unpack
 
 import attrs
 
-from holdoff.core import gate, values
+from holdoff.core import gate, ports, values
 from holdoff.core.classify import Classify, matcher_of
 from holdoff.core.decision import DONE, GIVE_UP, NOTHING, Decision
 from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
@@ -25,6 +25,7 @@ from holdoff.core.state import State, StateError
 Random = random_module.Random | Callable[[], float] | None
 LONG_HINTS = ("cut", "give_up")
 RESENDS = ("idempotent", "any")
+_MOST_REPLAYED = 10_000  # unheard failures that the rules vote on; any more only add to the totals
 
 
 def long_hint_name(value: str) -> str:
@@ -93,6 +94,7 @@ class Policy:
         attempt = event.attempt
         if attempt is not None and attempt <= state.counted and not isinstance(event, Aborted):
             return state, state.decision if isinstance(event, Failed) else NOTHING
+        unheard = attempt - 1 if attempt and state.since is None and not state.counted else 0
         if state.since is None:
             state = attrs.evolve(state, since=now)
 
@@ -107,8 +109,10 @@ class Policy:
                     state = attrs.evolve(state, progress=(attempt, now))
                 return state, NOTHING
             case Failed():
-                counts = MutableState.thaw(state)
-                final = count_failure(self, counts, event.failure, attempt, now, drawer(random)())
+                counts, ended = MutableState.thaw(state), None
+                if unheard:  # its caller keeps only the attempt's number, so the earlier attempts must count too
+                    counts, ended = _replay(self, event.failure, unheard, now)
+                final = count_failure(self, counts, event.failure, attempt, now, drawer(random)()) or ended
                 state = counts.freeze(state, attempt)
                 state = _end(state, attempt, final) if final else state
             case Succeeded():
@@ -116,6 +120,14 @@ class Policy:
             case Aborted():
                 state = give_up(state, "aborted")
         return state, state.decision
+
+    def decide(self, error: BaseException | Failure, *, attempt: int) -> Decision:
+        """What to do now that attempt number `attempt`, from 1, has failed. For a task queue that keeps no state.
+
+        The attempts before it are taken to have failed in the same way. It asks no gate, and reports nothing.
+        """
+        decision: Decision = ports.decide(self, error, attempt)
+        return decision
 
     def __init__(
         self,
@@ -283,6 +295,21 @@ def _end(state: State, attempt: int | None, decision: Decision) -> State:
     started = max(state.started, attempt or counted + 1)
     counts = state.tallies, state.memory
     return State(counted, started, state.started_at, state.since, None, *counts, decision, state.history)
+
+
+def _replay(policy: Policy, failure: Failure, unheard: int, now: float) -> tuple[MutableState, Decision | None]:
+    """The counts after attempts that nobody reported, and the decision if they should have ended the work.
+
+    Each failed in the same way, and then waited. The first pass finds when they began, for the last wait to end `now`.
+    """
+    took = 0.0
+    for _ in range(2):
+        counts, took, ended = MutableState(start := now - took), 0.0, None
+        while ended is None and counts.attempts < min(unheard, _MOST_REPLAYED):
+            ended = count_failure(policy, counts, failure, None, start + took, 0.5)
+            took += 0.0 if ended else counts.delay
+    counts.attempts, counts.tallies = unheard, dict.fromkeys(counts.tallies, unheard)
+    return counts, ended and attrs.evolve(ended, attempts=unheard + 1)
 
 
 def _use_progress(state: MutableState, attempt: int | None, ran_for: float | None) -> float | None:

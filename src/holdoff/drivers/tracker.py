@@ -110,7 +110,8 @@ class Tracker:
         if self._forget_idle is not None:
             self._touched[key] = now
             self._touched.move_to_end(key)
-        before = self._states.get(key, _FRESH)
+        # A key's numbers may go on from earlier work, so the attempts before its first event must not count.
+        before = self._states.get(key) or State(since=now)
         self._states[key], decision = policy.step(before, event, now, self._rng)
         if decision.action is DONE:
             if last_attempt := _last_number(before, event):
