@@ -357,7 +357,7 @@ class Run(Execution):
 
     def _count(self, failure: Failure) -> None:
         if self.options.fallback is not None:  # it must not turn a bug into a value
-            self._fallback = self.options.fallback if _is_named(failure, self.plan.matcher) else None
+            self._fallback = self.options.fallback if is_named(failure, self.plan.matcher) else None
             self.is_awaited = self._fallback is None
         self.failed(failure, clock.current.now())
         if self.decision is None and self.policy.resend == "idempotent" and self.checks_requests:
@@ -398,12 +398,12 @@ _NO_ATTEMPT = FullScope()
 _NO_ATTEMPT.is_open = False
 
 
-def _is_named(failure: Failure, matcher: Matcher) -> bool:
+def is_named(failure: Failure, matcher: Matcher) -> bool:
     """Whether a pattern names the error, or each in a group. That an inner policy would not retry it names nothing."""
     while failure.code.startswith("gave_up:") and failure.message == "by rule fatal" and failure.cause:
         failure = failure.cause
     if (origin := origin_of(failure)) and origin.leaves:
-        return all(_is_named(leaf, matcher) for leaf in origin.leaves)
+        return all(is_named(leaf, matcher) for leaf in origin.leaves)
     match, _ = matcher.match(failure)
     return match.pattern is not None or match.kind != "fatal"
 

@@ -10,7 +10,7 @@ import inspect
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator
 from types import GeneratorType
-from typing import Any
+from typing import Any, cast
 
 from holdoff import loops
 from holdoff.drivers.calls.work import UNFINISHED, Bare, Work, drive, drive_async
@@ -36,6 +36,13 @@ class Deferred:
         given, run, self.run = (self._function, self.args, self.kwargs), self.run, None
         return run or self._work.new_run(*given, Work.inputs_of(self._work, *given), None)
 
+    def start_entering(self, enter: Callable[[Callable[[], Any]], Any]) -> Run:
+        """A failover's manager is entered as the function's is."""
+        run: Any = self.start()
+        if self._work.failover is not None:
+            run.failover = functools.partial(enter, run.failover)
+        return cast(Run, run)
+
     def make(self) -> Any:
         return self.made.pop() if self.made else self._function(*self.args, **self.kwargs)
 
@@ -53,22 +60,22 @@ async def awaited(call: Deferred) -> Any:
 
 @contextlib.contextmanager
 def entered(call: Deferred) -> Iterator[Any]:
-    def enter() -> Any:
+    def enter(make: Callable[[], Any] = call.make) -> Any:
         stack.close()  # leaves the last attempt's manager, if `read_result` rejected its value
-        return stack.enter_context(call.make())
+        return stack.enter_context(make())
 
     with contextlib.ExitStack() as stack:
-        yield drive(call.start(), enter, (), {})
+        yield drive(call.start_entering(enter), enter, (), {})
 
 
 @contextlib.asynccontextmanager
 async def entered_async(call: Deferred) -> AsyncIterator[Any]:
-    async def enter() -> Any:
+    async def enter(make: Callable[[], Any] = call.make) -> Any:
         await stack.aclose()
-        return await stack.enter_async_context(call.make())
+        return await stack.enter_async_context(make())
 
     async with contextlib.AsyncExitStack() as stack:
-        yield await drive_async(call.start(), enter, (), {})
+        yield await drive_async(call.start_entering(enter), enter, (), {})
 
 
 class AwaitedOrEntered(Coroutine[Any, Any, Any]):

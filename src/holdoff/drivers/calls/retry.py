@@ -20,8 +20,11 @@ from holdoff.safety.inputs import Rewind, rewind_choice
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F")
+PolicyOrChoice = PolicySource | Callable[..., PolicySource]
 
 _PLAIN = Driver("a plain function", "make it `async def`, ", blocks=True)
+_ASYNC = Driver("an async function", hedges=True)
+_SAY_WHAT = "say what to retry: @retry(policy), or @retry(on=ConnectionError)"
 _LONGEST_HINT = 60.0  # seconds, in the short form
 
 if TYPE_CHECKING:
@@ -39,6 +42,7 @@ if TYPE_CHECKING:
         budget: bool | None
         read_result: Callable[[Any], Failure | bool | None] | None
         recover: Callable[[Any], Any] | None
+        failover: Callable[..., Any] | None
         on_retry: Hook | None
         on_give_up: Hook | None
         stop: Flag | None
@@ -64,18 +68,18 @@ if TYPE_CHECKING:
 
 @overload
 def retry(
-    policy: PolicySource | None = None, *, fallback: None = None, **others: "Unpack[_Others]"
+    policy: PolicyOrChoice | None = None, *, fallback: None = None, **others: "Unpack[_Others]"
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 @overload
 def retry(
-    policy: PolicySource | None = None, *, fallback: "Callable[[Any], Awaitable[F]]", **others: "Unpack[_Others]"
+    policy: PolicyOrChoice | None = None, *, fallback: "Callable[[Any], Awaitable[F]]", **others: "Unpack[_Others]"
 ) -> "_FallingBack[F]": ...
 @overload
 def retry(
-    policy: PolicySource | None = None, *, fallback: Callable[[Any], F], **others: "Unpack[_Others]"
+    policy: PolicyOrChoice | None = None, *, fallback: Callable[[Any], F], **others: "Unpack[_Others]"
 ) -> "_FallingBack[F]": ...
 def retry(
-    policy: PolicySource | None = None,
+    policy: PolicyOrChoice | None = None,
     *,
     on: Patterns | None = None,
     retries: int | None = None,
@@ -84,6 +88,7 @@ def retry(
     read_result: Callable[[Any], Failure | bool | None] | None = None,
     recover: Callable[[Any], Any] | None = None,
     fallback: Callable[[Any], Any] | None = None,
+    failover: Callable[..., Any] | None = None,
     on_retry: Hook | None = None,
     on_give_up: Hook | None = None,
     stop: "Flag | None" = None,
@@ -95,6 +100,8 @@ def retry(
 ) -> Any:
     """Decorate a function, or anything that returns an awaitable, so that it is retried under a policy.
 
+    In place of the policy, it takes a function of the call's arguments that gives one.
+
     The short form, `retry(on=ConnectionError, retries=5)`, makes a policy with that total (3 if not given). Its
     `backoff` is a `Backoff`, a `Schedule` or the first wait, and it gives up if a server asks for more than a minute.
     While many calls of one function fail, their retries are paced, unless `budget` is False.
@@ -103,6 +110,8 @@ def retry(
     A fallback never answers for an error that no pattern names. Once the event `stop` is set, waits end and calls give
     up by rule `stopped`, as do the retries inside them. With `expose_attempt`, the function can call
     `current_attempt()`.
+
+    Where a fallback would answer, `failover` is called first with the call's own arguments, if a retry would be safe.
 
     `read_result(value)` says whether a returned value is a failure: a `Failure`, True, or else None or False.
     `recover(error)` gives the value for a failure classed `success`. The hooks get the error or value, and the
@@ -113,8 +122,8 @@ def retry(
     the call gives up by rule `body_consumed`. `rewind="writes"` also cuts a written file back, and `rewind=False`
     leaves them all to the function.
     """
-    if callable(policy):
-        raise TypeError("say what to retry: @retry(policy), or @retry(on=ConnectionError)")
+    if callable(policy) and (isinstance(policy, type) or inspect.isbuiltin(policy) or is_async(policy)):
+        raise TypeError(_SAY_WHAT)
     if policy is not None and (on is not None or retries is not None):
         raise TypeError("give either a policy, or on= and retries=")
     if policy is not None and backoff is not None:
@@ -129,6 +138,11 @@ def retry(
     check_hooks(read_result=read_result, recover=recover, on_retry=on_retry, on_give_up=on_give_up, group=group)
     if fallback is not None:
         _check_fallback(fallback)
+    if failover is not None:
+        _check_failover(failover)
+    choose = policy if callable(policy) else None
+    if choose is not None:
+        policy = Policy(Classify(), endless=True)  # stands in until a call chooses
     source = source_of(_short_form(on, retries, backoff, budget) if policy is None else policy)
     options = Options(on_retry, on_give_up, recover, read_result, settle, fallback, stop_of(stop), expose_attempt)
     rewinding = rewind_choice(rewind)
@@ -137,27 +151,64 @@ def retry(
         if isinstance(function, staticmethod | classmethod):
             return type(function)(decorate(function.__func__))
         check_function(function, "retry")
-        # A callable object's attributes are its own state, and are not copied.
-        updated = ("__dict__",) if inspect.isroutine(function) else ()
+        _check_same_arguments(function, policy=choose, failover=failover)
         if is_async(function):
-            wrapper = retrying_async(Work(source, options, group, cost, rewinding), function)
+            driver = _ASYNC
+        elif deferring := deferring_of(function):  # `contextmanager` has made it
+            driver = Driver("a context manager", blocks=deferring is entered)
         else:
-            wrapper = retrying(_plain(DecoratedWork(source, options, group, cost, rewinding), function), function)
-        return functools.update_wrapper(wrapper, function, updated=updated)
+            driver = _PLAIN
+            _refuse_async(fallback=fallback, failover=failover)
+        chosen = choose and functools.partial(_chosen, choose, driver)
+        settings = driver.accept(source), options, group, cost, rewinding, failover, chosen
+        if driver is _ASYNC:
+            wrapper = retrying_async(Work(*settings), function)
+        else:
+            work = DecoratedWork(*settings)
+            if deferring:
+                work.defer_from_now_on(deferring)
+            wrapper = retrying(work, function)
+        # A callable object's attributes are its own state, and are not copied.
+        return functools.update_wrapper(wrapper, function, updated=("__dict__",) if inspect.isroutine(function) else ())
 
-    return decorate
+    return decorate if choose is None else functools.partial(_unless_bare, decorate)
 
 
-def _plain(work: DecoratedWork, function: Function) -> Work:
-    """Refuse what a plain function cannot do. One that `contextmanager` has made is known to defer its work."""
-    if deferring := deferring_of(function):
-        work.defer_from_now_on(deferring)
-        Driver("a context manager", blocks=deferring is entered).accept(work.source)
-    else:
-        _PLAIN.accept(work.source)
-        if work.options.fallback is not None and is_async(work.options.fallback):
-            raise TypeError("an async fallback needs an async function; make the function `async def`")
-    return work
+def _unless_bare(decorate: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """`@retry` with no parentheses looks like a function that gives the policy, until its result is called."""
+    if kwargs or len(args) != 1 or not (callable(args[0]) or isinstance(args[0], classmethod)):
+        raise TypeError(_SAY_WHAT)
+    return decorate(*args)
+
+
+def _chosen(choose: Function, driver: Driver, /, *args: Any, **kwargs: Any) -> PolicySource:
+    if not hasattr(policy := choose(*args, **kwargs), "current"):
+        name = getattr(choose, "__qualname__", type(choose).__name__)
+        raise TypeError(f"policy: expected a Policy, but {name} returned {type(policy).__name__}")
+    return driver.accept(policy)
+
+
+def _refuse_async(**stand_ins: Function | None) -> None:
+    for name, stand_in in stand_ins.items():
+        if stand_in is not None and is_async(stand_in):
+            raise TypeError(f"an async {name} needs an async function; make the function `async def`")
+
+
+def _check_same_arguments(function: Function, **others: Function | None) -> None:
+    """Refuse those that cannot take even the arguments that the function needs."""
+    for name, other in others.items():
+        if other is None:
+            continue
+        try:
+            own, its = inspect.signature(function, follow_wrapped=False), inspect.signature(other)
+        except ValueError:  # a built-in may have no signature
+            continue
+        needed = [each for each in own.parameters.values() if each.default is each.empty]
+        args = [None for each in needed if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        try:
+            its.bind_partial(*args, **{each.name: None for each in needed if each.kind is each.KEYWORD_ONLY})
+        except TypeError:
+            raise TypeError(f"{name}: expected a function that takes the same arguments as the one retried") from None
 
 
 def _short_form(
@@ -183,3 +234,9 @@ def _check_fallback(fallback: Any) -> None:
         raise TypeError("fallback: expected a function of the last error, such as lambda error: None") from None
     except ValueError:  # a built-in may have no signature
         pass
+
+
+def _check_failover(failover: Any) -> None:
+    if not callable(failover):
+        raise TypeError(f"failover: expected a function to call in its place, not {type(failover).__name__}")
+    check_function(failover, "failover")

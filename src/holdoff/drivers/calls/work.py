@@ -3,6 +3,7 @@
 A bare attempt has a scope but no `Run`. If it fails, a run is made, and goes on as if it had made that attempt.
 """
 
+import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -40,12 +41,15 @@ class Work:
         group: Function | None = None,
         cost: Function | None = None,
         rewind: inputs.Rewind = True,
+        failover: Function | None = None,
+        choose: Callable[..., PolicySource] | None = None,  # gives each call's policy, in place of `source`
     ) -> None:
         self.source, self.options = source, options
         self._group_of, self._cost_of, self.rewind = group, cost, rewind
+        self.failover, self._choose = failover, choose
         is_never_bare = source is source.current and not plan_of(source.current).is_bare
         self.needs_run = bool(
-            is_never_bare or options.read_result or options.settle or options.exposes or group or cost
+            is_never_bare or options.read_result or options.settle or options.exposes or group or cost or choose
         )
 
     def inputs_of(self, function: Function, args: Args, kwargs: Kwargs) -> Inputs | None:
@@ -63,14 +67,21 @@ class Work:
         self, function: Function, args: Args, kwargs: Kwargs, given: Inputs | None, first: Bare | None
     ) -> Awaitable[Any]:
         run = self.new_run(function, args, kwargs, given, first)
-        if "hedge" in run.policy.gates and hedges_here(self.source) and not inputs.holds_any(function, args, kwargs):
+        if "hedge" in run.policy.gates and hedges_here(run.source) and not inputs.holds_any(function, args, kwargs):
             from holdoff.drivers.racing import hedged  # it imports asyncio
 
             function = hedged(run, function)
         return drive_async(run, function, args, kwargs)
 
     def new_run(self, function: Function, args: Args, kwargs: Kwargs, given: Inputs | None, first: Bare | None) -> Run:
-        run = Run(self.source, self.options, getattr(function, "__qualname__", None))
+        source = self.source if self._choose is None else self._choose(*args, **kwargs)
+        if self.failover is None:
+            run = Run(source, self.options, getattr(function, "__qualname__", None))
+        else:
+            from holdoff.drivers.calls.failover import FailoverRun  # most programs never need it
+
+            run = FailoverRun(source, self.options, getattr(function, "__qualname__", None))
+            run.failover = functools.partial(self.failover, *args, **kwargs)
         run.owner = function
         try:
             if given is not None:
