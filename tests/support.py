@@ -3,7 +3,9 @@
 import asyncio
 import functools
 import os
+import runpy
 import sysconfig
+import types
 from collections import Counter
 from pathlib import Path
 
@@ -101,3 +103,8 @@ def close_links():
 
 def submit(queue, item, **options):
     return asyncio.create_task(queue.submit(item, **options))
+
+
+def recipe(name):
+    """Runs a file of examples/recipes afresh, and gives its names."""
+    return types.SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "recipes" / f"{name}.py"), run_name=name))
