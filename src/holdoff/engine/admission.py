@@ -225,7 +225,7 @@ class Admission:
             else:
                 return answer if ahead else self._hold_back(answer, now)
         if self._expected_at:
-            self._expect(None, now)
+            self._expect_no_more(now)
         self.gate = None
         if not ahead:
             request.started_at = now
@@ -266,7 +266,7 @@ class Admission:
         if isinstance(answer, Wait) and gate.role in WAITED_FOR:
             self._step_aside(gate, answer, passed, now)
         elif self._expected_at:
-            self._expect(None, now)
+            self._expect_no_more(now)
         return answer
 
     def _yields_slot(self, gate: Gate, wait: Wait | Refusal) -> bool:
@@ -285,29 +285,28 @@ class Admission:
 
     def _step_aside(self, gate: Gate, wait: Wait, passed: list[Gate], now: float) -> None:
         """Have the other limiters keep its turn, and serve others, while it waits for this gate."""
-        request = self.request
-        if isinstance(wait, Turn):
-            request.insists = wait.insists
-            passed.append(gate)
-        elif gate.role == "limiter":
-            request.insists = True  # since this one may not keep its turn
-            if wait.scope is ... or wait.scope is request.key:  # those behind it may get another answer
-                request.route = object()
-        for limiter in passed:
+        request, is_turn = self.request, isinstance(wait, Turn)
+        if gate.role == "limiter":
+            request.insists = wait.insists if isinstance(wait, Turn) else True  # any other may not keep its turn
+        for limiter in (*passed, gate) if is_turn else passed:
             if not any(limiter is known for known in self._expected_at):
                 self._expected_at += (limiter,)
-        self._expect(now + wait.seconds, now, but=gate)
+        is_for_all = wait.scope is not ... and (wait.scope is None or wait.scope is not request.key)
+        for limiter in self._expected_at:
+            if limiter is not gate:
+                request.holds_up_lane = is_for_all and (limiter.per_group or not gate.per_group)
+                self._expect(limiter, now + wait.seconds, now)
 
-    def _expect(self, due: float | None, now: float, but: Gate | None = None) -> None:
-        """Tell limiters when the attempt will be back, or with no time, that it will not."""
-        for gate in self._expected_at:
-            try:
-                if gate is not but:
-                    front_of(gate).expect(self.request, due, now)
-            except Exception as error:
-                self._blame(gate, error)
-        if due is None:
-            self._expected_at = ()
+    def _expect_no_more(self, now: float) -> None:
+        for limiter in self._expected_at:
+            self._expect(limiter, None, now)
+        self._expected_at = ()
+
+    def _expect(self, limiter: Gate, due: float | None, now: float) -> None:
+        try:
+            front_of(limiter).expect(self.request, due, now)
+        except Exception as error:
+            self._blame(limiter, error)
 
     def _give_back(self, outcome: Outcome | None, keep: Callable[[Gate, Permit | None], bool] | None = None) -> None:
         """Release permits and leave lines, except those to `keep`, which gets None for a place in a line."""
@@ -327,7 +326,7 @@ class Admission:
             self._places.setdefault(id(self.gate), (self.gate, inf))
         if self._places:
             if keep is None and self._expected_at:
-                self._expect(None, now)
+                self._expect_no_more(now)
             for gate, _ in list(self._places.values()):
                 if keep is None or not keep(gate, None):
                     self._withdraw(gate, now)

@@ -4,7 +4,7 @@ First attempts are served oldest first, and so are retries. While both wait, ret
 backlog of either sort slows the other by a known factor, however long that backlog is.
 
 A request that waits for another limiter, or for a slot, is *away*. It keeps its place, but is passed over. So is its
-*lane*: those of its sort who need the same gates, and could get no further than it has.
+*lane*, those of its sort who need the same gates, unless they might get further than it has.
 """
 
 import math
@@ -27,11 +27,8 @@ def is_retry(request: Request) -> bool:
 
 def _route_of(request: Request) -> Hashable:
     """Equal for requests that wait for the same things. A call inside an attempt may borrow its slot, so it differs."""
-    if request.route is None:
-        gates = [gate for gate in request.gates if gate.role in WAITED_FOR]
-        group = request.group if any(gate.per_group for gate in gates) else None
-        request.route = (*map(id, gates), group, request.outer) if len(gates) > 1 else ()
-    return request.route
+    gates = [id(gate) for gate in request.gates if gate.role in WAITED_FOR]
+    return (*gates, request.outer) if len(gates) > 1 else ()
 
 
 class Turn(Wait):
@@ -55,7 +52,7 @@ class _Sort(ByTicket["Place"]):
         super().__init__()
         self.lanes: dict[Hashable, _Lane] = {}
         self.wanted = 0.0  # tokens, by the lanes that are not passed over
-        self.joined = 0.0  # tokens, by all who have come since it was last empty
+        self.joined = 0.0  # tokens, by all who have come since the line was last empty
 
 
 class _Lane(ByTicket["Place"]):
@@ -65,13 +62,29 @@ class _Lane(ByTicket["Place"]):
         super().__init__()
         self.sort, self.route, self.wanted = sort, route, 0.0
 
-    def withhold(self) -> None:
-        """Take it out of its sort, before a change."""
+    def enter(self, place: "Place") -> None:
+        """Put a place in it, or take note of a change to one that is."""
+        self._withhold()
+        if place.ticket not in self:
+            self.add(place.ticket, place)
+            self.wanted += place.tokens
+        self._offer()
+
+    def discard(self, place: "Place") -> None:
+        self._withhold()
+        if place.ticket in self:
+            del self[place.ticket]
+            self.wanted -= place.tokens
+        self._offer()
+        if not self and self.sort.lanes.get(self.route) is self:
+            del self.sort.lanes[self.route]
+
+    def _withhold(self) -> None:
         if self and (ticket := self.oldest().ticket) in self.sort:
             del self.sort[ticket]
             self.sort.wanted = self.sort.wanted - self.wanted if self.sort else 0.0
 
-    def offer(self) -> None:
+    def _offer(self) -> None:
         if self and not (head := self.oldest()).is_away:
             self.sort.add(head.ticket, head)
             self.sort.wanted += self.wanted
@@ -124,18 +137,16 @@ class Line(dict[Request, Place]):
 
     def join(self, request: Request, tokens: float, now: float) -> Place:
         """Its place, where it is now present."""
-        if (place := self.get(request)) is not None:
-            self.set_away(place, False)
+        if (place := self.get(request)) is not None and not place.is_away:
             return place
         sort, route = self._retries if is_retry(request) else self._firsts, _route_of(request)
         if (lane := sort.lanes.get(route)) is None:
             lane = sort.lanes[route] = _Lane(sort, route)
-        place = self[request] = Place(request, tokens, lane, now)
-        lane.withhold()
-        lane.add(place.ticket, place)
-        lane.wanted += tokens
-        sort.joined += tokens
-        lane.offer()
+        if place is None:
+            place = self[request] = Place(request, tokens, lane, now)
+            sort.joined += tokens
+        place.lane, place.is_away = lane, False
+        lane.enter(place)
         return place
 
     def join_for(self, request: Request, tokens: float, due: float) -> None:
@@ -143,28 +154,20 @@ class Line(dict[Request, Place]):
         self.join(request, tokens, due).due = due
         self._fixed.add(request)
 
-    def set_away(self, place: Place, is_away: bool) -> None:
-        if place.is_away != is_away:
-            place.lane.withhold()
-            place.is_away = is_away
-            place.lane.offer()
+    def step_aside(self, place: Place) -> None:
+        """Pass over a place that is present, until it joins again."""
+        place.is_away = True
+        place.lane.enter(place) if place.request.holds_up_lane else place.lane.discard(place)
 
     def leave(self, request: Request) -> None:
-        if (place := self.get(request)) is None:
-            return
-        lane, sort = place.lane, place.lane.sort
-        lane.withhold()
-        if lane.pop(place.ticket, None):
-            lane.wanted -= place.tokens
-        lane.offer()
-        if not lane:
-            sort.lanes.pop(lane.route, None)
-        if not sort.lanes:
-            sort.joined = 0.0
+        if (place := self.get(request)) is not None:
+            place.lane.discard(place)
+            self._fixed.discard(request)
+            del self[request]
+        if not self:
+            self._firsts.joined = self._retries.joined = 0.0
         if not self._retries.lanes:
             self._owed = 0.0
-        self._fixed.discard(request)
-        del self[request]
 
     def serve(self, request: Request, tokens: float = 1.0) -> None:
         """A request has got its tokens, with or without a place."""

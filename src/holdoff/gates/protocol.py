@@ -44,9 +44,9 @@ class Request:
     """One attempt that wants to pass the gates. While it has a place in a line, it asks again as the same object."""
 
     __slots__ = (
-        "__weakref__", "_host", "_lock", "_policy", "attempt", "cost", "gates", "group", "insists", "is_copy", "key",
-        "last", "noted_until", "outer", "patient", "queues", "route", "running", "started_at", "ticket", "tokens",
-        "waker", "woken",
+        "__weakref__", "_host", "_lock", "_policy", "attempt", "cost", "gates", "group", "holds_up_lane", "insists",
+        "is_copy", "key", "last", "noted_until", "outer", "patient", "queues", "running", "started_at", "ticket",
+        "tokens", "waker", "woken",
     )  # fmt: skip
 
     def __init__(
@@ -78,8 +78,7 @@ class Request:
         self.noted_until = -math.inf  # the end of the last wait that the clock was told of
         # For the built-in lines, which explain them: all the gates that it must pass, and its standing among others.
         self.gates: Sequence[Gate] = ()
-        self.route: Hashable = None
-        self.ticket, self.insists = 0, False
+        self.ticket, self.insists, self.holds_up_lane = 0, False, False
 
     def wake(self) -> bool:
         """Have a request that is `in_line` ask again now. Safe from any thread. False if its event loop has closed."""

@@ -88,10 +88,11 @@ class Tokens(Permit):
             line.leave(request)
         elif request.queues:
             self.refill(now)
-            if (place := line.get(request)) is None:  # it has just given its tokens back
-                place = line.join(request, wanted_by(request, self.weighted), now)
+            has_given_back = request not in line
+            place = line.join(request, wanted_by(request, self.weighted), now)
+            if has_given_back:
                 line.count(request, -place.tokens)
-            line.set_away(place, True)
+            line.step_aside(place)
             place.due = due
             if request.insists and due < math.inf:
                 self.claims[request] = place
