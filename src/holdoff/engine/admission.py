@@ -277,7 +277,7 @@ class Admission:
         """
         is_groups_slot = getattr(self.policy.gates.get("concurrency"), "per_group", False)
         if isinstance(wait, Turn):
-            return not wait.insists and (gate.per_group or not is_groups_slot)
+            return wait.overtaken < 2 and (gate.per_group or not is_groups_slot)
         is_narrower = gate.per_group and self.request.group is not None and not is_groups_slot
         if yields := gate.role == "limiter" and is_narrower and not self._has_yielded:
             self._has_yielded = True
@@ -287,7 +287,7 @@ class Admission:
         """Have the other limiters keep its turn, and serve others, while it waits for this gate."""
         request, is_turn = self.request, isinstance(wait, Turn)
         if gate.role == "limiter":
-            request.insists = wait.insists if isinstance(wait, Turn) else True  # any other may not keep its turn
+            request.insists = not isinstance(wait, Turn) or wait.overtaken > 0  # another line may not keep its turn
         for limiter in (*passed, gate) if is_turn else passed:
             if not any(limiter is known for known in self._expected_at):
                 self._expected_at += (limiter,)

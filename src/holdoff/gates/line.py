@@ -34,13 +34,14 @@ def _route_of(request: Request) -> Hashable:
 class Turn(Wait):
     """A wait in a line that keeps the request's place while it is away. So it need hold nothing else meanwhile.
 
-    Unless it `insists`: someone younger took the tokens while it was away.
+    Unless younger ones keep taking the tokens while it is away. Once `overtaken`, it has its tokens kept for it.
+    Twice, and it keeps its slot too.
     """
 
-    __slots__ = ("insists",)
+    __slots__ = ("overtaken",)
 
-    def __init__(self, seconds: float, scope: Hashable, insists: bool) -> None:
-        self.seconds, self.in_line, self.pending, self.scope, self.insists = seconds, True, False, scope, insists
+    def __init__(self, seconds: float, scope: Hashable, overtaken: int) -> None:
+        self.seconds, self.in_line, self.pending, self.scope, self.overtaken = seconds, True, False, scope, overtaken
 
 
 class _Sort(ByTicket["Place"]):
@@ -91,13 +92,13 @@ class _Lane(ByTicket["Place"]):
 
 
 class Place:
-    __slots__ = ("due", "is_away", "is_overtaken", "lane", "position", "request", "since", "ticket", "tokens")
+    __slots__ = ("due", "is_away", "lane", "overtaken", "position", "request", "since", "ticket", "tokens")
 
     def __init__(self, request: Request, tokens: float, lane: _Lane, now: float) -> None:
         self.request, self.ticket, self.tokens, self.lane = request, ticket_of(request), tokens, lane
         self.position = lane.sort.joined  # the tokens that those of its sort who joined before it wanted
         self.since, self.due = now, math.inf  # when it joined, and when it should ask next
-        self.is_away = self.is_overtaken = False
+        self.is_away, self.overtaken = False, 0
 
     @property
     def head(self) -> "Place":

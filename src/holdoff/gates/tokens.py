@@ -3,8 +3,8 @@
 A token is taken only at the moment when it is used. So a waiter that leaves has cost nothing, and waiters that a
 stalled loop wakes together still go one token apart.
 
-Nothing is kept for a waiter that is away at another gate, unless it insists. Then it has a *claim*: nobody younger may
-take tokens that could not be earned again by the time that it is back. So it cannot go to and fro for ever.
+Nothing is kept for a waiter that is away at another gate, until it has been overtaken. Then it has a *claim*: nobody
+younger may take tokens that could not be earned again by the time that it is back. So it cannot go to and fro for ever.
 """
 
 import itertools
@@ -40,7 +40,7 @@ class Tokens(Permit):
         self.balance, self.stamp = 0.0, -math.inf  # the tokens at that time; below 0 when they are owed
         self.paused_until = -math.inf
         self.line, self.pollers = Line(), Line()  # pollers are behind everyone in the line
-        self.claims: dict[Request, Place] = {}
+        self.claims: dict[Request, tuple[float, Place]] = {}  # each with when it is due
         self.last_served = 0.0  # the ticket of the last to take tokens while anyone waited
         # The first in line left while its token was there, so anyone may have it. Or else callers whose time-outs
         # are shorter than a turn of their loop would each leave before they could be woken.
@@ -94,8 +94,8 @@ class Tokens(Permit):
                 line.count(request, -place.tokens)
             line.step_aside(place)
             place.due = due
-            if request.insists and due < math.inf:
-                self.claims[request] = place
+            if request.insists:  # the wait for a slot may be long, so that claim lapses as an overdue one does
+                self.claims[request] = due if due < math.inf else now, place
         self.move_up()
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
@@ -148,7 +148,7 @@ class Tokens(Permit):
     def _take_in_turn(self, request: Request, n: float, now: float) -> Answer:
         line = self.line
         if (place := line.get(request)) is not None and place.is_away:
-            place.is_overtaken |= self.last_served > place.ticket
+            place.overtaken += self.last_served > place.ticket
             self.claims.pop(request, None)
         place = line.join(request, n, now)
         if (head := place.head).is_away:
@@ -162,12 +162,15 @@ class Tokens(Permit):
         seconds = max((claimed + line.ahead_of(place) + n - self.balance) / self.rate, soonest, INSTANT)
         if head.is_away and head.due < math.inf:
             seconds += max(0.0, head.due - now)
-        if place is not line.first():
+        if place is not (first := line.first()):
             # It is woken once it is first. Pauses may keep putting that off, so it asks ever more rarely.
             seconds = max(seconds, now - place.since)
         place.due = now + seconds
-        place.is_overtaken &= self.paused_until <= now  # a pause would have held it back anyway
-        return Turn(seconds, is_retry(request), insists=place.is_overtaken and place is head)
+        if self.paused_until > now:  # it would have been held back anyway
+            place.overtaken = 0
+        if place is not first:
+            self.move_up()  # a place that has come back may have made it the other sort's turn
+        return Turn(seconds, is_retry(request), place.overtaken if place is head else 0)
 
     def _poll(self, request: Request, n: float, now: float) -> Permit | Wait:
         """Nothing is saved up for a poller, so a new one may go first, and a large one owes what is over the burst."""
@@ -197,11 +200,11 @@ class Tokens(Permit):
     def _claimed(self, ticket: float, left_over: float, now: float) -> tuple[float, float]:
         """The tokens of older claims that `left_over` would not meet in time, and how soon they are due. Or zeros."""
         claimed = 0.0
-        for claim in sorted(itertools.islice(self.claims.values(), _HONOURED), key=lambda claim: claim.due):
-            if claim.due < now - ABSENT_SECONDS:
+        for due, claim in sorted(itertools.islice(self.claims.values(), _HONOURED), key=lambda each: each[0]):
+            if due < now - ABSENT_SECONDS:
                 del self.claims[claim.request]
             elif claim.ticket < ticket:
-                claimed, seconds = min(claimed + claim.tokens, self.burst), max(0.0, claim.due - now)
+                claimed, seconds = min(claimed + claim.tokens, self.burst), max(0.0, due - now)
                 if left_over + seconds * self.rate < claimed - ROUNDING:
                     return claimed, seconds
         return 0.0, 0.0
