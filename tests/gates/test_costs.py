@@ -108,15 +108,46 @@ async def test_a_bad_true_cost_is_refused_and_the_estimate_stands(clock, send):
     assert left(tokens) == 60
 
 
-def test_a_reload_that_leaves_costs_uncounted_warns_and_fails_no_call(tmp_path):
+@DRIVERS
+@virtual
+async def test_a_cost_that_no_limiter_would_count_is_refused(clock, send):
+    with pytest.raises(ValueError, match=r"cost: policy default counts no costs.* limiter\.api; .*weighted = true"):
+        await send(policy_with(requests := TokenBucket(1, 100, name="api")), 40)
+    assert left(requests) == 100
+
+
+@DRIVERS
+@virtual
+async def test_a_reload_that_leaves_costs_uncounted_says_so_and_fails_no_call(clock, send, tmp_path, caplog):
     file = '[policy.p]\nextends = "llm"\nlimiter = "tokens"\n[limiter.tokens]\nrate = 1\nburst = 50\n'
     (path := tmp_path / "retry.toml").write_text(f"{file}weighted = true")
-    ask = holdoff.retry((config := holdoff.load(path, env={})).live("p"), cost=lambda: 10)(lambda: "ok")
-    assert ask() == "ok"
+    await send(live := (config := holdoff.load(path, env={})).live("p"), 10)
     path.write_text(file)
     assert config.reload()
-    with pytest.warns(UserWarning, match=r"cost= has no effect under policy p: .* limiter\.tokens; .*weighted = true"):
-        assert ask() == "ok"
+    await send(live, 10)
+    assert left(live.current.gates["limiter"]) == 39
+    assert "policy p counts no costs, since an attempt takes 1 token from limiter.tokens" in caplog.messages
+    with pytest.raises(ValueError, match="counts no costs"):
+        await send(holdoff.load(path, env={}).live("p"), 10)
+
+
+@pytest.mark.parametrize(
+    ("error", "settled", "expected"),
+    [(ConnectionRefusedError, None, 100), (ConnectionRefusedError, 25, 75), (ConnectionResetError, None, 60)],
+)
+def test_an_attempt_that_never_left_is_settled_at_0_but_is_still_a_request(clock, error, settled, expected):
+    tokens, requests = TokenBucket(1, 100, name="tokens", weighted=True), TokenBucket(1, 5, name="requests")
+
+    def send():
+        for attempt in holdoff.attempts(policy_with(tokens, requests, retries=0), cost=40):
+            with attempt:
+                if settled is not None:
+                    attempt.settle(settled)
+                raise error
+
+    with pytest.raises(error):
+        send()
+    assert (left(tokens), left(requests)) == (expected, 4)
 
 
 class Meter(holdoff.Gate):
@@ -134,9 +165,8 @@ class Meter(holdoff.Gate):
     ],
     ids=["no limiter", "a cost of 1", "a gate of one's own", "one of two is weighted"],
 )
-def test_a_cost_that_misleads_nobody_gives_no_warning(recwarn, gates, cost):
+def test_a_cost_that_misleads_nobody_is_taken(gates, cost):
     assert holdoff.retry(policy_with(*gates()), cost=lambda: cost)(lambda: "ok")() == "ok"
-    assert not recwarn
 
 
 @pytest.mark.parametrize("cost", [1, 1000, 6000])

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 
 import pytest
 
 import holdoff
 from holdoff import TokenBucket
+from tests.engine.gates import Scripted
 from tests.gates.limited import Traffic, policy_with, throttled
 from tests.support import Flaky, virtual
 
@@ -74,6 +76,31 @@ async def test_a_groups_pause_holds_only_that_group_and_is_not_dropped_as_idle(c
     for group in "ba":
         await traffic.through(limiter)(group)
     assert traffic.times() == pytest.approx([10, 30])
+
+
+@virtual
+async def test_those_who_wait_out_a_pause_leave_their_slots_to_other_policies(clock):
+    traffic, slots, limiter = Traffic(clock), holdoff.ConcurrencyLimit(2), TokenBucket(1, pause_on_hint=True)
+    hint(limiter, 30)
+    await asyncio.gather(*map(traffic.through(slots, limiter), range(3)), traffic.through(slots)("other"))
+    assert (traffic.times("other"), traffic.times()[1:]) == ([0], pytest.approx([30, 31, 32]))
+
+
+@pytest.mark.slow
+@virtual
+async def test_repeated_pauses_cost_a_waiter_no_more_asks_in_a_longer_line(clock):
+    async def asks_for_each(waiters):
+        sent, counter = itertools.count(), Scripted(lambda request, now: holdoff.Permit())
+
+        @holdoff.retry(policy_with(counter, TokenBucket(100, pause_on_hint=True), retries=0))
+        async def send():
+            if next(sent) % 20 == 0:
+                raise throttled(1)
+
+        await asyncio.gather(*(send() for _ in range(waiters)), return_exceptions=True)
+        return len(counter.asks) / waiters
+
+    assert await asks_for_each(1600) < 1.15 * await asks_for_each(400)
 
 
 def test_simulate_shows_the_attempts_that_a_pause_saves():

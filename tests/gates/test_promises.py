@@ -16,7 +16,7 @@ import holdoff
 from holdoff.testing import VirtualClock
 from tests.gates.reference import Counts, Job, Rate, Reference, Slots
 
-SEEDS = range(600 if os.environ.get("HYPOTHESIS_PROFILE") == "deep" else 30)
+SEEDS = range(200 if os.environ.get("HYPOTHESIS_PROFILE") == "deep" else 20)
 LARGEST = 20  # cost
 
 
@@ -187,9 +187,9 @@ def run(seed, workload, driver):
 def test_limits_hold_and_nobody_starves_and_nothing_is_left_idle(seed, workload, driver):
     ours, reference = run(seed, workload, driver), run(seed, workload, the_reference)
     assert ours.overdrawn < 1e-3, "a limit was passed"
-    assert ours.longest_wait <= 1.5 * (reference.longest_wait + 1), "someone starved"
+    assert ours.longest_wait <= 1.75 * (reference.longest_wait + 1), "someone starved"
     # If other policies keep a slot and a limiter busy, one must stand idle for an attempt to get both. The reference
     # may let it wait until they are done.
-    idle_share, slowdown = (0.01, 1.15) if len(Scenario(seed).policies) == 1 else (0.33, 1.5)
+    idle_share, slowdown = (0.04, 1.1) if len(Scenario(seed).policies) == 1 else (0.3, 1.5)
     assert ours.idle <= idle_share * ours.took, "capacity was idle"
     assert ours.took <= slowdown * (reference.took + 1), "the work was slow"

@@ -12,6 +12,7 @@ import pytest
 import holdoff
 from holdoff import TokenBucket
 from holdoff.config.schema import schema
+from tests.engine.gates import Scripted
 from tests.gates.limited import Traffic, policy_with, stop
 from tests.support import virtual
 
@@ -95,6 +96,32 @@ async def test_a_backlog_goes_about_as_fast_as_both_limits_allow(clock, names, q
         at, requests = at + wait, min(burst, requests + wait * 10) - 1
         tokens = min(500, tokens + wait * token_rate) - cost
     assert traffic.times()[-1] <= 1.05 * at
+
+
+@pytest.mark.parametrize("groups", [1, 100])
+@virtual
+async def test_a_backlog_does_not_go_to_and_fro_as_its_limits_take_turns_to_be_short(clock, groups):
+    rates = TokenBucket(9, name="a", per_group=True), TokenBucket(10, name="b"), TokenBucket(500, 500, weighted=True)
+    counter = Scripted(lambda request, now: holdoff.Permit())
+    send = Traffic(clock).through(counter, *rates, holdoff.ConcurrencyLimit(5))
+    costs = random.Random(0).choices([1, 10, 50, 400], [4, 3, 2, 1], k=300)
+    await asyncio.gather(*(send(n % groups, cost) for n, cost in enumerate(costs)))
+    assert len(counter.asks) < 20 * len(costs)
+
+
+@virtual
+async def test_an_attempt_gets_both_a_slot_and_a_token_that_others_keep_busy(clock):
+    slots, limiter, traffic = holdoff.ConcurrencyLimit(1), TokenBucket(1), Traffic(clock)
+
+    async def keep_busy():
+        while True:
+            await holdoff.retry(policy_with(slots))(asyncio.sleep)(7.3)
+
+    others = [*traffic.flood("tokens", limiter), *(asyncio.create_task(keep_busy()) for _ in range(2))]
+    await asyncio.sleep(0.5)
+    await asyncio.wait_for(traffic.through(slots, limiter)("both"), 60)
+    await stop(others)
+    traffic.assert_within(limiter)
 
 
 @pytest.mark.parametrize("per_group", [False, True])
@@ -205,8 +232,7 @@ def test_a_reload_keeps_each_limiters_counts_and_takes_its_new_settings(path, cl
     path.write_text(FILE.replace('"requests", ', "").replace("weighted = true", "pause_on_hint = true"))
     assert config.reload()
     assert live.current.gates["limiter"] is tokens
-    with pytest.warns(UserWarning, match="cost= has no effect"):
-        holdoff.retry(live, cost=lambda: 500)(list)()
+    holdoff.retry(live)(list)()
     assert (clock.waits, tokens.pause_on_hint) == ([1], True)
 
 

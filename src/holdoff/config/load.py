@@ -16,7 +16,7 @@ from holdoff.core import values
 from holdoff.core.gate import label
 from holdoff.core.masking import described, printable
 from holdoff.core.policy import Policy, with_gates
-from holdoff.engine.admission import in_order
+from holdoff.engine.admission import cost_ignored_by, in_order
 from holdoff.gates.protocol import Gate, lock_of, retune, settings_of
 from holdoff.gates.shared.gate import only_settings
 
@@ -66,6 +66,7 @@ class LivePolicy:
 
     current: Policy
     unhedged_by: set[str] = attrs.field(factory=set, init=False, repr=False)  # drivers that follow it, and cannot hedge
+    takes_costs: bool = attrs.field(default=False, init=False, repr=False)  # since a driver has given it one
 
 
 class Config:
@@ -162,6 +163,8 @@ class Config:
             if "hedge" in live.current.gates and "hedge" not in before.gates:
                 for driver in sorted(live.unhedged_by):
                     telemetry.not_hedged(before.name, driver)
+            if live.takes_costs and (problem := cost_ignored_by(live.current)):
+                telemetry.logger.warning("%s", problem)
             for gate in in_order(before):
                 gate.wake_all()  # it may be gone, or their deadline nearer
         telemetry.logger.info("reloaded %s", printable(self._path))

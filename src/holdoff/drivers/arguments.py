@@ -2,16 +2,15 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Awaitable, Callable
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from holdoff import loops, telemetry
 from holdoff.core import values
-from holdoff.core.gate import GateBase, label, limiters
+from holdoff.core.gate import label
 from holdoff.core.policy import Policy, PolicySource, plan_of
-from holdoff.engine.admission import true_cost
+from holdoff.engine.admission import cost_ignored_by, true_cost
 
 if TYPE_CHECKING:
     from holdoff.gates.stop import Stop
@@ -70,24 +69,21 @@ def refuse_async_limiter(policy: Policy) -> None:
         raise TypeError(f"policy {policy.name}: an AsyncLimiter works only in async code; {cure}")
 
 
-def cost_under(policy: Policy, value: object) -> float:
-    """What a caller says that an attempt costs. One that could never pass the policy's gates is refused.
+def cost_under(source: PolicySource, value: object) -> float:
+    """What a caller says that an attempt costs. One that the policy could never pass, or would not count, is refused.
 
-    One that its limiters ignore is not, or a reload that takes `weighted` away would fail every call.
+    But a live policy that has taken a cost goes on taking them, so that no reload can fail every call.
     """
-    cost = true_cost(value)
-    is_heeded = cost == 1
+    cost, policy = true_cost(value), source.current
     for gate in policy.gates.values():
         if cost > (most := getattr(gate, "most_cost", inf)):
             problem = f"{cost:.12g} could never pass {label(gate)} of policy {policy.name}, whose burst is {most:.12g}"
             raise values.SettingError("cost", problem)
-        # A gate from another package may read any cost.
-        is_heeded = (
-            is_heeded or most < inf or (isinstance(gate, GateBase) and not gate.__module__.startswith("holdoff."))
-        )
-    if not is_heeded and (ignoring := " and ".join(map(label, limiters(policy.gates.values())))):
-        problem = f"cost= has no effect under policy {policy.name}: an attempt takes 1 token from {ignoring}"
-        warnings.warn(f"{problem}; to count costs, give it a limiter with weighted = true", stacklevel=1)
+    if cost != 1 and not (takes_costs := getattr(source, "takes_costs", None)):
+        if ignored := cost_ignored_by(policy):
+            raise values.SettingError("cost", f"{ignored}; give it a limiter with weighted = true, or drop cost=")
+        if takes_costs is not None:
+            source.takes_costs = True  # type: ignore[attr-defined]
     return cost
 
 

@@ -117,7 +117,8 @@ class Gatekeeper:
 
     def _take(self, key: Hashable, attempt: int, group: Hashable, cost: float, policy: Policy) -> Admission:
         """The key's admission, out of the table while it asks, so that a second caller cannot share it."""
-        attempt, cost = values.named("attempt", values.positive_count)(attempt), cost_under(policy, cost)
+        attempt = values.named("attempt", values.positive_count)(attempt)
+        cost = cost_under(self._source if policy is self._source.current else policy, cost)
         if (known := self._admissions.pop(key, None)) is not None:
             asked = known.request
             if not known.started and (asked.attempt, asked.group, asked.cost) == (attempt, group, cost):

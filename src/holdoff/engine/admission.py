@@ -14,6 +14,7 @@ from holdoff.core import values
 from holdoff.core.failure import Failure, first_hint
 from holdoff.core.gate import label
 from holdoff.core.masking import described
+from holdoff.core.network import was_never_sent
 from holdoff.core.policy import Policy, plan_of
 from holdoff.engine.host import Host
 from holdoff.engine.loan import Loan
@@ -78,6 +79,15 @@ def true_cost(value: Any) -> float:
     return cost
 
 
+def cost_ignored_by(policy: Policy) -> str | None:
+    """What is wrong, if the policy has limiters but nothing that counts costs. A gate from another package may."""
+    gates = in_order(policy)
+    if any(gate.most_cost < inf or not gate.__module__.startswith("holdoff.") for gate in gates):
+        return None
+    limiters = " and ".join(label(gate) for gate in gates if gate.role == "limiter")
+    return f"policy {policy.name} counts no costs, since an attempt takes 1 token from {limiters}" if limiters else None
+
+
 class Admission:
     """What one attempt holds of the gates. `release` and `cancel` give all of it back, and are safe to repeat.
 
@@ -86,8 +96,8 @@ class Admission:
     """
 
     __slots__ = (
-        "_expected_at", "_gates", "_has_yielded", "_host", "_lenders", "_permits", "_places", "gate", "loan", "lock",
-        "policy", "progressed", "request",
+        "_expected_at", "_gates", "_has_yielded", "_host", "_is_settled", "_lenders", "_permits", "_places", "gate",
+        "loan", "lock", "policy", "progressed", "request",
     )  # fmt: skip
 
     _gates: tuple[Gate, ...]
@@ -112,7 +122,7 @@ class Admission:
         self._lenders = lenders  # the attempts around this one, nearest first
         self.loan: Loan | None = None  # the slot of one of those, which answers in place of its gate
         self.gate: Gate | None = None  # the gate that is being asked, or that holds the attempt back
-        self.progressed = self._has_yielded = False
+        self.progressed = self._has_yielded = self._is_settled = False
         self._permits: list[tuple[Gate, Permit]] = []
         # By id, the gates that have held it back and not yet let it pass, and since when it has waited.
         self._places: dict[int, tuple[Gate, float]] = {}
@@ -151,6 +161,7 @@ class Admission:
 
     def settle(self, cost: float) -> None:
         """The running attempt has learned its true cost."""
+        self._is_settled = True
         self.lock.run(self._settle, cost)
 
     def release(self, outcome: Outcome | None) -> None:
@@ -163,6 +174,8 @@ class Admission:
     def release_after(self, kind: str, failure: Failure) -> None:
         """The attempt has failed. Progress shows a healthy service, and a fatal failure is the caller's fault."""
         hinted = first_hint(failure)
+        if self.request.cost != 1 and not (self.progressed or self._is_settled) and was_never_sent(failure):
+            self.settle(0.0)
         if self.progressed or failure.ran_for is not None or kind in ("success", "success_on_retry"):
             healthy: bool | None = True
         elif is_unready_poll(kind, failure):

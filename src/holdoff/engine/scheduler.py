@@ -2,7 +2,7 @@
 
 A million items may be held back by one gate. They wait in a lane, holding nothing, and only a few at a time are let
 out to ask the gate again. So a long lane costs little while its gate is shut, and empties quickly once it opens.
-While one limiter is all that holds items back, a new item joins its lane without asking, since the answer is known.
+Once one has been sent to the back of a lane for all, new items of its group follow without asking.
 """
 
 import heapq
@@ -14,7 +14,6 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from holdoff.engine.execution import Execution
 from holdoff.engine.host import Host
-from holdoff.gates.limiter import Limiter
 from holdoff.gates.line import FIRSTS_PER_RETRY, WAITED_FOR
 from holdoff.gates.protocol import SHORTEST_WAIT, Gate, Refusal, Request, Wait, lock_of, watchers_of
 
@@ -40,9 +39,8 @@ class Item:
     def is_retry(self) -> bool:
         raise NotImplementedError
 
-    @property
-    def may_wait_unasked(self) -> bool:
-        """Whether it is a first attempt whose wait nothing could cut short, as a time limit or a stop would."""
+    def may_wait_unasked(self, group: Hashable) -> bool:
+        """Whether it is a first attempt of that group, whose wait no time limit or stop could cut short."""
         return False
 
 
@@ -96,7 +94,7 @@ class Scheduler(Generic[I]):
         self._urgent_retries: deque[I] = deque()
         self._overtakes = 0  # by first attempts, since a retry was last taken
         self._lanes: dict[Hashable, _Lane] = {}
-        self._bottleneck: _Lane | None = None  # a limiter's lane of first attempts, while no other gate has a lane
+        self._backlog: tuple[_Lane, Hashable] | None = None  # where a first attempt was last sent, and its group
         self._waits = itertools.count()
         self._delays: list[tuple[float, int, Any, bool]] = []  # a heap of items and lanes, and whether each is urgent
         self._places = 0  # put in the lanes' heaps since they were last pruned
@@ -107,8 +105,8 @@ class Scheduler(Generic[I]):
         return bool(self._urgent or self._ready or self._urgent_retries or self._ready_retries)
 
     def take(self) -> I | None:
-        if self._ready and self._bottleneck is not None:
-            self._line_up(self._bottleneck)
+        if self._ready and self._backlog is not None:
+            self._line_up(*self._backlog)
         while True:
             ready = self._urgent or self._ready
             if retries := self._urgent_retries or self._ready_retries:
@@ -158,6 +156,7 @@ class Scheduler(Generic[I]):
             return True
         due = 0.0 if in_line or request.woken else now + max(seconds, SHORTEST_WAIT)
         execution.cancel()
+        self._backlog = (lane, request.group) if lane.is_for_all and not item.is_retry else None
         self._park(item, wait_id, lane, due)
         self._delay(item, wait_id, execution.latest_start, urgent=False)
         if is_back:
@@ -189,10 +188,10 @@ class Scheduler(Generic[I]):
         self._delays.clear()
         self._set_timer()
 
-    def _line_up(self, lane: _Lane) -> None:
+    def _line_up(self, lane: _Lane, group: Hashable) -> None:
         """Move new items straight to the back of a lane, where asking would only put them."""
         for _ in range(_MOST_UNASKED if lane.is_full else 0):
-            if not (self._ready and (item := self._ready[0]).wait_id is None and item.may_wait_unasked):
+            if not (self._ready and (item := self._ready[0]).wait_id is None and item.may_wait_unasked(group)):
                 return
             self._park(item, self._begin_wait(self._ready.popleft()), lane, 0.0)
 
@@ -221,14 +220,7 @@ class Scheduler(Generic[I]):
             lane = self._lanes[key] = _Lane(gate, scope, in_line, self._line_room if in_line else 1)
             lane.waker = lambda: self._call_soon(lambda: self._reopen(lane))
             lock_of(gate).run_soon(watchers_of(gate).setdefault, lane)
-            self._find_bottleneck()
         return lane
-
-    def _find_bottleneck(self) -> None:
-        """A built-in limiter keeps one line for all. Its scope says whether a request is a retry."""
-        gates = [lane.gate for lane in self._lanes.values()] if len(self._lanes) <= 2 else []
-        is_alone = gates and gates[0] is gates[-1] and isinstance(gates[0], Limiter) and not gates[0].per_group
-        self._bottleneck = self._lanes.get((id(gates[0]), False, True)) if is_alone else None
 
     def _let_out(self, lane: _Lane, now: float) -> None:
         while lane.held and lane.out < lane.room:
@@ -248,7 +240,7 @@ class Scheduler(Generic[I]):
     def _reopen(self, lane: _Lane) -> None:
         """Its gate has changed, so the times that it gave no longer hold."""
         lane.held, lane.paused_until = sorted((0.0, wait_id, item) for _, wait_id, item in lane.held), 0.0
-        self._find_bottleneck()
+        self._backlog = None
         self._let_out(lane, self._host.now())
 
     def _close(self, lane: _Lane) -> None:
@@ -256,7 +248,7 @@ class Scheduler(Generic[I]):
             del self._lanes[lane.key]
             lane.wait_id = lane.waker = None
             lock_of(lane.gate).run_soon(watchers_of(lane.gate).pop, lane, None)
-            self._find_bottleneck()
+            self._backlog = None
 
     def _delay(self, waiter: I | _Lane, wait_id: int, due: float, urgent: bool) -> None:
         if due < inf:

@@ -82,21 +82,20 @@ class Tokens(Permit):
         self.move_up()
 
     def expect(self, request: Request, due: float | None, now: float) -> None:
-        line = self.line
-        self.claims.pop(request, None)
-        if due is None:
-            line.leave(request)
-        elif request.queues:
+        if due is None and request in self.line:
+            self.leave(request, now)
+        elif due is not None and request.queues:
             self.refill(now)
-            has_given_back = request not in line
-            place = line.join(request, wanted_by(request, self.weighted), now)
+            has_given_back = request not in self.line
+            place = self.line.join(request, wanted_by(request, self.weighted), now)
             if has_given_back:
-                line.count(request, -place.tokens)
-            line.step_aside(place)
+                self.line.count(request, -place.tokens)
+            self.line.step_aside(place)
             place.due = due
+            self.claims.pop(request, None)
             if request.insists:  # the wait for a slot may be long, so that claim lapses as an overdue one does
                 self.claims[request] = due if due < math.inf else now, place
-        self.move_up()
+            self.move_up()
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
         if outcome is None:

@@ -1,5 +1,6 @@
 """Each `gate(...)` has its own connection and counts, as it would in another process."""
 
+import asyncio
 import contextlib
 import json
 import threading
@@ -92,8 +93,7 @@ def test_a_cost_is_taken_from_the_fleet_and_settled(server, gate, true, left):
 
 
 def test_a_limiter_that_is_not_weighted_takes_1(server, gate):
-    with pytest.warns(UserWarning, match="cost= has no effect"):
-        holdoff.retry(policy_with(gate(rate="1/h", burst=5)), cost=lambda: 40, settle=len)(list)()
+    holdoff.retry(policy_with(gate(rate="1/h", burst=5)), settle=len)(list)()
     assert balance(server) == 4
 
 
@@ -105,6 +105,28 @@ def test_a_hint_pauses_one_group_of_the_fleet_within_max_hint(server, gate):
     other.rate = 1
     assert hours(other, group="a") == 2
     assert server.client.ttl(f"{KEY}#a") > 7000
+
+
+def test_a_paused_group_leaves_the_shared_slots_to_the_others(server, gate):
+    limiter, sent = gate(rate=20, pause_on_hint=True, per_group=True), []
+
+    @holdoff.retry(policy_with(limiter, holdoff.ConcurrencyLimit(2), retries=0), group=str)
+    async def send(group):
+        sent.append(group)
+        if sent == ["hot", "hot"]:
+            raise holdoff.FailureError(holdoff.Failure("http:429", retry_after=600))
+
+    async def main():
+        backlog = [asyncio.create_task(send("hot")) for _ in range(10)]
+        await asyncio.wait(backlog, return_when=asyncio.FIRST_EXCEPTION)
+        for _ in range(20):  # for a second, in which the whole backlog finds the pause
+            await asyncio.wait_for(send("cold"), 60)
+        for task in backlog:
+            task.cancel()
+        await asyncio.gather(*backlog, return_exceptions=True)
+
+    asyncio.run(main())
+    assert sent.count("cold") == 20
 
 
 def test_after_a_pause_the_fleet_returns_at_its_rate(server, gate):

@@ -81,7 +81,7 @@ class Exchange(abc.ABC):
         options = Options(settings.on_retry, settings.on_give_up, _unchanged, self.read, stop=closed)
         self.run = run = Run(settings.source, options, f"{request.method} {host}", host)
         if settings.cost is not None:
-            run.cost = cost_under(run.policy, settings.cost(request))
+            run.cost = cost_under(run.source, settings.cost(request))
         run.care_for(given)
         run.veto, run.checks_requests = self.veto, False
         if first is None:

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import attrs
@@ -40,9 +40,8 @@ class Client(Item):
     def is_retry(self) -> bool:
         return self.execution.number > 0
 
-    @property
-    def may_wait_unasked(self) -> bool:
-        return not self.execution.number
+    def may_wait_unasked(self, group: Hashable) -> bool:
+        return not self.execution.number and self.group == group
 
 
 @attrs.define

@@ -89,7 +89,7 @@ class Work:
             if self._group_of is not None:
                 run.group = self._group_of(*args, **kwargs)
             if self._cost_of is not None:
-                run.cost = cost_under(run.policy, self._cost_of(*args, **kwargs))
+                run.cost = cost_under(run.source, self._cost_of(*args, **kwargs))
             if first is not None:
                 run.go_on_from(first.scope)
                 if first.raised:

@@ -81,7 +81,7 @@ class RetryExecutor(Executor):
         job, group = self._job, None
         if self._group_of:
             hash(group := self._group_of(*args, **kwargs))  # here, where the caller sees the error
-        cost = cost_under(job.source.current, self._cost_of(*args, **kwargs)) if self._cost_of else 1.0
+        cost = cost_under(job.source, self._cost_of(*args, **kwargs)) if self._cost_of else 1.0
         future: _Future[R] = _Future()
         future.pool, future.task = self._pool, Task(job, (fn, args, kwargs), group, cost, future)
         self._pool.add(future.task)

@@ -46,9 +46,8 @@ class Entry(Item):
     def is_retry(self) -> bool:
         return self.history is not None
 
-    @property
-    def may_wait_unasked(self) -> bool:
-        return self.history is None and not self.due and self.outer is None
+    def may_wait_unasked(self, group: Hashable) -> bool:
+        return self.history is None and not self.due and self.outer is None and self.group == group
 
     @property
     def subject(self) -> Hashable:

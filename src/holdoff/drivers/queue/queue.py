@@ -235,7 +235,7 @@ class RetryQueue(Generic[T, R]):
         group = None
         if self._group_of:
             hash(group := self._group_of(item))  # here, where the caller sees the error
-        return key, group, cost_under(self._job.source.current, self._cost_of(item)) if self._cost_of else 1.0
+        return key, group, cost_under(self._job.source, self._cost_of(item)) if self._cost_of else 1.0
 
     def _new_entry(self, item: T, key: Hashable, after: values.Duration) -> Entry:
         self._check_running()
