@@ -48,8 +48,8 @@ class Queue(Protocol):
 
 
 class Keys(Protocol):
-    def standings(self) -> Iterator[tuple[str, str, float, float]]:
-        """For each key: its policy, its phase, the seconds that it has been failing, and its nearness to a limit."""
+    def standings(self) -> Iterator[tuple[str, str, float, float, str | None]]:
+        """For each key: its policy, phase, seconds of failing, nearness to a limit, and what holds it back."""
 
 
 _queues: "weakref.WeakSet[Queue]" = weakref.WeakSet()
@@ -89,12 +89,12 @@ class _Instruments:
         meter.create_observable_gauge("holdoff.keys", [_count_keys], "{key}", "A reconciler's unfinished keys.")
         meter.create_observable_gauge(
             "holdoff.keys.oldest_failing",
-            [functools.partial(_worst, 2)],
+            [functools.partial(_worst, 0)],
             "s",
             "The longest that a key has been failing.",
         )
         meter.create_observable_gauge(
-            "holdoff.keys.nearest_limit", [functools.partial(_worst, 3)], "1", "The largest share of a limit used."
+            "holdoff.keys.nearest_limit", [functools.partial(_worst, 1)], "1", "The largest share of a limit used."
         )
         meter.create_observable_gauge("holdoff.gate.limit", [_sum_limits], "", "The limit that a gate has found.")
         # The API's stand-in has None here until a provider is set, which lets the hot paths skip their metrics.
@@ -287,9 +287,10 @@ def _count_items(options: object) -> Iterator["Observation"]:
 def _count_keys(options: object) -> Iterator["Observation"]:
     from opentelemetry.metrics import Observation
 
-    totals = Counter(standing[:2] for keys in _keys.copy() for standing in keys.standings())
-    for (policy, phase), count in totals.items():
-        yield Observation(count, {"holdoff.policy": policy, "holdoff.phase": phase})
+    totals = Counter((policy, phase, by) for keys in _keys.copy() for policy, phase, _, _, by in keys.standings())
+    for (policy, phase, by), count in totals.items():
+        held = {"holdoff.held_by": by} if by else {}
+        yield Observation(count, {"holdoff.policy": policy, "holdoff.phase": phase, **held})
 
 
 def _sum_limits(options: object) -> Iterator["Observation"]:
@@ -309,6 +310,6 @@ def _worst(column: int, options: object) -> Iterator["Observation"]:
     worst: dict[str, Any] = {}
     for keys in _keys.copy():
         for standing in keys.standings():
-            worst[standing[0]] = max(worst.get(standing[0], 0.0), standing[column])
+            worst[standing[0]] = max(worst.get(standing[0], 0.0), standing[2:4][column])
     for policy, value in worst.items():
         yield Observation(value, {"holdoff.policy": policy})

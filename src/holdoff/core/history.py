@@ -44,6 +44,8 @@ class History:
     claimed_attempt: int = 0  #: The number of that attempt.
     incarnation: str | None = None  #: What tells this work from any other that has had its key.
     abort_reason: str | None = None  #: Set, perhaps to "", while an abort waits for the controller to look.
+    held_by: str | None = None  #: The gate that holds its next launch back, or `wanted`.
+    is_stopping: bool = False  #: Whether an attempt that is over may still be there.
 
 
 def to_dict(history: History) -> dict[str, Any]:
@@ -95,4 +97,6 @@ _HISTORY_FIELDS: record.Fields = {
     "claimed_attempt": record.count,
     "incarnation": record.name,
     "abort_reason": record.name,
+    "held_by": record.name,
+    "is_stopping": record.expect("true or false", lambda value: type(value) is bool),
 }

@@ -1,6 +1,7 @@
 """A store and a launcher in memory, for testing a controller without its backend."""
 
 import itertools
+from math import inf
 
 import attrs
 
@@ -10,11 +11,12 @@ from holdoff.drivers.reconciler.ports import Observation, Stored
 
 
 class MemoryStore:
-    """A `Store` in a dict, with the `add`, `delete` and `keys` of `SqliteStore`."""
+    """A `Store` in a dict, with the `add`, `delete`, `keys` and pausing of `SqliteStore`."""
 
     def __init__(self) -> None:
         self._records: dict[str, Stored] = {}
         self._versions = map(str, itertools.count())
+        self._paused_until: float | None = None
 
     async def add(self, *keys: str) -> None:
         """Add these keys. One that is already there keeps its record."""
@@ -29,8 +31,21 @@ class MemoryStore:
         """Every key, in order."""
         return sorted(self._records)
 
+    async def pause(self, *, until: float = inf) -> None:
+        """Hold every launch back until that time, in UTC seconds, or until `resume`."""
+        self._paused_until = until
+
+    async def resume(self) -> None:
+        """End a pause."""
+        self._paused_until = None
+
+    async def paused_until(self) -> float | None:
+        """The time that was given to `pause`, or None after `resume`."""
+        return self._paused_until
+
     async def load(self, key: str) -> Stored | None:
-        return self._records.get(key)
+        stored = self._records.get(key)
+        return stored and Stored(stored.data, stored.version, paused_until=self._paused_until)
 
     async def save(self, key: str, data: str, *, version: str) -> bool:
         if key not in self._records or self._records[key].version != version:

@@ -6,7 +6,7 @@ import itertools
 import pytest
 from aiolimiter import AsyncLimiter
 
-from holdoff import CircuitBreaker, ConcurrencyLimit, Deadline, GrpcBudget, Reconciler, RetryBudget, TokenBucket
+from holdoff import CircuitBreaker, ConcurrencyLimit, Deadline, GrpcBudget, Reconciler, RetryBudget, State, TokenBucket
 from holdoff.testing import MemoryLauncher, MemoryStore
 from tests.drivers.reconciler.rig import DOWN, Rig
 from tests.support import policy
@@ -52,7 +52,7 @@ def test_aiolimiter_holds_launches_back_too():
         reconciler = Reconciler(policy(AsyncLimiter(2, 3600)), store=store, launcher=launcher)
         waits = [(await reconciler.reconcile(key)).requeue_after for key in keys(3)]
         assert (len(launcher.launched), waits) == (2, [1, 1, pytest.approx(1800)])
-        assert (await store.load("job-2")).data is None
+        assert (await store.load("job-2")).state == State()
 
     asyncio.run(main())
 

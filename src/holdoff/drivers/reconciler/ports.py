@@ -52,6 +52,8 @@ class Stored:
 
     data: str | None  #: One opaque string, or None for a new key.
     version: str  #: The version that `save` must match.
+    #: When the store's pause ends, in UTC seconds: `inf` until it is resumed, and None if there is none.
+    paused_until: float | None = attrs.field(default=None, kw_only=True)
 
     @property
     def state(self) -> State:
@@ -99,10 +101,10 @@ class Reconciled:
 
     decision: Decision  #: The decision that is in force.
     requeue_after: float | None  #: The seconds until the next reconcile, or None once it has ended and is cleaned up.
-    #: `waiting` for a retry, `held` by a gate, `pending` until its attempt makes progress, `running`, `stopping` an
+    #: `waiting` for a retry, `held` back, `pending` until its attempt makes progress, `running`, `stopping` an
     #: attempt, or `ended`.
     phase: str = attrs.field(default="ended", eq=False)
-    held_by: str | None = attrs.field(default=None, eq=False)  #: The gate that holds it back.
+    held_by: str | None = attrs.field(default=None, eq=False)  #: `pause`, `wanted`, or the gate that holds it back.
     obstacle: Failure | None = attrs.field(default=None, eq=False)  #: What the launcher or `wanted` says is in the way.
 
 

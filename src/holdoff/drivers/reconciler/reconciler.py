@@ -182,7 +182,7 @@ class Reconciler:
                 return None, state, result
             try:
                 policy = await self._policy(key)
-                outcome = await self._advance(policy, key, state, max(self._poll, patience))
+                outcome = await self._advance(policy, key, state, max(self._poll, patience), stored.paused_until)
                 if isinstance(outcome, Reconciled):
                     return policy, state, outcome
                 await self._save(policy, key, stored, state, outcome)
@@ -201,22 +201,27 @@ class Reconciler:
             DRIVER.warn_of_hedge(policy.name)
         return policy
 
-    async def _advance(self, policy: Policy, key: str, state: State, poll: float) -> State | Reconciled:
+    async def _advance(
+        self, policy: Policy, key: str, state: State, poll: float, paused_until: float | None
+    ) -> State | Reconciled:
         """The state to save, or else when to look again."""
         n = state.attempt
         if claims.is_elsewhere(state, self._place):
             raise claims.refusal(key, state, self._place)
         if n > 1 and not await self._launcher.discard(key, through=n - 1):
-            return Reconciled(state.decision, self._poll, "stopping")
+            stopping = Reconciled(state.decision, self._poll, "stopping")
+            is_in_the_way = state.started < n and (state.decision.retry_at or 0.0) <= self._now()
+            return self._once_noted(state, stopping, stopping=True) if is_in_the_way else stopping
         if self._wanted is not None and not (answer := await self._wanted(key)):
             unwanted = answer if isinstance(answer, Unwanted) else _UNWANTED
             if not unwanted.for_now:
                 return await self._called_off(policy, key, state, unwanted.reason)
             if state.started < n:
                 self._gates.release(key)
-                return Reconciled(state.decision, poll, "held", "wanted", Failure("launch:Held", unwanted.reason))
+                held = Reconciled(state.decision, poll, "held", "wanted", Failure("launch:Held", unwanted.reason))
+                return self._once_noted(state, held, by="wanted")
         if state.started < n:
-            return await self._launch(policy, key, state)
+            return await self._launch(policy, key, state, poll, paused_until)
         timeout = next_timeout(policy, progressed=state.progress is not None).seconds
         is_overdue = state.started_at is not None and self._now() - state.started_at >= timeout
         seen = await (self._observe_fresh(key, n) if is_overdue else self._launcher.observe(key, n))
@@ -235,7 +240,9 @@ class Reconciler:
             return self._step(policy, state, Succeeded(state.attempt))
         return records.aborted(state, self._now(), reason, self._kept)
 
-    async def _launch(self, policy: Policy, key: str, state: State) -> State | Reconciled:
+    async def _launch(
+        self, policy: Policy, key: str, state: State, poll: float, paused_until: float | None
+    ) -> State | Reconciled:
         now, standing, n, plan = self._now(), state.decision, state.attempt, plan_of(policy)
         if standing.retry_at is not None and standing.delay is not None:
             if standing.retry_at > now:
@@ -250,12 +257,21 @@ class Reconciler:
                 if self._place and claims.holder(state) and not claims.is_current(state):
                     return claims.released(state)
                 return Reconciled(standing, min(standing.retry_at - now, standing.delay or 1e-3), "waiting")
+        left = plan.cutoff(standing.kind, state.since) - now
+        if paused_until is not None and now < paused_until and not await self._has_begun(key, state):
+            self._gates.release(key)
+            held = Reconciled(standing, min(poll, paused_until - now, left if left > 0 else inf), "held", "pause")
+            return self._once_noted(state, held, by=records.held_by(state))  # a pause is noted once, in the store
         if self._place and not claims.is_current(state):
             return claims.claimed(state, self._place, now)
-        group, cost = self._group_of(key), self._cost_of(key)
+        group, cost, last_gate = self._group_of(key), self._cost_of(key), self._gates.held_by(key)
         if wait := await self._gates.admit_async(key, standing.attempts + 1, group=group, cost=cost, policy=policy):
-            left = plan.cutoff(standing.kind, state.since) - now
-            return Reconciled(standing, left if 0 < left < wait else wait, "held", self._gates.held_by(key))
+            gate = self._gates.held_by(key)
+            # Replicas whose gates differ must not overwrite each other's notes for ever.
+            noted = records.held_by(state) or gate if gate == last_gate else gate
+            return self._once_noted(
+                state, Reconciled(standing, left if 0 < left < wait else wait, "held", gate), by=noted
+            )
         limit = asyncio.timeout(policy.attempt_timeout)
         try:
             async with limit:
@@ -267,6 +283,19 @@ class Reconciler:
             if failed.decision.action != "done":
                 return failed
         return self._step(policy, state, Started(n))
+
+    async def _has_begun(self, key: str, state: State) -> bool:
+        """Whether a crash kept a launch from being recorded. Such an attempt must be watched, even in a pause."""
+        if self._place and not claims.is_current(state):
+            return False
+        return await self._launcher.observe(key, state.attempt) is not None
+
+    def _once_noted(
+        self, state: State, result: Reconciled, *, by: str | None = None, stopping: bool = False
+    ) -> State | Reconciled:
+        """`result`, once the record says what the key waits for."""
+        noted = records.with_hold(state, self._now(), by=by, stopping=stopping)
+        return result if noted is state else noted
 
     def _judge(
         self, policy: Policy, key: str, state: State, seen: Observation | None, poll: float
@@ -307,9 +336,13 @@ class Reconciler:
             self._gates.release(key)
             return Reconciled(state.decision, None)
         result = await self._clean_up(key, state.decision, through=state.attempt)
-        if result.requeue_after is not None or not (self._place and claims.holder(state)):
-            return result
-        return result if await self._store.save(key, claims.released(state).to_json(), version=stored.version) else None
+        is_gone = result.requeue_after is None
+        after = records.with_hold(
+            claims.released(state) if is_gone and self._place else state, self._now(), stopping=not is_gone
+        )
+        return (
+            result if after is state or await self._store.save(key, after.to_json(), version=stored.version) else None
+        )
 
     async def _clean_up(self, key: str, decision: Decision, through: int | None) -> Reconciled:
         if not await self._launcher.discard(key, through=through):

@@ -84,6 +84,30 @@ def revived(state: State, now: float, reason: str = "", kept: int | None = None)
     return with_history(state, State(state.attempt, state.attempt), now, reason=reason, kept=kept)
 
 
+def hurried(state: State, now: float) -> State:
+    """The state with its wait for a retry ended, and its counts as they are."""
+    retry_at = state.decision.retry_at
+    if retry_at is None or retry_at <= now or state.started >= state.attempt:
+        return state
+    return attrs.evolve(state, decision=attrs.evolve(state.decision, retry_at=now))
+
+
+def held_by(state: State) -> str | None:
+    return state.history.held_by if state.history else None
+
+
+def is_stopping(state: State) -> bool:
+    return state.history is not None and state.history.is_stopping
+
+
+def with_hold(state: State, now: float, *, by: str | None = None, stopping: bool = False) -> State:
+    """The state with a note, for the shell, of what the key waits for. The same object if it already says so."""
+    if (held_by(state), is_stopping(state)) == (by, stopping):
+        return state
+    history = state.history or History(failing_since=failing_since(state, now))
+    return attrs.evolve(state, history=attrs.evolve(history, held_by=by, is_stopping=stopping))
+
+
 def with_history(
     before: State, after: State, now: float, policy: Policy | None = None, reason: str = "", kept: int | None = None
 ) -> State:
@@ -94,6 +118,7 @@ def with_history(
     history = _history_of(before, now)
     if (entry := _entry(before, after, now, reason)) is not None:
         history = _with_entry(history, entry, max(KEPT, len(history.entries)) if kept is None else kept)
+    history = attrs.evolve(history, held_by=None, is_stopping=after.decision.action is GIVE_UP)
     if after.decision.final or policy is None:
         history = attrs.evolve(history, retries_left=None, nearest_rule=None, deadline_at=None, abort_reason=None)
     else:

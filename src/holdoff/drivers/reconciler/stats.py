@@ -20,6 +20,7 @@ class _Seen(NamedTuple):
     recovers_at: float | None
     nearness: float
     stale_at: float  # another replica may have taken the key over, and this one would alert on it for ever
+    held_by: str | None = None
 
 
 class KeyStats:
@@ -41,6 +42,7 @@ class KeyStats:
             state.progress and state.progress[1] + records.RECOVERED_AFTER,
             records.nearness(state, policy, now) if policy else 0.0,
             now + result.requeue_after + _GRACE,
+            result.held_by,
         )
         if len(self._keys) >= self._prune_at_size:
             self._keys = {key: seen for key, seen in self._keys.items() if now < seen.stale_at}
@@ -55,14 +57,15 @@ class KeyStats:
             return
         is_damaged = isinstance(error, StateError)
         stale_at = float("inf") if is_damaged else self._now() + _GRACE
-        self._keys[key] = known._replace(phase="damaged" if is_damaged else "unknown", stale_at=stale_at)
+        self._keys[key] = known._replace(phase="damaged" if is_damaged else "unknown", stale_at=stale_at, held_by=None)
 
     def forget(self, key: str) -> None:
         self._keys.pop(key, None)
 
-    def standings(self) -> Iterator[tuple[str, str, float, float]]:
+    def standings(self) -> Iterator[tuple[str, str, float, float, str | None]]:
         now = self._now()
         for seen in self._keys.copy().values():
             if now < seen.stale_at:
                 since = None if seen.recovers_at is not None and now >= seen.recovers_at else seen.failing_since
-                yield seen.policy, seen.phase, 0.0 if since is None else max(0.0, now - since), seen.nearness
+                failing_for = 0.0 if since is None else max(0.0, now - since)
+                yield seen.policy, seen.phase, failing_for, seen.nearness, seen.held_by
