@@ -50,3 +50,12 @@ groups:
         annotations:
           summary: A gate of policy {{ $labels.holdoff_policy }} has held launches back for 30 minutes.
           description: The metric holdoff_gate_refusals_total names the gate.
+
+      - alert: HoldoffNodeLost
+        expr: max by (job, holdoff_place) (holdoff_keys_stuck{error_type="pod:NodeLost"}) > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Work is stuck on the node {{ $labels.holdoff_place }}, which is silent.
+          description: Bring the node back. If it is off for good, run `kubectl delete node {{ $labels.holdoff_place }}`.

@@ -51,6 +51,9 @@ class Keys(Protocol):
     def standings(self) -> Iterator[tuple[str, str, float, float, str | None]]:
         """For each key: its policy, phase, seconds of failing, nearness to a limit, and what holds it back."""
 
+    def obstacles(self) -> Iterator[tuple[str, str, str]]:
+        """For each key that is stuck: its policy, and the code and place of what is in its way."""
+
 
 _queues: "weakref.WeakSet[Queue]" = weakref.WeakSet()
 _keys: "weakref.WeakSet[Keys]" = weakref.WeakSet()
@@ -87,6 +90,7 @@ class _Instruments:
             "holdoff.queue.items", [_count_items], "{item}", "Items in retry queues: ready, waiting or running."
         )
         meter.create_observable_gauge("holdoff.keys", [_count_keys], "{key}", "A reconciler's unfinished keys.")
+        meter.create_observable_gauge("holdoff.keys.stuck", [_count_stuck], "{key}", "Keys with something in the way.")
         meter.create_observable_gauge(
             "holdoff.keys.oldest_failing",
             [functools.partial(_worst, 0)],
@@ -282,6 +286,14 @@ def _count_items(options: object) -> Iterator["Observation"]:
         totals.update({(policy, state): count for state, count in stats.items()})
     for (policy, state), count in totals.items():
         yield Observation(count, {"holdoff.policy": policy, "holdoff.state": state})
+
+
+def _count_stuck(options: object) -> Iterator["Observation"]:
+    from opentelemetry.metrics import Observation
+
+    totals = Counter(obstacle for keys in _keys.copy() for obstacle in keys.obstacles())
+    for (policy, code, place), count in totals.items():
+        yield Observation(count, {"holdoff.policy": policy, "error.type": code, "holdoff.place": place})
 
 
 def _count_keys(options: object) -> Iterator["Observation"]:

@@ -68,6 +68,7 @@ class ProcessLauncher:
         if machine is not None and not (machine and isinstance(machine, str)):
             raise values.SettingError("machine", f"expected a name, not {values.shown(machine)}")
         self.local_to: str | None = f"{machine or _this_machine()}:{os.path.realpath(directory)}"
+        self.place = machine or socket.gethostname()
         self._directory, self._log = Path(directory).absolute(), log
         self._command = command if callable(command) else _arguments(command)
         self._env = {_text(name): _text(value) for name, value in (env or {}).items()}

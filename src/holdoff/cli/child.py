@@ -29,6 +29,7 @@ class Child(ProcessLauncher):
     def __init__(self, directory: str, command: Sequence[str], **settings: Any) -> None:
         super().__init__(directory, command, **settings)
         self.local_to = None  # the directory goes wherever the state file goes, and the two have one lock
+        self.place = ""  # whoever reads its messages is on this machine
         self.command = _CommandRecord(directory, command)
         self._input = _StandardInput()
 

@@ -37,7 +37,7 @@ class Timeout(NamedTuple):
         return error
 
 
-def next_timeout(policy: Policy, *, progressed: bool) -> Timeout:
+def next_timeout(policy: Policy, *, progressed: bool, default_patience: float = inf) -> Timeout:
     """The time-out that will end an attempt. Its `seconds` are infinite if there is none."""
-    whole, patience = policy.attempt_timeout or inf, policy.progress_timeout or inf
+    whole, patience = policy.attempt_timeout or inf, policy.progress_timeout or default_patience
     return Timeout(whole, "attempt") if progressed or whole <= patience else Timeout(patience, "progress")

@@ -53,6 +53,17 @@ def test_the_store_hears_of_an_obstacle_and_may_ask_for_another_look(clock):
     assert (heard, rig.state().decision.attempts) == ([("job", full)] * 2, 0)
 
 
+def test_a_launcher_may_say_why_an_attempt_does_not_stop(clock):
+    rig, lost = Rig(clock, policy(attempt_timeout=5)), Failure("pod:NodeLost", place="node-b")
+
+    async def obstacle(key):
+        return lost
+
+    rig.launcher.stuck, rig.launcher.obstacle = True, obstacle
+    assert rig.reconcile().obstacle is None
+    assert rig.reconcile(after=5).obstacle == clock.run(rig.reconciler.abort("job")).obstacle == lost
+
+
 @pytest.mark.parametrize("how", ["abort", "time-out"])
 def test_a_cached_answer_is_checked_before_an_attempt_is_written_off(clock, how):
     async def stale(key, attempt):

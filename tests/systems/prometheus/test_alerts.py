@@ -98,6 +98,19 @@ def test_nearing_a_limit_and_then_the_first_give_up(clock, tmp_path):
     assert_firing(tmp_path, series, {5: [], 15: ["KeyNearItsLimit"], 23: ["GaveUp"], 45: []})
 
 
+def test_a_silent_node_is_an_alarm_until_it_answers_and_a_full_cluster_is_none(clock, tmp_path):
+    rig, obstacles = Rig(clock, policy(), keys=["job", "big"]), {"big": Failure("pod:Unschedulable")}
+
+    async def observe(key, attempt):
+        return holdoff.Observation("pending", obstacle=obstacles.get(key))
+
+    def goes_silent(minute):
+        obstacles["job"] = Failure("pod:NodeLost", place="node-b") if 10 <= minute < 20 else None
+
+    rig.launcher.observe = observe
+    assert_firing(tmp_path, scraped(rig, goes_silent), {9: [], 11: [], 12: ["NodeLost"], 21: []})
+
+
 def test_an_abort_is_no_alarm(clock, tmp_path):
     rig = Rig(clock, policy())
     series = scraped(rig, lambda minute: minute == 5 and clock.run(rig.reconciler.abort("job")))

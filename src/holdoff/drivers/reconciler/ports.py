@@ -89,6 +89,7 @@ class Observation:
     finished_at: float | None = attrs.field(default=None, converter=_seconds)  #: When it ended, in UTC seconds.
     #: What keeps a live attempt from going on. It is only shown, and never counted.
     obstacle: Failure | None = attrs.field(default=None, kw_only=True)
+    place: str = attrs.field(default="", kw_only=True)  #: The node or machine that it is on, for a time-out to name.
 
     def __attrs_post_init__(self) -> None:
         if self.phase == "failed" and not isinstance(self.failure, Failure):
@@ -142,6 +143,9 @@ class Launcher(Protocol):
 
     If `observe` answers from a cache, add `observe_fresh`, which is asked before an abort or a time-out is recorded.
     One that sees only its own machine's attempts names that place in the text `local_to`.
+
+    It may have a text `place` for its failures to name, a `progress_timeout` in seconds for policies that set none, and
+    `async obstacle(key)`, which gives a `Failure` that says why a discard is not finishing, or None.
     """
 
     async def launch(self, key: str, attempt: int) -> None:

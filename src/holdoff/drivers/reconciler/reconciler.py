@@ -41,7 +41,7 @@ from holdoff.drivers.reconciler.ports import (
 from holdoff.drivers.reconciler.records import state_of
 from holdoff.drivers.reconciler.stats import KeyStats
 from holdoff.engine.admission import counts_running
-from holdoff.engine.timeouts import next_timeout
+from holdoff.engine.timeouts import Timeout, next_timeout
 from holdoff.readers.exceptions import read
 
 _LONGEST_HISTORY = 1000
@@ -88,6 +88,8 @@ class Reconciler:
         self._poll: float = values.named("poll", values.positive_duration)(poll)
         self._kept: int = values.named("history", _history_length)(history)
         self._place = claims.place_of(launcher)
+        self._machine: str = _optional_value(launcher, "place", str, "")
+        self._patience: float = _optional_value(launcher, "progress_timeout", int | float, inf)
         self._loops: list[ReconcileLoop] = []  # one for each `run` under way
         self._wake = functools.partial(_wake, self._loops)  # not a method, which would keep a dropped one alive
         self._gates = Gatekeeper(self._source, poll=poll, on_wake=self._wake)
@@ -209,7 +211,7 @@ class Reconciler:
         if claims.is_elsewhere(state, self._place):
             raise claims.refusal(key, state, self._place)
         if n > 1 and not await self._launcher.discard(key, through=n - 1):
-            stopping = Reconciled(state.decision, self._poll, "stopping")
+            stopping = await self._stopping(key, state.decision)
             is_in_the_way = state.started < n and (state.decision.retry_at or 0.0) <= self._now()
             return self._once_noted(state, stopping, stopping=True) if is_in_the_way else stopping
         if self._wanted is not None and not (answer := await self._wanted(key)):
@@ -222,7 +224,7 @@ class Reconciler:
                 return self._once_noted(state, held, by="wanted")
         if state.started < n:
             return await self._launch(policy, key, state, poll, paused_until)
-        timeout = next_timeout(policy, progressed=state.progress is not None).seconds
+        timeout = self._timeout(policy, state).seconds
         is_overdue = state.started_at is not None and self._now() - state.started_at >= timeout
         seen = await (self._observe_fresh(key, n) if is_overdue else self._launcher.observe(key, n))
         return self._judge(policy, key, state, seen, poll)
@@ -279,7 +281,7 @@ class Reconciler:
         except Exception as error:
             raised = next_timeout(policy, progressed=True).error() if limit.expired() else error
             # No number: the launch may have happened, so the retry is this same attempt again.
-            failed = self._step(policy, state, Failed(read(raised)))
+            failed = self._step(policy, state, Failed(self._placed(read(raised))))
             if failed.decision.action != "done":
                 return failed
         return self._step(policy, state, Started(n))
@@ -302,14 +304,14 @@ class Reconciler:
     ) -> State | Reconciled:
         n = state.attempt
         if seen is None:
-            return self._step(policy, state, Failed(_GONE, n))
+            return self._step(policy, state, Failed(self._placed(_GONE), n))
         if seen.phase == "succeeded":
             if not judges_clean_exit(policy.classify):
                 return self._step(policy, state, Succeeded(n))
             seen = attrs.evolve(seen, phase="failed", failure=_CLEAN_EXIT)
         if seen.phase == "failed":
             assert seen.failure is not None
-            failure = seen.failure
+            failure = self._placed(seen.failure, seen.place)
             if seen.started_at is not None or state.progress:
                 self._gates.progress(key)
             if seen.started_at is not None and seen.finished_at is not None:
@@ -321,14 +323,25 @@ class Reconciler:
             self._gates.progress(key)
             if state.progress is None:
                 return self._step(policy, state, Progress(n))
-        now, timeout = self._now(), next_timeout(policy, progressed=state.progress is not None)
+        now, timeout = self._now(), self._timeout(policy, state)
         age = 0.0 if state.started_at is None else now - state.started_at
         if timeout.seconds < inf and _stepped_back(key, now - age, now):
             return attrs.evolve(state, started_at=now)
         if age >= timeout.seconds:
-            return self._step(policy, state, Failed(timeout.failure(), n))
+            return self._step(policy, state, Failed(self._placed(timeout.failure(), seen.place), n))
         wait = min(poll, max(timeout.seconds - age, 1e-3))
         return Reconciled(state.decision, wait, "running" if state.progress else "pending", obstacle=seen.obstacle)
+
+    def _timeout(self, policy: Policy, state: State) -> Timeout:
+        return next_timeout(policy, progressed=state.progress is not None, default_patience=self._patience)
+
+    def _placed(self, failure: Failure, place: str = "") -> Failure:
+        place = failure.place or place or self._machine
+        return failure if place == failure.place else attrs.evolve(failure, place=place)
+
+    async def _stopping(self, key: str, decision: Decision) -> Reconciled:
+        ask = optional_method(self._launcher, "obstacle")
+        return Reconciled(decision, self._poll, "stopping", obstacle=await ask(key) if ask else None)
 
     async def _wind_up(self, key: str, stored: Stored, state: State) -> Reconciled | None:
         """Clean up after a key that has ended, and give up this place's claim on it. None after a conflict."""
@@ -346,7 +359,7 @@ class Reconciler:
 
     async def _clean_up(self, key: str, decision: Decision, through: int | None) -> Reconciled:
         if not await self._launcher.discard(key, through=through):
-            return Reconciled(decision, self._poll, "stopping")
+            return await self._stopping(key, decision)
         self._gates.release(key)
         return Reconciled(decision, None)
 
@@ -395,6 +408,10 @@ def _require_methods(role: str, port: object, *names: str) -> None:
     for name in names:
         if not callable(getattr(port, name, None)):
             raise TypeError(f"the {role} has no {name} method: it is a {type(port).__name__}")
+
+
+def _optional_value(port: object, name: str, kind: Any, default: Any) -> Any:
+    return value if isinstance(value := getattr(port, name, None), kind) else default
 
 
 def _stepped_back(key: str, recorded_at: float, now: float) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from holdoff import telemetry
+from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy
 from holdoff.core.state import State, StateError
 from holdoff.drivers.reconciler import records
@@ -21,6 +22,7 @@ class _Seen(NamedTuple):
     nearness: float
     stale_at: float  # another replica may have taken the key over, and this one would alert on it for ever
     held_by: str | None = None
+    obstacle: Failure | None = None
 
 
 class KeyStats:
@@ -43,6 +45,7 @@ class KeyStats:
             records.nearness(state, policy, now) if policy else 0.0,
             now + result.requeue_after + _GRACE,
             result.held_by,
+            result.obstacle,
         )
         if len(self._keys) >= self._prune_at_size:
             self._keys = {key: seen for key, seen in self._keys.items() if now < seen.stale_at}
@@ -61,6 +64,12 @@ class KeyStats:
 
     def forget(self, key: str) -> None:
         self._keys.pop(key, None)
+
+    def obstacles(self) -> Iterator[tuple[str, str, str]]:
+        now = self._now()
+        for seen in self._keys.copy().values():
+            if seen.obstacle and now < seen.stale_at:
+                yield seen.policy, seen.obstacle.code, seen.obstacle.place
 
     def standings(self) -> Iterator[tuple[str, str, float, float, str | None]]:
         now = self._now()
