@@ -9,7 +9,7 @@ import pytest
 
 SRC = Path(__file__).parent.parent / "src"
 PUBLIC_PACKAGES = {"holdoff", "holdoff.cli", "holdoff.testing"} | {
-    f"holdoff.adapters.{name}" for name in ("botocore", "flyte", "grpc", "httpx", "kubernetes", "postgres")
+    f"holdoff.adapters.{name}" for name in ("botocore", "flyte", "grpc", "httpx", "kubernetes", "postgres", "sqlite")
 }
 # Members of other libraries' classes and of a named tuple, which only share a name with something of ours.
 FOREIGN = {

@@ -15,6 +15,7 @@ import pytest
 from holdoff import Failure, Reconciler, StateError
 from holdoff.adapters.sqlite import SqliteStore
 from holdoff.testing import MemoryLauncher, check_store
+from tests.adapters.store_cases import StoreCases
 from tests.support import SAMPLES, policy
 
 
@@ -52,6 +53,81 @@ def test_it_conforms(path):
 
     using(path, check)
     assert list(path.parent.iterdir()) == [path]
+
+
+class TestOnSqlite(StoreCases):
+    @pytest.fixture
+    def another(self, path):
+        return lambda **options: SqliteStore(path, timeout=60, **options)
+
+    @pytest.fixture
+    def put_sample(self, path):
+        return lambda version: shutil.copy(SAMPLES / f"store-v{version}.sqlite", path)
+
+
+def test_saves_that_wait_together_share_a_commit(path):
+    async def check(store):
+        await store.add(*(keys := list("abcdefgh")))
+        statements, versions = [], [(await store.load(key)).version for key in keys]
+        await store._database.run(lambda db: db.set_trace_callback(statements.append))
+        assert all(await asyncio.gather(*(store.save(k, "", version=v) for k, v in zip(keys, versions, strict=True))))
+        assert statements.count("COMMIT") == 1
+
+    using(path, check)
+
+
+def back_up(path):
+    with connect(path) as db, connect(backup := path.with_name("backup")) as copy:
+        db.backup(copy)
+    return backup
+
+
+@pytest.mark.parametrize("files", ["jobs*.db", "jobs*"], ids=["the file", "with its log"])
+def test_a_file_that_is_removed_while_it_is_open_is_an_error_until_a_backup_is_put_there(path, files, caplog):
+    async def check(store):
+        await put(store, "job", "backed up")
+        backup, identity = back_up(path), await store.identity()
+        await put(store, "job", "later")
+        for file in path.parent.glob(files):
+            file.unlink()
+        for call in store.load, store.add:
+            with pytest.raises(FileNotFoundError):
+                await call("job")
+        backup.rename(path)
+        assert ((await store.load("job")).data, await store.identity()) == ("backed up", identity)
+
+    using(path, check)
+    assert "was removed or replaced while it was open" in caplog.text
+
+
+def test_a_backup_that_is_moved_over_the_open_file_is_taken_up_and_reported(path):
+    async def check(store):
+        await put(store, "job", "backed up")
+        backup = back_up(path)
+        await put(store, "job", "later")
+        async with contextlib.aclosing(store.changes()) as changes, asyncio.timeout(60):
+            assert await anext(changes) is None
+            backup.rename(path)
+            assert await anext(changes) == "job"
+        assert (await store.load("job")).data == "backed up"
+        await put(store, "job", "in the new file")
+
+    using(path, check)
+    assert using(path, lambda store: store.load("job")).data == "in the new file"
+
+
+def test_another_store_in_its_place_is_an_error_and_no_key_looks_deleted(path):
+    using(other := path.with_name("other"), lambda store: store.keys())
+
+    async def check(store):
+        await store.add("job")
+        other.rename(path)
+        for _ in range(2):
+            with pytest.raises(FileNotFoundError, match="another store has taken its place"):
+                await store.load("job")
+
+    using(path, check)
+    assert using(path, lambda store: store.keys()) == []
 
 
 def test_keys_are_text_and_adding_one_again_keeps_its_record(path):
@@ -134,7 +210,7 @@ def test_a_full_disk_loses_no_count(path):
         reconciler = Reconciler(policy(wait=0), store=store, launcher=(launcher := MemoryLauncher()))
         await reconciler.reconcile("job")
         launcher.end("job", Failure("UNAVAILABLE", "x" * 5000))  # its record needs a new page
-        await store._run(lambda db: db.execute("PRAGMA max_page_count = 1").fetchall())
+        await store._database.run(lambda db: db.execute("PRAGMA max_page_count = 1").fetchall())
         with pytest.raises(OSError, match="disk is full") as raised:
             await reconciler.reconcile("job")
         assert (raised.value.errno, launcher.launched) == (errno.ENOSPC, [("job", 1)])
@@ -167,7 +243,7 @@ def test_damage_while_it_is_open_is_an_error_until_the_file_is_put_back(path):
     good = path.read_bytes()
 
     async def check(store):
-        await store._run(lambda db: db.execute("PRAGMA shrink_memory").fetchall())  # so that it reads the file
+        await store._database.run(lambda db: db.execute("PRAGMA shrink_memory").fetchall())  # so that it reads the file
         path.write_bytes(good[:4096] + bytes(len(good) - 4096))
         for _ in range(2):
             with pytest.raises(StateError, match="is damaged"):
@@ -225,8 +301,8 @@ def test_another_program_s_database_is_left_alone(path):
 def test_a_newer_schema_is_refused(path):
     using(path, lambda store: store.keys())
     with connect(path) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(StateError, match="schema version 2, not 1; upgrade holdoff"):
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(StateError, match="schema version 3, not 2; upgrade holdoff"):
         using(path, lambda store: store.keys())
 
 

@@ -7,8 +7,8 @@ import threading
 
 import pytest
 
-from holdoff.adapters import sqlite
 from holdoff.adapters.sqlite import SqliteStore
+from holdoff.adapters.sqlite import store as sqlite
 from tests.processes import wait_until
 
 
@@ -48,7 +48,7 @@ def test_only_the_keys_that_another_connection_changed_are_reported(tmp_path):
 def test_an_idle_database_has_no_row_read(tmp_path):
     async def check(store, other, changes):
         statements = []
-        await store._run(lambda db: db.set_trace_callback(statements.append))
+        await store._database.run(lambda db: db.set_trace_callback(statements.append))
         while len(statements) < 5:
             await asyncio.sleep(0.002)
         assert set(statements) == {"PRAGMA data_version"}

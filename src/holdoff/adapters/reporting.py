@@ -13,14 +13,14 @@ async def from_thread(follow: Callable[[Report, threading.Event], None]) -> Asyn
     """Yield what `follow(report, closed)` reports, and raise what it raises. `closed` is set when nobody reads on."""
     loop, closed, woken = asyncio.get_running_loop(), threading.Event(), asyncio.Event()
     unread: dict[str | Exception | None, None] = {}  # each key once, so a slow reader costs bounded memory
-
-    def take(item: str | Exception | None) -> None:
-        unread[item] = None
-        woken.set()
+    lock = threading.Lock()
 
     def report(item: str | Exception | None) -> None:
+        with lock:
+            is_first, unread[item] = not unread, None
         try:
-            loop.call_soon_threadsafe(take, item)
+            if is_first:
+                loop.call_soon_threadsafe(woken.set)
         except RuntimeError:  # the loop has closed
             closed.set()
 
@@ -35,8 +35,9 @@ async def from_thread(follow: Callable[[Report, threading.Event], None]) -> Asyn
         while True:
             await woken.wait()
             woken.clear()
-            batch = list(unread)
-            unread.clear()
+            with lock:
+                batch = list(unread)
+                unread.clear()
             for item in batch:
                 if isinstance(item, Exception):
                     raise item

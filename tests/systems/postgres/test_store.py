@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import random
 import signal
+import string
 import traceback
 
 import psycopg
@@ -11,6 +13,7 @@ import pytest
 from holdoff import Backoff, Classify, Failure, Policy, Reconciler, StateError, TotalLimit
 from holdoff.adapters.postgres import PostgresStore
 from holdoff.testing import check_store
+from tests.adapters.store_cases import StoreCases
 from tests.drivers.reconciler.test_changes import Launcher
 from tests.servers.relay import refusing_port
 from tests.support import SAMPLES
@@ -28,6 +31,16 @@ async def until(holds):
 
 def test_it_conforms(store):
     run(check_store(store, new_key=key_maker(store), delete=store.delete, add_again=store.add))
+
+
+class TestOnPostgres(StoreCases):
+    @pytest.fixture
+    def another(self, url):
+        return lambda **options: PostgresStore(url, timeout=60, **options)
+
+    @pytest.fixture
+    def put_sample(self, sql):
+        return lambda version: sql((SAMPLES / f"store-v{version}.postgres.sql").read_text())
 
 
 def test_it_conforms_where_transactions_are_serializable(url):
@@ -70,6 +83,53 @@ def test_a_key_that_cannot_be_held_is_refused_and_spoils_no_other_load(store, ke
     assert ([each is None for each in run(both())], run(store.keys())) == ([True, False], ["job"])
 
 
+def test_a_key_that_is_too_long_is_refused_by_name_and_the_longest_works(store):
+    longest = "".join(random.Random(1).choices(string.ascii_letters + string.digits, k=2692))  # it does not compress
+    with pytest.raises(ValueError, match=f"the key '{longest[:9]}.*: it has 2693 bytes, and the most is 2692"):
+        run(store.add("other", longest[:-1] + "\u00e9"))
+    run(store.add(longest))
+    assert run(store.save(longest, "{}", version=run(store.load(longest)).version))
+    assert run(store.keys()) == [longest]
+
+
+def test_a_row_that_someone_has_locked_holds_up_no_other_save(store, url):
+    async def main():
+        await store.add("locked", "free")
+        versions = {key: stored.version async for key, stored in store.records()}
+        with psycopg.connect(url) as rival:
+            rival.execute("SELECT FROM holdoff_records WHERE key = 'locked' FOR UPDATE")
+            saves = {key: asyncio.create_task(store.save(key, "{}", version=versions[key])) for key in versions}
+            assert (await saves["free"], saves["locked"].done()) == (True, False)
+        assert await saves["locked"]
+
+    run(main())
+
+
+def test_a_table_that_is_made_anew_is_another_store(store, url, sql):
+    run(store.add("job"))
+    sql("DROP TABLE holdoff_records")
+    run((new := PostgresStore(url)).add("other"))
+    for _ in range(2):
+        with pytest.raises(FileNotFoundError, match="another store has taken the place of holdoff_records"):
+            run(store.load("job"))
+        run(store.close())
+    assert run(new.identity()) != run(store.identity())
+    run(new.close())
+
+
+def test_only_the_owner_upgrades_a_table_and_its_other_roles_go_on(store, url, sql):
+    sql((SAMPLES / "store-v1.postgres.sql").read_text())
+    ((schema,),) = sql("SELECT current_schema()")
+    sql(f"CREATE ROLE app LOGIN; GRANT USAGE ON SCHEMA {schema} TO app; GRANT ALL ON holdoff_records TO app")
+    app = PostgresStore(url.replace("test@", "app@"))
+    with pytest.raises(PermissionError, match="schema version 1, and this role may not upgrade it"):
+        run(app.load("new"))
+    run(store.resume())
+    run(app.pause(until=5))
+    assert run(app.load("new")).paused_until == 5
+    run(app.close())
+
+
 def test_what_a_person_writes_is_reported_and_gets_a_new_version(store, sql):
     async def main():
         async with contextlib.aclosing(store.changes()) as changes:
@@ -80,7 +140,7 @@ def test_what_a_person_writes_is_reported_and_gets_a_new_version(store, sql):
             sql("UPDATE holdoff_records SET data = 'mended'")
             assert await anext(changes) == "job"
             assert not await store.save("job", "stale", version=before.version)
-            await store.add("x" * 9000)  # too long for a report
+            sql("INSERT INTO holdoff_records (key) VALUES (repeat('x', 9000))")  # too long for a report
             assert await anext(changes) is None
             sql("TRUNCATE holdoff_records")
             assert await anext(changes) is None
@@ -144,7 +204,7 @@ def test_a_table_that_vanishes_does_not_come_back_empty(store, sql):
         run(store.close())
 
 
-@pytest.mark.parametrize(("comment", "problem"), [("", "is not holdoff's"), ("holdoff records, schema 2", "upgrade")])
+@pytest.mark.parametrize(("comment", "problem"), [("", "is not holdoff's"), ("holdoff records, schema 3", "upgrade")])
 def test_another_table_is_left_alone(store, sql, comment, problem):
     sql(f"CREATE TABLE holdoff_records (key text); COMMENT ON TABLE holdoff_records IS '{comment}'")
     with pytest.raises(StateError, match=problem):
@@ -159,10 +219,3 @@ def test_no_password_is_in_a_traceback():
             run(store.load("job"))
     assert "hunter2" not in "".join(traceback.format_exception(raised.value))
     assert raised.value.__context__ is None
-
-
-def test_the_stored_sample_opens(store, sql):
-    sql((SAMPLES / "store-v1.postgres.sql").read_text())
-    assert run(store.keys()) == ["given-up", "new"]
-    assert run(store.load("given-up")).state.decision.action == "give_up"
-    run(check_store(store, new_key=key_maker(store), delete=store.delete))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from holdoff.adapters.postgres.address import Address, Connection, DriverError
+from holdoff.adapters.postgres.address import LOST_A_RACE, Address, Connection, DriverError, ReadOnly
 from holdoff.core import values
 
 T = TypeVar("T")
@@ -17,9 +17,9 @@ _MOST = 4
 
 
 class Connections:
-    """A pool of connections and their threads. `prepare` is called on each new connection."""
+    """A pool of connections and their threads. `prepare(db, is_new)` is called before each use of one."""
 
-    def __init__(self, address: Address, prepare: Callable[[Connection], None], timeout: float) -> None:
+    def __init__(self, address: Address, prepare: Callable[[Connection, bool], None], timeout: float) -> None:
         self._address, self._prepare, self._timeout = address, prepare, timeout
         self._threads = ThreadPoolExecutor(_MOST, "holdoff-postgres")
         self._idle: list[Connection] = []
@@ -27,7 +27,8 @@ class Connections:
     async def run(self, work: Callable[[Connection], T]) -> T:
         """Run `work` in a thread, within the time-out.
 
-        `work` must be safe to repeat: a connection that broke while it was idle is found out only by using it.
+        `work` must be safe to repeat: a connection that broke while it was idle, or whose server is no longer the
+        primary, is found out only by using it.
         """
         call = AbandonableCall()
         try:
@@ -52,28 +53,32 @@ class Connections:
         try:
             if (db := self._take_idle()) is not None:
                 try:
-                    with self._lent(db, call):
-                        return work(db)
+                    return self._use(db, work, call, is_new=False)
                 except DriverError:
                     if not db.closed or call.is_abandoned:
                         raise
-            with self._lent(db := self._address.connect(), call, is_new=True):
-                return work(db)
+            db = self._address.connect()
+            db.add_notify_handler(lambda notice: None)  # a pooler may pass on another's, and psycopg would keep them
+            return self._use(db, work, call, is_new=True)
         except DriverError as error:
             failure = self._address.translate(error)
         raise failure
 
-    @contextlib.contextmanager
-    def _lent(self, db: Connection, call: "AbandonableCall", is_new: bool = False) -> Iterator[None]:
-        is_prepared = not is_new
+    def _use(self, db: Connection, work: Callable[[Connection], T], call: "AbandonableCall", is_new: bool) -> T:
+        is_good = not is_new
         try:
             with call.using(db):
-                if is_new:
-                    self._prepare(db)
-                    is_prepared = True
-                yield
+                self._prepare(db, is_new)
+                is_good = True
+                while True:
+                    with contextlib.suppress(*LOST_A_RACE):
+                        return work(db)
+        except ReadOnly:  # a new connection may find the new primary
+            is_good = False
+            self.close()
+            raise
         finally:
-            if is_prepared and not (db.closed or call.is_abandoned):
+            if is_good and not (db.closed or call.is_abandoned):
                 self._idle.append(db)
             else:
                 db.close()
@@ -84,7 +89,7 @@ class AbandonableCall:
 
     def __init__(self) -> None:
         self.is_abandoned, self._lock = False, threading.Lock()
-        self._socket: socket.socket | None = None
+        self._sockets: list[socket.socket] = []
 
     @contextlib.contextmanager
     def using(self, db: Connection) -> Iterator[None]:
@@ -92,15 +97,16 @@ class AbandonableCall:
             with self._lock:
                 if self.is_abandoned:
                     raise ConnectionAbortedError("the call was abandoned")
-                self._socket = own
+                self._sockets.append(own)
             try:
                 yield
             finally:
                 with self._lock:
-                    self._socket = None
+                    self._sockets.remove(own)
 
     def abandon(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
+        with self._lock:
             self.is_abandoned = True
-            if self._socket is not None:
-                self._socket.shutdown(socket.SHUT_RDWR)
+            for own in self._sockets:
+                with contextlib.suppress(OSError):
+                    own.shutdown(socket.SHUT_RDWR)

@@ -1,23 +1,39 @@
 """`PostgresStore`: one row for each key."""
 
-import asyncio
 import contextlib
-import threading
-import uuid
-from collections.abc import AsyncGenerator
+import json
+import math
+import secrets
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Self
 
 from holdoff.adapters import reporting
-from holdoff.adapters.postgres.address import Address, DriverError
-from holdoff.adapters.postgres.connections import AbandonableCall, Connections
+from holdoff.adapters.batching import Batches
+from holdoff.adapters.postgres.address import Address, Connection, ReadOnly
+from holdoff.adapters.postgres.changes import Follower
+from holdoff.adapters.postgres.connections import Connections
 from holdoff.adapters.postgres.table import Table
-from holdoff.core import values
+from holdoff.core import record, values
 from holdoff.drivers.reconciler.ports import Stored, key_text
 
 _PAGE = 1000
 _KEYS_PAGE = 20_000
+_LONGEST_KEY = 2692  # bytes: the most that an entry of the table's index is sure to hold
 
-Loads = list[tuple[str, "asyncio.Future[Stored | None]"]]
+# A batch goes each way as one JSON value, which costs far less than having the driver convert each field.
+_LOAD = """SELECT max(token), max(paused_until), pg_is_in_recovery(), (
+    SELECT json_object_agg(key, ARRAY[data, version]) FROM {records}
+    WHERE key = ANY(ARRAY(SELECT json_array_elements_text(%s::json)))
+) FROM {store}"""
+# It skips a row that is locked, which would hold up all of the others.
+_SAVE_UNLOCKED = """WITH saved AS (
+    UPDATE {records} AS r SET data = s.data, version = s.new FROM (
+        SELECT held.ctid, s.* FROM json_to_recordset(%s::json) AS s(key text, data text, old text, new text),
+        LATERAL (SELECT ctid FROM {records} WHERE key = s.key AND version = s.old FOR UPDATE SKIP LOCKED) AS held
+    ) AS s WHERE r.ctid = s.ctid RETURNING s.new
+) SELECT coalesce(json_agg(new), '[]') FROM saved"""
+# The new version matches too, so a save that is repeated after its answer was lost still says True.
+_SAVE = "UPDATE {records} SET data = %s, version = %s WHERE key = %s AND version IN (%s, %s) RETURNING true"
 
 
 class PostgresStore:
@@ -34,8 +50,7 @@ class PostgresStore:
         self._address = Address(url, seconds)
         self._table = Table(table, self._address.name, create)
         self._connections = Connections(self._address, self._table.prepare, seconds)
-        self._unsent: dict[asyncio.AbstractEventLoop, Loads] = {}
-        self._sending: set[asyncio.Task[None]] = set()
+        self._loads, self._saves = Batches(self._load_all), Batches(self._save_unlocked)
 
     async def __aenter__(self) -> Self:
         await self._connections.run(lambda db: None)
@@ -46,15 +61,26 @@ class PostgresStore:
 
     async def add(self, *keys: str) -> None:
         """Create keys, all or none. One that exists keeps its record."""
-        if bad := [key for key in keys if not _can_hold(key)]:
-            raise ValueError(f"PostgreSQL cannot hold the key {values.shown(bad[0])}, with its null or lone surrogate")
+        for key in keys:
+            if not _can_hold(key):
+                raise ValueError(f"PostgreSQL cannot hold the key {values.shown(key)}, with its null or lone surrogate")
+            if (size := len(key.encode())) > _LONGEST_KEY:
+                problem = f"it has {size} bytes, and the most is {_LONGEST_KEY}"
+                raise ValueError(f"PostgreSQL cannot hold the key {values.shown(key)}: {problem}")
         # In order, or two replicas that add the same keys could deadlock.
-        await self._write("INSERT INTO {} (key) SELECT unnest(%s::text[]) ON CONFLICT DO NOTHING", sorted(keys))
+        await self._write("INSERT INTO {records} (key) SELECT unnest(%s::text[]) ON CONFLICT DO NOTHING", sorted(keys))
 
     async def delete(self, key: str) -> None:
         """Remove a key and its record. Reconcile it afterwards, to discard its attempts."""
         if _can_hold(key):
-            await self._write("DELETE FROM {} WHERE key = %s", key)
+            await self._write("DELETE FROM {records} WHERE key = %s", key)
+
+    async def delete_unchanged(self, versions: Mapping[str, str]) -> list[str]:
+        """Remove the keys whose records still have these versions, in one commit, and return them."""
+        delete = "DELETE FROM {records} WHERE (key, version) IN (SELECT * FROM json_each_text(%s::json)) RETURNING key"
+        given = {key: version for key, version in versions.items() if _can_hold(key)}
+        deleted = {key for (key,) in await self._write(delete, _json(given))}
+        return [key for key in given if key in deleted]
 
     async def keys(self) -> list[str]:
         """All keys, ended ones included, in order."""
@@ -67,83 +93,89 @@ class PostgresStore:
                 yield key, Stored(data, version)
 
     async def load(self, key: str) -> Stored | None:
-        """Loads that are asked for in one pass of the event loop share a query."""
-        if not _can_hold(key):
-            return None
-        loop = asyncio.get_running_loop()
-        loaded: asyncio.Future[Stored | None] = loop.create_future()
-        if loop not in self._unsent:
-            self._unsent[loop] = []
-            loop.call_soon(self._send, loop)
-        self._unsent[loop].append((key, loaded))
-        return await loaded
+        """Loads that wait at the same time share a query."""
+        return await self._loads.ask(key) if _can_hold(key) else None
 
     async def save(self, key: str, data: str, *, version: str) -> bool:
-        # The new version matches too, so a save that is repeated after its answer was lost still says True.
-        update = "UPDATE {} SET data = %s, version = %s WHERE key = %s AND version IN (%s, %s)"
-        new = str(uuid.uuid4())
-        return _can_hold(key) and await self._write(update, data, new, key, version, new) == 1
+        """Saves that wait at the same time share a commit."""
+        if not _can_hold(key):
+            return False
+        new = secrets.token_hex(16)
+        is_saved = await self._saves.ask({"key": key, "data": data, "old": version, "new": new})
+        return is_saved or bool(await self._write(_SAVE, data, new, key, version, new))
+
+    async def pause(self, *, until: float = math.inf) -> None:
+        """Have every reconciler launch nothing until this time, in UTC seconds, or until `resume`."""
+        await self._set_pause(until if until == math.inf else values.named("until", record.time)(until))
+
+    async def resume(self) -> None:
+        """End a pause."""
+        await self._set_pause(None)
+
+    async def paused_until(self) -> float | None:
+        """The end of the last pause, which may have passed. None if there was none, or it was resumed."""
+        until: float | None = (await self._read("SELECT max(paused_until) FROM {store}"))[0][0]
+        return until
+
+    async def identity(self) -> str:
+        """The table's full name, and a token that it was given when it was made. A backup has the same token."""
+        if self._table.identity is None:
+            await self._write("SELECT")
+        return str(self._table.identity)
 
     async def changes(self) -> AsyncGenerator[str | None, None]:
-        """None once it is listening, and then each key that anyone adds, saves or deletes."""
-        call = AbandonableCall()
-
-        def listen(report: reporting.Report, closed: threading.Event) -> None:
-            try:
-                with contextlib.closing(self._address.connect()) as db, call.using(db):
-                    self._table.prepare(db)
-                    db.execute(f"LISTEN {self._table.quoted}")
-                    report(None)
-                    for notice in db.notifies():
-                        report(notice.payload[1:] if notice.payload else None)
-            except DriverError as error:
-                report(self._address.translate(error))
-
+        """None once it is listening or the pause has changed, and each key that anyone adds, saves or deletes."""
+        follower = Follower(self._address, self._table)
         try:
-            async with contextlib.aclosing(reporting.from_thread(listen)) as changes:
+            async with contextlib.aclosing(reporting.from_thread(follower.follow)) as changes:
                 async for key in changes:
                     yield key
         finally:
-            call.abandon()
+            follower.stop()
 
     async def close(self) -> None:
         """Let go of the connections. A later call opens them again."""
         self._connections.close()
 
-    def _send(self, loop: asyncio.AbstractEventLoop) -> None:
-        task = loop.create_task(self._load_all(self._unsent.pop(loop)))
-        self._sending.add(task)
-        task.add_done_callback(self._sending.discard)
+    async def _load_all(self, keys: list[str]) -> list[Stored | None]:
+        def load(db: Connection) -> tuple[dict[str, list[Any]], float | None]:
+            ((token, until, is_standby, rows),) = db.execute(self._table.statement(_LOAD), [_json(keys)]).fetchall()
+            if is_standby and self._table.will_write:  # it lags, and a key that it lacks would be taken for deleted
+                raise ReadOnly("the server is a standby")
+            self._table.check_token(token)
+            return rows or {}, until
 
-    async def _load_all(self, loads: Loads) -> None:
-        try:
-            query = "SELECT key, data, version FROM {} WHERE key = ANY(%s::text[])"
-            rows = await self._read(query, [key for key, _ in loads])
-            found = {key: Stored(data, version) for key, data, version in rows}
-            for key, loaded in loads:
-                if not loaded.done():
-                    loaded.set_result(found.get(key))
-        except Exception as error:
-            for _, loaded in loads:
-                if not loaded.done():
-                    loaded.set_exception(error)
-        finally:
-            for _, loaded in loads:
-                loaded.cancel()  # only if this task was cancelled first
+        rows, until = await self._connections.run(load)
+        return [Stored(row[0], row[1], paused_until=until) if (row := rows.get(key)) else None for key in keys]
+
+    async def _save_unlocked(self, saves: list[dict[str, str]]) -> list[bool]:
+        saved = set((await self._write(_SAVE_UNLOCKED, _json(saves)))[0][0])
+        return [save["new"] in saved for save in saves]
+
+    async def _set_pause(self, until: float | None) -> None:
+        await self._write("UPDATE {store} SET paused_until = %s RETURNING pg_notify(%s, '')", until, self._table.name)
 
     async def _pages(self, columns: str, size: int) -> AsyncGenerator[list[tuple[Any, ...]], None]:
-        page = await self._read(f"SELECT {columns} FROM {{}} ORDER BY key LIMIT {size}")
+        query = f"SELECT {columns} FROM {{records}} WHERE key {{}} %s ORDER BY key LIMIT {size}"
+        page = await self._read(query.replace("{}", ">="), "")
         while page:
             yield page
-            page = await self._read(f"SELECT {columns} FROM {{}} WHERE key > %s ORDER BY key LIMIT {size}", page[-1][0])
+            page = await self._read(query.replace("{}", ">"), page[-1][0])
 
     async def _read(self, query: str, *parameters: object) -> list[tuple[Any, ...]]:
-        statement = query.format(self._table.quoted)
-        return await self._connections.run(lambda db: db.execute(statement, parameters).fetchall())
+        def execute(db: Connection) -> list[tuple[Any, ...]]:
+            cursor = db.execute(self._table.statement(query), parameters)
+            return [] if cursor.rownumber is None else cursor.fetchall()
 
-    async def _write(self, query: str, *parameters: object) -> int:
-        statement = query.format(self._table.quoted)
-        return await self._connections.run(lambda db: db.execute(statement, parameters).rowcount)
+        return await self._connections.run(execute)
+
+    async def _write(self, query: str, *parameters: object) -> list[tuple[Any, ...]]:
+        self._table.will_write = True
+        return await self._read(query, *parameters)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)  # a database in SQL_ASCII refuses an escape that is not of ASCII
 
 
 def _can_hold(key: str) -> bool:
