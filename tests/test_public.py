@@ -66,7 +66,7 @@ MEMBERS = {
     "RetryQueue": "add submit map cancel attempt join",
     "Rule": "name only exempt type_name bounds paces sees vote after_progress cutoff",
     "State": "attempt counted started started_at since progress tallies memory decision history to_json from_json",
-    "Stored": "data version state is_current",
+    "Stored": "data version paused_until state is_current",
     "TokenBucket": """
         name role refuses rate burst try_acquire reserve acquire acquire_sync admit withdraw retuned wake_all simulated
         per_group groups is_idle for_group expect most_cost weighted pause_on_hint
