@@ -26,6 +26,7 @@ BUILT_IN = [
     (holdoff.RetryBudget, {"floor": 3}),
     (lambda: holdoff.RetryBudget(floor=0), {}),
     (holdoff.GrpcBudget, {"max_tokens": 20}),
+    (holdoff.PacedBudget, {"burst": 3}),
     (holdoff.CircuitBreaker, {"min_calls": 5}),
     (lambda: holdoff.CircuitBreaker(min_calls=1, probes=1), {}),
     (lambda: holdoff.ConcurrencyLimit(1), {"limit": 3}),

@@ -43,7 +43,7 @@ class _Service:
         return self.health >= _LEAST_HEALTH and not (self.is_slow(now) and now - self.down_at < _MEMORY)
 
     def earnings(self, took: float, now: float) -> tuple[float, float]:
-        if took > max(_BRISK, 3 * self.usual):
+        if took > max(_BRISK, (2 if self.is_slow(now) else 3) * self.usual):
             return _EARNED_LATE
         return _EARNED_WARILY if self.is_slow(now) else _EARNED
 
