@@ -27,6 +27,7 @@ logger = logging.getLogger("holdoff")
 
 _SECONDS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
 _LONGEST_ATTRIBUTE = 200
+_BUDGET_STATES = {"holding": "holding retries back", "released": "letting retries go again"}
 
 
 def _make_safe(record: logging.LogRecord) -> bool:
@@ -165,10 +166,11 @@ def gate_changed(gate: GateBase, state: str) -> None:
     attributes = {"holdoff.gate": label(gate), "holdoff.state": _attribute(state)}
     (_instruments().budget_changes if gate.role == "budget" else _instruments().changes).add(1, attributes)
     level = logging.WARNING if state in ("open", "holding") else logging.INFO
+    said = _BUDGET_STATES.get(state, state) if gate.role == "budget" else attributes["holdoff.state"]
     if (group := group_of(gate)) is None:
-        logger.log(level, "%s is %s", *attributes.values(), extra=attributes)
+        logger.log(level, "%s is %s", label(gate), said, extra=attributes)
     else:  # in the log only: a metric would have a series for each group
-        logger.log(level, "%s is %s for group %s", *attributes.values(), repr(group), extra=attributes)
+        logger.log(level, "%s is %s for group %s", label(gate), said, repr(group), extra=attributes)
 
 
 def limit_changed(policy: str, gate: GateBase, limit: float) -> None:

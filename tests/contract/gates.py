@@ -222,6 +222,21 @@ class GrpcBudget(Budget):
         return 3 - self.rig.service.failures
 
 
+class PacedBudget(Gate):
+    """Only a crowd of failing calls shuts it, and then not for long. tests/drivers/test_default_budget.py has those."""
+
+    role, shuts = "budget", False
+
+    def make(self):
+        return holdoff.PacedBudget()
+
+    def toml(self):
+        return '{ type = "paced" }'
+
+    async def assert_free(self):
+        assert not any([self.it._line, self.it._served, self.it._running]), "it has not heard that the work ended"
+
+
 class Breaker(Gate):
     role, refuses, opens_by_itself = "breaker", True, True
 
@@ -468,13 +483,14 @@ class Hedge(Gate):
 
 
 ALONE = [Bucket, Aiolimiter, Budget, GrpcBudget, Breaker, HalfOpenBreaker, Slots, GroupSlots]
-ALONE += [AdaptiveRate, AdaptiveSlots, WaitingPlugIn, RefusingPlugIn]
+ALONE += [PacedBudget, AdaptiveRate, AdaptiveSlots, WaitingPlugIn, RefusingPlugIn]
 
 # By name. Gates that are together are listed in the order in which an attempt passes them.
 GATES = {
     "no_gate": (),
     **{gate.__name__: (gate,) for gate in ALONE},
     "all": (Slots, Breaker, Budget, Bucket),
+    "paced": (PacedBudget, Slots, Bucket),
     "limiters": (Bucket, SecondBucket),
     "hedged": (Hedge, Slots, Bucket),
     "all_half_open": (GroupSlots, HalfOpenBreaker, GrpcBudget, Bucket),

@@ -33,6 +33,7 @@ SETTINGS = {
     CircuitBreaker: {"failure_rate": 0.25, "min_calls": 4, "window": 5, "open_for": 6, "probes": 2},
     RetryBudget: {"ratio": 0.5, "floor": 3, "window": 4},
     GrpcBudget: {"max_tokens": 20, "token_ratio": 0.5},
+    holdoff.PacedBudget: {"burst": 3},
     ConcurrencyLimit: {"limit": 3, "per_group": True},
 }
 SHARED_SETTINGS = {

@@ -24,6 +24,7 @@ _REMEDIES = {
     "body_consumed": "pass a list or bytes, or open the file or iterator inside the function; or give retry()"
     ' rewind="writes" for a file that only it writes, or rewind=False if it goes on from where it stopped',
     "client_retries": "turn the client's own retries off, as with max_retries=0, or use holdoff.adapters.botocore",
+    "budget": "set budget=False, though retries can then keep an overloaded server down",
     "committed": 'set resend="any" in the policy, though nothing can retry a stream that has delivered a message',
     "not_idempotent": 'set resend="any" in the policy, or send an Idempotency-Key header',
     "server": "give a policy with a larger max_hint=",

@@ -183,7 +183,7 @@ class Run(Execution):
             self.scope = FullScope(self.stop, self.limit, lenders, self)
         elif step is BACK_OFF:
             if self._failing_at is None and self.host.has_caller and has_default_budget(self.policy):
-                self._failing_at = default_budget.enter(self._site(), id(self), self.key)
+                self._failing_at = default_budget.enter(self._site(), id(self), self.key or self.policy.name)
         elif self.stop is not None and self._heed_stop():
             return FINISHED
         return step

@@ -18,11 +18,11 @@ from holdoff.core import values
 from holdoff.gates.adapting import is_time_out
 from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Refusal, Request, Wait
 
-LEAST_PATIENCE, MOST_PATIENCE = 2.0, 8.0  # seconds that a retry waits beyond the end of its call's own backoffs
+LEAST_PATIENCE, MOST_PATIENCE = 2.0, 10.0  # seconds that a retry waits beyond the end of its call's own backoffs
 _QUICK = 0.5  # seconds. A failure that takes longer is slow.
 _BRISK = 0.15  # seconds, which are never unusually long for a success
-_MEMORY = 12.0  # seconds for which a failure counts
-_LEAST_HEALTH = 0.35  # the share of attempts that succeed at a service that is up
+_MEMORY = 15.0  # seconds for which a failure counts
+_UP, _UNKNOWN, _DOWN = 0.35, 0.3, 0.2  # shares of attempts that succeed
 # The tokens for the success of a first attempt and of a retry: usually, after slow failures, and if it took long.
 _EARNED, _EARNED_WARILY, _EARNED_LATE = (0.4, 2.0), (0.05, 1.05), (0.0, 0.5)
 _HOLDING = Refusal(reason="holding")
@@ -33,14 +33,14 @@ class _Service:
 
     def __init__(self) -> None:
         self.succeeded_at = self.failed_at = self.slow_at = self.down_at = -inf
-        self.health = 0.3  # the share of recent attempts that succeeded
+        self.health = _UNKNOWN  # the share of recent attempts that succeeded
         self.usual = inf  # seconds that a success takes
 
     def is_slow(self, now: float) -> bool:
         return now - self.slow_at < _MEMORY
 
     def is_up(self, now: float) -> bool:
-        return self.health >= _LEAST_HEALTH and not (self.is_slow(now) and now - self.down_at < _MEMORY)
+        return self.health >= _UP and not (self.is_slow(now) and now - self.down_at < _MEMORY)
 
     def earnings(self, took: float, now: float) -> tuple[float, float]:
         if took > max(_BRISK, (2 if self.is_slow(now) else 3) * self.usual):
@@ -52,11 +52,12 @@ class _Service:
         if took < self.usual or not has_backlog:  # a backlog's own load must not come to look usual
             self.usual = took if self.usual == inf else 0.9 * self.usual + 0.1 * took
 
-    def failed(self, is_slow: bool, now: float) -> None:
-        self.failed_at, self.health = now, 0.95 * self.health
+    def failed(self, is_slow: bool, running: int, now: float) -> None:
+        """A failure tells less while many attempts run, since those that will succeed may only take longer."""
+        self.failed_at, self.health = now, self.health * (1 - 1 / (20 + 2 * running))
         if is_slow:
             self.slow_at = now
-        if self.health < _LEAST_HEALTH:
+        if self.health < _DOWN:
             self.down_at = now
 
 
@@ -143,7 +144,7 @@ class PacedBudget(Gate):
             self._crowded_at = now
         if last is not None and is_time_out(last.failure):
             service.slow_at = max(service.slow_at, last.at)  # the attempt may have begun before there was a budget
-        elif service.is_slow(now) and service.health >= _LEAST_HEALTH / 2:
+        elif service.is_slow(now) and service.health >= _DOWN:
             self._line.move_to_end(request, last=False)  # only a part of the service hangs, and this is for another
 
     def _hold(self, request: Request, now: float) -> Answer:
@@ -165,12 +166,12 @@ class PacedBudget(Gate):
     def _outlook(self, since: float, end: float, now: float) -> tuple[float, bool]:
         """Until when a retry waits, if its call's backoffs are over at `end`, and whether it then gives up."""
         service, lately = self._service, now - LEAST_PATIENCE
+        is_down = service.down_at >= min(since, lately)
         if service.is_slow(now):
-            is_down = service.down_at >= min(since, lately)
             until = end + (MOST_PATIENCE if service.succeeded_at >= lately else LEAST_PATIENCE)
         else:
-            has_outlasted_failures = bool(self._running) and now - next(iter(self._running)).started_at > _QUICK
-            is_down = service.succeeded_at < min(since, lately) and not has_outlasted_failures
+            outlasts_failures = bool(self._running) and now - next(iter(self._running)).started_at > _QUICK
+            is_down = is_down and service.succeeded_at < min(since, lately) and not outlasts_failures
             drains = service.health > 0.5  # or else retries earn less than they cost, and the line may never end
             until = end + LEAST_PATIENCE if is_down else (end if drains else min(since, end)) + MOST_PATIENCE
         if is_down and max(service.succeeded_at, service.failed_at) < end:  # it may have come back unseen
@@ -180,7 +181,7 @@ class PacedBudget(Gate):
     def _probe_at(self) -> float:
         """When one retry goes free, if no attempt has been made by then. That is rare if new calls serve as probes."""
         is_cheap = self._passed_at - max(self._service.slow_at, self._overtaken_at) >= _MEMORY
-        return self._passed_at + (_QUICK if is_cheap else MOST_PATIENCE / 2)
+        return self._passed_at + (_QUICK if is_cheap else 4.0)
 
     def _serve(self, now: float, asking: Request | None = None) -> None:
         """Hand out the tokens that there are, or a probe's if it is time."""
@@ -218,7 +219,7 @@ class PacedBudget(Gate):
             self._spent -= service.earnings(took, now)[request.attempt > 1]
             service.succeeded(took, bool(self._line), now)
         elif outcome.healthy is False and outcome.failure is not None:
-            service.failed(is_slow := took > _QUICK or is_time_out(outcome.failure), now)
+            service.failed(is_slow := took > _QUICK or is_time_out(outcome.failure), len(self._running) if now - self._overtaken_at >= _MEMORY else 0, now)
             if is_slow and request.attempt == 1 and not service.is_up(now):  # many processes' bursts would add up
                 self._spent = self.burst
         self._serve(now)
