@@ -97,7 +97,7 @@ class Admission:
 
     __slots__ = (
         "_expected_at", "_gates", "_has_yielded", "_host", "_is_settled", "_lenders", "_permits", "_places", "gate",
-        "loan", "lock", "policy", "progressed", "request",
+        "loan", "lock", "policy", "progressed", "released_at", "request",
     )  # fmt: skip
 
     _gates: tuple[Gate, ...]
@@ -123,6 +123,7 @@ class Admission:
         self.loan: Loan | None = None  # the slot of one of those, which answers in place of its gate
         self.gate: Gate | None = None  # the gate that is being asked, or that holds the attempt back
         self.progressed = self._has_yielded = self._is_settled = False
+        self.released_at = -inf  # when a gate was last given something back
         self._permits: list[tuple[Gate, Permit]] = []
         # By id, the gates that have held it back and not yet let it pass, and since when it has waited.
         self._places: dict[int, tuple[Gate, float]] = {}
@@ -323,7 +324,8 @@ class Admission:
 
     def _give_back(self, outcome: Outcome | None, keep: Callable[[Gate, Permit | None], bool] | None = None) -> None:
         """Release permits and leave lines, except those to `keep`, which gets None for a place in a line."""
-        now, permits = self._host.now(), self._permits
+        now = self.released_at = self._host.now()
+        permits = self._permits
         index = len(permits)
         while index:
             index -= 1

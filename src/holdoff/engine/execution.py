@@ -141,7 +141,7 @@ class Execution:
         final = count_failure(self.policy, self.state, failure, self.number, now, self.host.draw())
         if self.admission is not None:
             self.admission.release_after(self.state.kind, failure)
-            self.admission, self._failed_at = None, self.host.now()
+            self.admission, self._failed_at = None, self.admission.released_at
         if final is None:
             self.has_failed = True
         else:

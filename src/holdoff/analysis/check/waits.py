@@ -10,9 +10,9 @@ from holdoff.core.backoff import Delay
 from holdoff.core.gate import label
 from holdoff.core.policy import Policy, plan_of
 from holdoff.drivers.default_budget import has_default_budget
+from holdoff.gates.health import MOST_PATIENCE
 from holdoff.gates.hedge import Hedge
 from holdoff.gates.last import LEAST_BACKOFF
-from holdoff.gates.paced import MOST_PATIENCE
 from holdoff.rules.schedule import Schedule
 
 

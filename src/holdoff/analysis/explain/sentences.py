@@ -16,8 +16,9 @@ from holdoff.gates.breaker import CircuitBreaker, counts
 from holdoff.gates.bucket import TokenBucket
 from holdoff.gates.budget import GrpcBudget, RetryBudget
 from holdoff.gates.concurrency import ConcurrencyLimit
+from holdoff.gates.health import LEAST_PATIENCE, MOST_PATIENCE
 from holdoff.gates.hedge import Hedge
-from holdoff.gates.paced import LEAST_PATIENCE, MOST_PATIENCE, PacedBudget
+from holdoff.gates.paced import PacedBudget
 from holdoff.gates.shared.bucket import SharedTokenBucket
 from holdoff.gates.shared.budgets import SharedGrpcBudget, SharedRetryBudget
 from holdoff.gates.shared.gate import SharedGate, server_key
@@ -151,7 +152,7 @@ def _paced_budget(gate: PacedBudget) -> str:
     return (
         f"While most attempts fail, it lets {counted(gate.burst, 'retry', 'retries')} go and holds the rest until"
         f" attempts succeed. A call that is held gives up {duration(LEAST_PATIENCE)} to {duration(MOST_PATIENCE)} after"
-        " its own backoffs would have ended. One that fails alone is never held."
+        " its own backoffs would have ended."
     )
 
 

@@ -1,0 +1,92 @@
+"""What attempts have lately shown of a service, for the paced budget. The constants are tuned on benchmarks/outcomes.
+
+A failure is *slow* if it is a time-out or took over half a second. The server may then be working for callers who have
+left, so that a burst of retries would keep it down.
+"""
+
+from math import inf
+
+QUICK = 0.5  # seconds
+MEMORY = 15.0  # seconds for which a failure counts
+LEAST_PATIENCE, MOST_PATIENCE = 2.0, 10.0  # seconds that a retry waits beyond the end of its call's own backoffs
+_BRISK = 0.15  # seconds, which are never unusually long for a success
+_UP, _UNKNOWN, _DOWN = 0.35, 0.3, 0.2  # shares of attempts that succeed
+_SAMPLE = 20  # about how many attempts that share is taken over
+_PROBE_GAP = 4.0  # seconds, while failures are slow or new calls serve as probes
+# The tokens for the success of a first attempt and of a retry: usually, after slow failures, and if it took long.
+_EARNED, _EARNED_WARILY, _EARNED_LATE = (0.4, 2.0), (0.05, 1.05), (0.0, 0.5)
+
+
+class Health:
+    """The latest time of each sort of event, and two averages."""
+
+    def __init__(self) -> None:
+        self.started_at = self.succeeded_at = self.failed_at = self.slow_at = self.down_at = -inf
+        self.arrived_at = -inf  # a new call began while retries waited
+        self.crowded_at = -inf  # many retries waited at once
+        self.share = _UNKNOWN  # of recent attempts, that succeeded
+        self.usual = inf  # seconds that a success takes
+
+    def succeeded(self, took: float, has_backlog: bool, now: float) -> None:
+        self.succeeded_at, self.share = now, self.share + (1 - self.share) / _SAMPLE
+        if took < self.usual or not has_backlog:  # a backlog's own load must not come to look usual
+            self.usual = took if self.usual == inf else 0.9 * self.usual + 0.1 * took
+
+    def failed(self, is_slow: bool, running: int, now: float) -> None:
+        # In a batch that began together, failures may only be quicker than successes, so they prove less.
+        sample, down = (_SAMPLE, _UP) if self._has_arrivals(now) else (_SAMPLE + 2 * running, _DOWN)
+        self.failed_at, self.share = now, self.share * (1 - 1 / sample)
+        if is_slow:
+            self.slow_at = now
+        if self.share < down:
+            self.down_at = now
+
+    def earnings(self, took: float, now: float) -> tuple[float, float]:
+        is_slow = self.is_slow(now)
+        if took > max(_BRISK, (2 if is_slow else 3) * self.usual):  # the server's queue is growing
+            return _EARNED_LATE
+        return _EARNED_WARILY if is_slow else _EARNED
+
+    def is_slow(self, now: float) -> bool:
+        return now - self.slow_at < MEMORY
+
+    def is_up(self, now: float) -> bool:
+        return self.share >= _UP and not (self.is_slow(now) and now - self.down_at < MEMORY)
+
+    def hangs_in_part(self, now: float) -> bool:
+        return self.is_slow(now) and self.share >= _DOWN
+
+    def is_overloaded(self, now: float) -> bool:
+        """Whether new calls keep coming, fail slowly, and have yet to succeed again."""
+        is_failing = self.share < _UP and self.succeeded_at < self.arrived_at
+        return is_failing and self.is_slow(now) and self._has_arrivals(now)
+
+    @property
+    def probe_at(self) -> float:
+        """When one retry goes free, if no attempt has started by then."""
+        is_wary = self.is_slow(self.started_at) or self._has_arrivals(self.started_at)
+        return self.started_at + (_PROBE_GAP if is_wary else QUICK)
+
+    def outlook(self, since: float, end: float, has_hope: bool, now: float) -> tuple[float, bool]:
+        """Until when a retry waits for a token, and whether it then gives up. If it does not, it goes without one.
+
+        It has waited `since`, and its call's own backoffs would be over at `end`.
+        """
+        soonest, latest, lately = end + LEAST_PATIENCE, end + MOST_PATIENCE, now - LEAST_PATIENCE
+        if self.is_overloaded(now):
+            return soonest, True
+        was_down = self.down_at >= min(since, lately)
+        if self.is_slow(now):
+            until = latest if self.succeeded_at >= lately else soonest
+        elif was_down and self.succeeded_at < min(since, lately) and not has_hope:
+            until = soonest
+        elif self.share > 1 / _EARNED[1]:  # retries earn more than they cost, so the line drains
+            return latest, False
+        else:
+            return min(latest, since + MOST_PATIENCE), False
+        if was_down and max(self.succeeded_at, self.failed_at) < end:  # it may have come back unseen
+            return latest if self.started_at >= end else until, False
+        return until, was_down and max(self.crowded_at, self.arrived_at) >= since - MEMORY  # a few calls are no storm
+
+    def _has_arrivals(self, now: float) -> bool:
+        return now - self.arrived_at < MEMORY
