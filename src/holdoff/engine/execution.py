@@ -141,7 +141,8 @@ class Execution:
         final = count_failure(self.policy, self.state, failure, self.number, now, self.host.draw())
         if self.admission is not None:
             self.admission.release_after(self.state.kind, failure)
-            self.admission, self._failed_at = None, self.admission.released_at
+            self._failed_at = self.admission.released_at
+            self.admission = None
         if final is None:
             self.has_failed = True
         else:

@@ -190,8 +190,8 @@ def test_a_slow_kind_adds_only_its_own_waits():
     ("jitter", "max_hint", "seconds"), [("none", 60, 180), ("equal", 60, 198), ("none", None, None)]
 )
 def test_longest_wait_on_servers_hints(jitter, max_hint, seconds):
-    report = checked(TotalLimit(3), Backoff(1, jitter=jitter), max_hint=max_hint, budget=False)
-    assert (report.max_wait, report.max_wait_with_hints) == (7, pytest.approx(seconds))
+    report = checked(TotalLimit(3), Backoff(1, jitter=jitter), max_hint=max_hint)
+    assert (report.max_backoff, report.max_backoff_with_hints) == (7, pytest.approx(seconds))
 
 
 @attrs.define(eq=False)
@@ -217,8 +217,15 @@ def test_a_gate_leaves_only_the_backoffs_bounded(gate):
     assert f"It can wait without limit at `{gate.role}`." in str(report)
 
 
+def test_the_default_budget_adds_a_bounded_wait():
+    report = holdoff.check(Policy(ONE_KIND, TotalLimit(4), every(1), max_hint=5))
+    assert (report.max_wait, report.max_wait_with_hints, report.waits_at) == (18.2, 50.2, ())
+    assert "A call that the default budget holds back waits at most 18.2s." in str(report)
+    assert holdoff.check(Policy(ONE_KIND, TotalLimit(4), every(1), Deadline(9))).max_wait == 9
+
+
 def test_a_hedge_adds_no_wait():
-    report = checked(TotalLimit(3), every(1), holdoff.Hedge(after=1), budget=False)
+    report = holdoff.check(Policy(ONE_KIND, TotalLimit(3), every(1), holdoff.Hedge(after=1), budget=False))
     assert (report.max_wait, report.waits_at) == (3, ())
 
 
