@@ -24,6 +24,7 @@ from holdoff.core.pattern import Pattern
 from holdoff.core.policy import Policy, plan_of
 from holdoff.core.rule import Rule, memory_key
 from holdoff.core.state import State
+from holdoff.drivers.default_budget import has_default_budget
 from holdoff.rules.built_in import BUILT_IN
 from holdoff.rules.limits import (
     ConsecutiveLimit,
@@ -68,7 +69,13 @@ class Adversary:
         self.rules = [rule for _, rule in plan_of(policy).rules if type(rule) in BUILT_IN.values()]
         # These keep the default backoff away from the kinds that an unknown rule paces.
         no_waits = [Backoff(0, name=r.name, only=r.only, exempt=r.exempt) for r in self.unknown_rules if r.paces]
-        self.policy = Policy(_without_predicates(policy.classify), *self.rules, *no_waits, endless=True)
+        self.policy = Policy(
+            _without_predicates(policy.classify),
+            *self.rules,
+            *no_waits,
+            endless=True,
+            budget=has_default_budget(policy),
+        )
         self.sampler = Sampler(matcher_of(self.policy.classify))
         self.samples = self.sampler.by_kind()
         self.occurring = sorted(self.samples.keys() - ENDING)
