@@ -39,7 +39,7 @@ def run_tasks(namespace: Namespace, node: Node, operators: Operators) -> float:
     wait_until_tidy(namespace, 150)
     seconds = time.monotonic() - began
     outcomes = {name: (status["phase"], state_of(status).tallies) for name, status in namespace.statuses().items()}
-    assert outcomes == dict.fromkeys(names, ("Succeeded", {"system": 1}))
+    assert outcomes == dict.fromkeys(names, ("done", {"system": 1}))
     assert (node.all_released(), node.overlaps()) == ({name: [1, 2] for name in names}, [])
     return seconds
 
@@ -56,7 +56,7 @@ def serve_one_more(namespace: Namespace, operators: Operators) -> None:
     namespace.add_task("zz-last", "succeeds")
     for _ in range(2):
         operators.start(LEASE_DURATION=LEASE)
-    namespace.reaches("zz-last", "Succeeded")
+    namespace.reaches("zz-last", "done")
 
 
 def measure(cluster: Cluster) -> int:

@@ -17,6 +17,10 @@ metadata: { name: task-operator }
 rules:
   - { apiGroups: [holdoff.example.com], resources: [tasks, runs], verbs: [get, list, watch] }
   - { apiGroups: [holdoff.example.com], resources: [tasks/status], verbs: [patch] }
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [holdoff-pause.tasks.holdoff.example.com]
+    verbs: [get, list, watch]
   - { apiGroups: [""], resources: [pods], verbs: [create, get, list, watch, patch, delete] }
   - { apiGroups: [""], resources: [events], verbs: [create] }
 ---

@@ -13,6 +13,11 @@ rules:
   # ResourceStore
   - { apiGroups: [holdoff.example.com], resources: [tasks], verbs: [get] }
   - { apiGroups: [holdoff.example.com], resources: [tasks/status], verbs: [patch] }
+  # Noticing `holdoff pause`
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [holdoff-pause.tasks.holdoff.example.com]
+    verbs: [get, list, watch]
   # PodLauncher
   - { apiGroups: [""], resources: [pods], verbs: [create, get, list, patch, delete] }
   # ResourceStore(events=True)

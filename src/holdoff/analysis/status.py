@@ -4,25 +4,11 @@ from typing import Any
 
 from holdoff.analysis.past import entries_of
 from holdoff.core import failure
-from holdoff.core.decision import DONE, GIVE_UP
 from holdoff.core.masking import masked
 from holdoff.core.state import State, StateError
 from holdoff.drivers.reconciler import records
-
-PHASES = ("new", "waiting", "pending", "running", "gave_up", "aborted", "done", "damaged")
-
-
-def phase_of(state: State | StateError) -> str:
-    if isinstance(state, StateError):
-        return "damaged"
-    decision = state.decision
-    if decision.action is DONE:
-        return "done"
-    if decision.action is GIVE_UP:
-        return "aborted" if decision.rule == "aborted" else "gave_up"
-    if state.started <= state.counted:
-        return "waiting" if decision.attempts else "new"
-    return "running" if state.progress else "pending"
+from holdoff.drivers.reconciler.phases import PHASES as PHASES
+from holdoff.drivers.reconciler.phases import phase_of as phase_of
 
 
 def is_failing(state: State | StateError, now: float) -> bool:

@@ -6,7 +6,7 @@ import sys
 from holdoff import State
 from tests.systems.kubernetes.cluster import EXAMPLE, until
 
-ENDED = ("Succeeded", "GaveUp")
+ENDED = ("done", "gave_up", "aborted")
 
 
 def state_of(status):

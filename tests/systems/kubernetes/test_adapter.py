@@ -192,7 +192,7 @@ def test_a_replica_that_stalls_in_a_launch_starts_nothing(namespace, node, repli
         if woke and dies:
             raise Crash
         if method == paused_before and "/pods" in path and not woke:
-            while namespace.status("task").get("phase") != "Running":
+            while namespace.status("task").get("phase") != "running":
                 await quick.reconciler.reconcile(key)
             woke.append(True)
 
@@ -232,7 +232,7 @@ def test_a_gated_copy_of_a_vanished_pod_is_not_waited_for(namespace, node, repli
 
 def test_the_next_attempt_waits_until_the_last_has_stopped(namespace, node, replica):
     key, one = key_of(namespace.add_task("task", "ignores-sigterm")), replica()
-    until(lambda: one.reconcile(key) and namespace.status("task")["phase"] == "Running", "it runs")
+    until(lambda: one.reconcile(key) and namespace.status("task")["phase"] == "running", "it runs")
     assert one.run(one.reconciler.abort(key)).requeue_after is not None
     assert one.run(one.reconciler.revive(key))
     one.reconcile(key)
@@ -299,7 +299,7 @@ ON_42 = {"action": "Restart", "exitCodes": {"operator": "In", "values": [42]}}
 
 def test_a_sidecar_is_allowed_and_its_crash_does_not_fail_the_pod(namespace, node, replica):
     key, one = key_of(namespace.add_task("task", initContainers=[{**SIDE, "restartPolicy": "Always"}])), replica()
-    until(lambda: one.reconcile(key) and namespace.status("task")["phase"] == "Running", "it runs")
+    until(lambda: one.reconcile(key) and namespace.status("task")["phase"] == "running", "it runs")
     [pod] = namespace.pods()
     node.crash_one(pod, "initContainerStatuses", "side")
     assert one.run(one.launcher.observe(key, 1)).phase == "running"
@@ -307,7 +307,7 @@ def test_a_sidecar_is_allowed_and_its_crash_does_not_fail_the_pod(namespace, nod
 
 def test_a_pod_with_one_failed_container_is_stopped_and_replaced(namespace, node, replica):
     key, one = key_of(namespace.add_task("task", "runs", "succeeds", containers=[MAIN, SIDE])), replica()
-    until(lambda: one.reconcile(key) and namespace.status("task")["phase"] == "Running", "it runs")
+    until(lambda: one.reconcile(key) and namespace.status("task")["phase"] == "running", "it runs")
     node.crash_one(namespace.pods()[0], "containerStatuses", "side")
     assert one.run(one.launcher.observe(key, 1)).phase == "failed"
     state = one.finish(key)

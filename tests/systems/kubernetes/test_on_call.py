@@ -43,8 +43,8 @@ def test_events_conditions_a_tasks_own_retries_and_reviving_by_annotation(namesp
     operators.kill(first)
     operators.start()
     namespace.add_task("control", "succeeds")
-    namespace.reaches("control", "Succeeded")
-    assert (namespace.status("task")["phase"], node.released("task")) == ("GaveUp", [1, 2, 3, 4])
+    namespace.reaches("control", "done")
+    assert (namespace.status("task")["phase"], node.released("task")) == ("gave_up", [1, 2, 3, 4])
     assert "hunter2" not in json.dumps([namespace.status("task"), namespace.events("task")])
 
     namespace.kubectl("annotate", "--overwrite", "task/task", "holdoff/revive=the input is mended")
@@ -64,22 +64,22 @@ def test_the_status_says_why_a_task_is_stuck_until_it_is_not(namespace, node, op
     namespace.add_task("stubborn", "ignores-sigterm")
     operators.start()
     picky = stuck("picky", "Unschedulable")
-    assert picky["phase"] == "Unschedulable"
+    assert picky["phase"] == "pending"
     assert "didn't match Pod's node affinity/selector" in picky["message"]
     assert "example.com/queue" in stuck("queued", "SchedulingGated")["message"]
     namespace.request("PATCH", "/api/v1/nodes/node", {"metadata": {"labels": {"pool": namespace.name}}})
-    assert "reason" not in namespace.reaches("picky", "Running")
+    assert "reason" not in namespace.reaches("picky", "running")
 
-    namespace.reaches("stubborn", "Running")
+    namespace.reaches("stubborn", "running")
     pod = namespace.pod("stubborn")
     namespace.request("DELETE", f"{namespace.pods_path}/{pod['metadata']['name']}")
-    assert stuck("stubborn", "Terminating")["phase"] == "Terminating"
+    assert stuck("stubborn", "Terminating")["phase"] == "running"
     node.finish_deleting(pod)
     namespace.pod("stubborn", 2)
-    namespace.reaches("stubborn", "Running")
+    namespace.reaches("stubborn", "running")
     namespace.end_run("run")
-    namespace.reaches("stubborn", "GaveUp")
-    assert stuck("stubborn", "Terminating")["phase"] == "GaveUp"
+    namespace.reaches("stubborn", "aborted")
+    assert stuck("stubborn", "Stopping")["phase"] == "aborted"
     node.finish_deleting(namespace.pod("stubborn", 2))
     assert "(run run has ended)" in stuck("stubborn", None)["message"]
 
@@ -87,34 +87,35 @@ def test_the_status_says_why_a_task_is_stuck_until_it_is_not(namespace, node, op
 def test_a_task_that_a_gate_holds_says_which(namespace, node, operators):
     namespace.add_task("first")
     operators.start(HOLDOFF_POLICY__TASK__CONCURRENCY__LIMIT="1")
-    namespace.reaches("first", "Running")
+    namespace.reaches("first", "running")
     namespace.add_task("second", "succeeds")
-    held = namespace.reaches("second", "Held")
+    held = namespace.reaches("second", "held")
     assert (held["reason"], held["message"], held["attempts"]) == ("Held", "held back by the gate concurrency", 0)
     node.end(namespace.pod("first"), 0)
-    assert "reason" not in namespace.reaches("second", "Succeeded")
+    assert "reason" not in namespace.reaches("second", "done")
 
 
 def test_a_full_quota_is_shown_and_spends_none_of_the_tasks_retries(namespace, node, operators):
     namespace.limit_pods(1)
     namespace.add_task("first")
     operators.start(backoff="200ms")
-    namespace.reaches("first", "Running")
+    namespace.reaches("first", "running")
     namespace.add_task("second", "succeeds", own={"retries": 0})
     until(lambda: len(namespace.events("second")) > 4, "it has been refused five times")
-    assert (namespace.status("second")["phase"], namespace.status("second")["reason"]) == ("Waiting", "OverQuota")
+    assert (namespace.status("second")["phase"], namespace.status("second")["reason"]) == ("waiting", "OverQuota")
     node.end(namespace.pod("first"), 0)
     status = namespace.reaches("second", *ENDED)
-    assert (status["phase"], status["attempts"], set(state_of(status).tallies)) == ("Succeeded", 1, {"throttled"})
+    assert (status["phase"], status["attempts"], set(state_of(status).tallies)) == ("done", 1, {"throttled"})
 
 
 def test_a_task_applied_before_its_run_waits_for_it(namespace, node, operators):
     operators.start()
     namespace.add_task("early", run="late")
-    assert namespace.reaches("early", "Held", *ENDED)["message"] == "run late does not exist"
+    until(lambda: namespace.status("early").get("message") == "run late does not exist", "it says why it is held")
+    assert namespace.status("early")["phase"] == "held"
     assert node.created("early") == []
     namespace.add_run("late")
-    namespace.reaches("early", "Running")
+    namespace.reaches("early", "running")
     namespace.request("DELETE", f"{namespace.runs_path}/late")
     assert namespace.reaches("early", *ENDED)["message"].endswith("(run late does not exist)")
     assert reasons(namespace, "early", 1) == ["GaveUp"]
@@ -123,12 +124,12 @@ def test_a_task_applied_before_its_run_waits_for_it(namespace, node, operators):
 def test_a_pod_that_completes_while_the_operator_is_down_has_succeeded_though_its_run_ends(namespace, node, operators):
     namespace.add_task("task")
     first = operators.start()
-    namespace.reaches("task", "Running")
+    namespace.reaches("task", "running")
     operators.kill(first)
     node.end(namespace.pod("task"), 0, "Completed")
     namespace.end_run("run")
     operators.start()
-    assert namespace.reaches("task", *ENDED)["phase"] == "Succeeded"
+    assert namespace.reaches("task", *ENDED)["phase"] == "done"
 
 
 def test_a_cleared_status_goes_on_with_the_numbering_and_adopts_no_old_failure(namespace, node, operators):
@@ -136,15 +137,15 @@ def test_a_cleared_status_goes_on_with_the_numbering_and_adopts_no_old_failure(n
     namespace.add_task("live", "killed", "runs")
     namespace.add_task("finished", "killed", "succeeds")
     operators.start()
-    namespace.reaches("failed", "GaveUp")
-    namespace.reaches("finished", "Succeeded")
+    namespace.reaches("failed", "gave_up")
+    namespace.reaches("finished", "done")
     namespace.pod("live", 2)
-    namespace.reaches("live", "Running")
+    namespace.reaches("live", "running")
     until(lambda: not namespace.pod("failed")["metadata"].get("finalizers"), "the failure is counted")
     for name in ("failed", "live", "finished"):
         namespace.request("PATCH", f"{namespace.tasks_path}/{name}/status", {"status": {"holdoff": None}})
-    for name, phase in {"failed": "Succeeded", "live": "Running", "finished": "Succeeded"}.items():
-        status = namespace.reaches(name, phase, "GaveUp")
+    for name, phase in {"failed": "done", "live": "running", "finished": "done"}.items():
+        status = namespace.reaches(name, phase, "gave_up")
         assert (status["phase"], status["attempts"], state_of(status).tallies) == (phase, 2, {})
         assert node.created(name) == [1, 2]
 

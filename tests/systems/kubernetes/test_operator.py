@@ -49,7 +49,7 @@ def test_evictions_are_not_charged_to_the_total(namespace, node, operators):
     namespace.add_task("mixed", *["evicted", "deleted"] * 5, "deleted")
     operators.start()
     spared, mixed = (namespace.reaches(name, *ENDED) for name in ("spared", "mixed"))
-    assert (spared["phase"], state_of(spared).tallies) == ("Succeeded", {"preempted": 25})
+    assert (spared["phase"], state_of(spared).tallies) == ("done", {"preempted": 25})
     assert (mixed["gaveUp"], state_of(mixed).tallies) == ("total", {"preempted": 5, "system": 21})
     assert node.all_released() == {"spared": list(range(1, 27)), "mixed": list(range(1, 27))}
 
@@ -109,8 +109,8 @@ def test_after_a_restart_nothing_is_launched_for_a_run_that_has_ended(namespace,
     namespace.add_task("control")
     first = operators.start()
     for name in ("fails", "lives", "orphan", "control"):
-        namespace.reaches(name, "Running")
-    namespace.reaches("finished", "Succeeded")
+        namespace.reaches(name, "running")
+    namespace.reaches("finished", "done")
     operators.kill(first)
 
     namespace.end_run("ends")
@@ -136,7 +136,7 @@ def test_deleting_tasks_leaves_no_pod_even_while_the_operator_is_down(namespace,
         namespace.add_task(name, fate)
     first = operators.start()
     for name in namespace.statuses():
-        namespace.reaches(name, "Succeeded" if name == "kept" else "Running")
+        namespace.reaches(name, "done" if name == "kept" else "running")
     namespace.request("DELETE", f"{namespace.tasks_path}/up")
     until(lambda: len(namespace.pods()) == 3, "the deleted task's pod is gone")
     operators.kill(first)
@@ -155,7 +155,7 @@ def test_a_damaged_record_is_logged_and_stops_no_other_task(namespace, node, ope
     operators.start()
     until(lambda: "damaged state record" in operators.log.read_text(), "the damage is logged")
     namespace.add_task("sound", "succeeds")
-    namespace.reaches("sound", "Succeeded")
+    namespace.reaches("sound", "done")
     assert node.created("damaged") == []
 
 
@@ -165,7 +165,7 @@ def test_kubectl_get_shows_attempts_the_next_retry_and_why_it_gave_up(namespace,
     namespace.add_task("broken", "bad-image")
     namespace.add_task("refused", containers=[])
     operators.start(backoff="1h")
-    for name, phase in {"train": "Running", "waits": "Waiting", "broken": "GaveUp", "refused": "GaveUp"}.items():
+    for name, phase in {"train": "running", "waits": "waiting", "broken": "gave_up", "refused": "gave_up"}.items():
         namespace.reaches(name, phase)
 
     table = namespace.request("GET", namespace.tasks_path, accept="application/json;as=Table;v=v1;g=meta.k8s.io")
@@ -175,10 +175,10 @@ def test_kubectl_get_shows_attempts_the_next_retry_and_why_it_gave_up(namespace,
         name: [row[column] for column in ("Phase", "Attempts", "Gave up", "Last failure")] for name, row in rows.items()
     }
     assert shown == {
-        "train": ["Running", 1, None, None],
-        "waits": ["Waiting", 1, None, "pod:OOMKilled"],
-        "broken": ["GaveUp", 1, "fatal", "pod:InvalidImageName"],
-        "refused": ["GaveUp", 1, "fatal", "http:422"],
+        "train": ["running", 1, None, None],
+        "waits": ["waiting", 1, None, "pod:OOMKilled"],
+        "broken": ["gave_up", 1, "fatal", "pod:InvalidImageName"],
+        "refused": ["gave_up", 1, "fatal", "http:422"],
     }
     next_retry = datetime.fromisoformat(rows["waits"]["Next retry"])
     assert 0 <= next_retry.timestamp() - state_of(namespace.status("waits")).decision.retry_at < 1
@@ -188,13 +188,13 @@ def test_kubectl_get_shows_attempts_the_next_retry_and_why_it_gave_up(namespace,
     printed = namespace.kubectl("get", "tasks")
     assert printed.splitlines()[-1].split()[:5] == [
         "waits",
-        "Waiting",
+        "waiting",
         "1",
         rows["waits"]["Next retry"],
         "pod:OOMKilled",
     ]
 
     namespace.end_run("run")
-    assert "nextRetry" not in namespace.reaches("waits", "GaveUp")
+    assert "nextRetry" not in namespace.reaches("waits", "aborted")
     namespace.kubectl("patch", "run", "nightly", "--type", "merge", "-p", '{"spec": {"ended": true}}')
-    assert namespace.reaches("train", "GaveUp")["gaveUp"] == "aborted"
+    assert namespace.reaches("train", "aborted")["gaveUp"] == "aborted"

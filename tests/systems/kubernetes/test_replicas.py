@@ -28,20 +28,20 @@ def test_two_replicas_and_a_quota_of_ten_pods_run_ten_tasks(namespace, node, ope
     for name in names:
         namespace.add_task(name)
     for name in names:
-        status = namespace.reaches(name, "Running", "GaveUp")
-        assert (status["phase"], status["attempts"], state_of(status).tallies) == ("Running", 1, {})
+        status = namespace.reaches(name, "running", "gave_up")
+        assert (status["phase"], status["attempts"], state_of(status).tallies) == ("running", 1, {})
     assert len(pod_creates(namespace)) == 10
 
 
 def test_a_leader_that_stalls_is_replaced_and_one_that_stops_hands_over(namespace, node, operators):
     namespace.add_task("task")
     stalled = operators.start()
-    namespace.reaches("task", "Running")
+    namespace.reaches("task", "running")
     standby = operators.start()
     stalled.send_signal(signal.SIGSTOP)
     node.end(namespace.pod("task"), 137)
     namespace.pod("task", 2)
-    namespace.reaches("task", "Running")
+    namespace.reaches("task", "running")
     stalled.send_signal(signal.SIGCONT)
     until(lambda: "has lost the lease" in operators.log.read_text(), "the old leader has stood down")
     assert operators.leader() is standby
@@ -58,18 +58,18 @@ def test_a_restart_makes_no_call_for_a_finished_task(namespace, node, operators)
         namespace.add_task(name, "killed", fate, own={"retries": 0})
     first = operators.start()
     for name in ("done-good", "done-bad"):
-        namespace.reaches(name, "Succeeded", "GaveUp")
+        namespace.reaches(name, "done", "gave_up")
     wait_until_tidy(namespace)
     until(lambda: len(namespace.events("done-bad")) == 2, "all is said")
     namespace.add_task("settled", "succeeds")
-    namespace.reaches("settled", "Succeeded")
+    namespace.reaches("settled", "done")
     wait_until_tidy(namespace)
     operators.kill(first)
     before = len(namespace.cluster.calls_by(namespace.name))
     operators.start()
     operators.leader()
     namespace.add_task("control", "succeeds")
-    namespace.reaches("control", "Succeeded")
+    namespace.reaches("control", "done")
     asked = [call["requestURI"] for call in namespace.cluster.calls_by(namespace.name)[before:]]
     assert any("control" in uri for uri in asked)
     assert [uri for uri in asked if "done-" in uri or "settled" in uri or "owner%3D" in uri] == []
@@ -152,7 +152,7 @@ def test_a_watch_that_breaks_misses_no_change(namespace, node, replica):
         reconciler = Reconciler(POLICY, store=one.store, launcher=one.launcher, poll="1h")
         operating = asyncio.create_task(Operator(one.store, namespace=namespace.name).run(reconciler))
         for name in ("fails", "deleted"):
-            await asyncio.to_thread(namespace.reaches, name, "Running")
+            await asyncio.to_thread(namespace.reaches, name, "running")
         is_broken.set()
         for response in responses:
             response.close()
@@ -161,7 +161,7 @@ def test_a_watch_that_breaks_misses_no_change(namespace, node, replica):
         namespace.add_task("new", "succeeds")
         is_broken.clear()
         for name in ("fails", "new"):
-            await asyncio.to_thread(namespace.reaches, name, "Succeeded")
+            await asyncio.to_thread(namespace.reaches, name, "done")
         await asyncio.to_thread(until, lambda: not namespace.pods(), "all pods are gone")
         operating.cancel()
         await asyncio.wait([operating])

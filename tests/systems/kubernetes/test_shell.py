@@ -47,13 +47,13 @@ def test_the_operator_acts_on_the_shell(namespace, operators):
     until(lambda: not live(), "its pod has stopped")
     assert main(["revive", *arguments]) == 0
     assert until(live, "another pod runs") != first
-    assert namespace.reaches("job", "Running")["attempts"] == 2
+    assert namespace.reaches("job", "running")["attempts"] == 2
 
 
 def test_status_says_why_the_operator_finds_a_task_stuck(desk, namespace, operators):
     namespace.add_task("job", nodeSelector={"no": "such"})
     operators.start()
-    namespace.reaches("job", "Unschedulable")
+    until(lambda: namespace.status("job").get("reason") == "Unschedulable", "it is stuck")
     (row,) = desk.json("status", "--failing")
     assert (row["phase"], row["stuck"]) == ("pending", f"Unschedulable: {namespace.status('job')['message']}")
 

@@ -42,7 +42,7 @@ def test_an_orphaned_pod_runs_on_with_no_finalizer_whether_or_not_the_operator_w
         namespace.add_task(name)
     first = operators.start()
     for name in ("up", "waiting", "down"):
-        namespace.reaches(name, "Running")
+        namespace.reaches(name, "running")
     namespace.kubectl("delete", "task/up", "--cascade=orphan")
     with namespace.cluster.controllers_paused():  # so the pod still names its owner
         namespace.kubectl("delete", "task/waiting", "--cascade=orphan", "--wait=false")
@@ -52,7 +52,7 @@ def test_an_orphaned_pod_runs_on_with_no_finalizer_whether_or_not_the_operator_w
     operators.start()
     until(lambda: not held(namespace), "the last orphan is freed")
     namespace.add_task("control", "succeeds")
-    namespace.reaches("control", "Succeeded")
+    namespace.reaches("control", "done")
     for name in ("up", "waiting", "down"):
         pod = namespace.pod(name)
         assert (pod["status"]["phase"], "deletionTimestamp" in pod["metadata"]) == ("Running", False)
@@ -123,7 +123,7 @@ def test_the_pods_of_a_deleted_definition_are_freed(namespace, replica, by):
 def test_the_operator_outlives_its_definitions(cluster, namespace, node, operators):
     namespace.add_task("task")
     operators.start()
-    namespace.reaches("task", "Running")
+    namespace.reaches("task", "running")
     try:
         cluster.kubectl("delete", "-f", EXAMPLE / "crds.yaml")
         until(lambda: not namespace.pods(), "the pod has gone")
@@ -131,4 +131,4 @@ def test_the_operator_outlives_its_definitions(cluster, namespace, node, operato
         cluster.define()
     namespace.add_run("run")
     namespace.add_task("again", "succeeds")
-    namespace.reaches("again", "Succeeded")
+    namespace.reaches("again", "done")

@@ -79,7 +79,9 @@ class Operator:
         own: list[tuple[Cache, str, _KeysOf]] = [(resources.cache, resources.path(self._namespace), _own_key)]
         if pods is not None:  # a pod whose owner has gone still has a finalizer to remove
             own.append((pods.cache, collection("v1", "pods", self._namespace), keys_of_pod))
-        woken, listed = asyncio.Queue[str](), [asyncio.Event() for _ in (*own, *self._followed)]
+        pauses = self._owners.pauses
+        watched = [*own, *self._followed, (pauses.cache, pauses.path(self._namespace), self._keys_beside)]
+        woken, listed = asyncio.Queue[str](), [asyncio.Event() for _ in watched]
 
         def wake(keys_of: _KeysOf, body: Json) -> None:
             for key in keys_of(body):
@@ -98,10 +100,18 @@ class Operator:
                 yield await woken.get()
 
         async with asyncio.TaskGroup() as group:
-            for (cache, path, keys_of), event in zip((*own, *self._followed), listed, strict=True):
+            for (cache, path, keys_of), event in zip(watched, listed, strict=True):
                 on_change, on_listing = functools.partial(wake, keys_of), functools.partial(wake_all, event)
+                if (
+                    cache is pauses.cache
+                ):  # a held key is polled, and a role that may not list must not wake all for ever
+                    on_listing = functools.partial(event.set)
                 group.create_task(cache.follow(path, self._namespace, on_change, on_listing))
             await reconciler.run(keys(), workers=workers)
+
+    def _keys_beside(self, other: Json) -> list[str]:
+        namespace = other["metadata"]["namespace"]
+        return [key_of(body) for body in self._owners.resources.cache if body["metadata"]["namespace"] == namespace]
 
 
 def _own_key(body: Json) -> list[str]:

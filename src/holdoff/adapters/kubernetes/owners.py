@@ -3,6 +3,7 @@
 from holdoff.adapters.kubernetes.api import ApiError, Json, is_deleted
 from holdoff.adapters.kubernetes.keys import owner_of
 from holdoff.adapters.kubernetes.observations import members_of
+from holdoff.adapters.kubernetes.pauses import Pauses
 from holdoff.adapters.kubernetes.pods import Pods, attempt_of, is_gated, is_held, owner_reference, phase_of
 from holdoff.adapters.kubernetes.resources import Resources
 from holdoff.readers.pod import read_pod
@@ -13,6 +14,7 @@ class Owners:
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
+        self.pauses = Pauses(resources.api, resources.api_version, resources.plural)
         self.pods: Pods | None = None  # a store with another launcher may have no right to read them
         self._has_existed = False  # the type, which is therefore not misspelt
 

@@ -7,10 +7,12 @@ from holdoff.adapters.kubernetes.api import Json, timestamp
 from holdoff.core.decision import DONE, GIVE_UP, RETRY
 from holdoff.core.masking import for_log
 from holdoff.core.state import State, StateError
+from holdoff.drivers.reconciler.phases import holder_in_words, phase_of
 from holdoff.drivers.reconciler.ports import Reconciled, Stored
+from holdoff.drivers.reconciler.records import held_by
 
 LONGEST_MESSAGE = 1000
-_OWN_PHASES = ("Held", "Unschedulable", "Terminating")
+_PHASE_BY_REASON = {"Held": "held", "Paused": "held", "Stopping": "stopping"}  # which the record may not show
 
 
 class Stuck(NamedTuple):
@@ -39,19 +41,23 @@ def why_stuck(result: Reconciled) -> Stuck | None:
         said = ": ".join(filter(None, (result.obstacle.where, result.obstacle.message)))
         return Stuck(result.obstacle.code.rpartition(":")[2], for_log(said, LONGEST_MESSAGE))
     if result.phase == "held":
-        return Stuck("Held", f"held back by the gate {result.held_by}")
-    return Stuck("Terminating", "the last attempt has not stopped yet") if result.phase == "stopping" else None
+        return Stuck(
+            "Paused" if result.held_by == "pause" else "Held", f"held back by {holder_in_words(result.held_by)}"
+        )
+    return Stuck("Stopping", "the last attempt has not stopped yet") if result.phase == "stopping" else None
 
 
 def summary(state: State | None, stuck: Stuck | None) -> Json:
     """The fields for `kubectl get`. All are always given, since a merge patch keeps what it omits."""
     if state is None:
         return dict.fromkeys(summary(State(), None))
-    decision, phase = state.decision, _phase(state)
-    retry_at = decision.retry_at if phase == "Waiting" else None
+    decision, phase = state.decision, phase_of(state)
+    if stuck is None and phase == "held":
+        stuck = Stuck("Held", f"held back by {holder_in_words(held_by(state))}")
+    retry_at = None if decision.final or state.started >= state.attempt else decision.retry_at
     said = outcome(state) if decision.final or retry_at is not None else None
     return {
-        "phase": stuck.reason if stuck and stuck.reason in _OWN_PHASES and not decision.final else phase,
+        "phase": _PHASE_BY_REASON.get(stuck.reason, phase) if stuck and not decision.final else phase,
         "reason": stuck.reason if stuck else "OverQuota" if retry_at is not None and _is_over_quota(state) else None,
         "attempts": state.started,
         "nextRetry": None if retry_at is None else timestamp(math.ceil(retry_at)),
@@ -71,7 +77,7 @@ def conditions(body: Json, state: State, shown: Json, now: float) -> list[Json]:
     """The object's conditions, with ours brought up to date. Each keeps its time until its status changes."""
     action = state.decision.action
     holding = {
-        "Running": shown["phase"] == "Running",
+        "Running": shown["phase"] == "running",
         "Stuck": shown["reason"] is not None,
         "Succeeded": action is DONE,
         "Failed": action is GIVE_UP,
@@ -84,21 +90,11 @@ def conditions(body: Json, state: State, shown: Json, now: float) -> list[Json]:
         found[name] = {
             "type": name,
             "status": status,
-            "reason": shown["reason"] if holds and name == "Stuck" else shown["phase"],
+            "reason": shown["reason"] if holds and name == "Stuck" else shown["phase"].title().replace("_", ""),
             "message": (holds and shown["message"]) or "",
             "lastTransitionTime": since or timestamp(now),
         }
     return list(found.values())
-
-
-def _phase(state: State) -> str:
-    if state.decision.action is DONE:
-        return "Succeeded"
-    if state.decision.action is GIVE_UP:
-        return "GaveUp"
-    if state.started < state.attempt:
-        return "Waiting"
-    return "Running" if state.progress else "Launched"
 
 
 def _is_over_quota(state: State) -> bool:

@@ -3,6 +3,8 @@
 import copy
 import hashlib
 
+import attrs
+
 from holdoff import clock, telemetry
 from holdoff.adapters.kubernetes.api import Api, ApiClient, ApiError, Json
 from holdoff.adapters.kubernetes.events import announce
@@ -55,7 +57,12 @@ class ResourceStore:
             await self._write(key, body, State(past, past).to_json())  # its status was cleared
             body = await self._owners.read(key)
         self._remember(key, body)
-        return None if body is None else stored_in(body)
+        if body is None:
+            return None
+        state = readable((stored := stored_in(body)).data)
+        may_launch = state is not None and not state.decision.final and state.started < state.attempt
+        paused_until = await self._owners.pauses.until(body["metadata"]["namespace"], may_ask=may_launch)
+        return attrs.evolve(stored, paused_until=paused_until)
 
     async def save(self, key: str, data: str, *, version: str) -> bool:
         body = self._loaded.get(key)
