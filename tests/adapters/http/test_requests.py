@@ -75,7 +75,7 @@ def test_the_callers_own_timeout_applies_again_to_a_streamed_body(web):
 
 def test_within_ends_a_body_that_trickles_in(web, clock):
     def read(response):
-        for _ in response.iter_content(100_000):
+        for _ in response.iter_content(300_000):  # more than a socket's file can have buffered
             clock.advance(40)
 
     web.answer(reply(200, bytes(1_000_000)))
