@@ -26,7 +26,7 @@ NAMES = {
         read read_exit register_reader gives_codes History read_pod read_response why GiveUp
         call acall current_attempt within
         retry attempts Attempt stream Resume Tracker RetryQueue Done
-        RetryExecutor Reconciler Reconciled Store Stored Launcher Observation Unwanted
+        RetryExecutor Reconciler Reconciled Store Stored Launcher Observation Unwanted Incarnation KeyAttempts
         load Config ConfigError check explain simulate Outage Fleet Traffic
     """,
     "holdoff.testing": "VirtualClock MemoryStore MemoryLauncher check_store check_launcher check_gate",
@@ -61,7 +61,7 @@ MEMBERS = {
         name classify rules gates endless attempt_timeout progress_timeout max_hint long_hint resend
         step decide current replace
     """,
-    "Reconciler": "reconcile abort revive run",
+    "Reconciler": "adopt reconcile abort revive run",
     "RetryExecutor": "submit map shutdown",
     "RetryQueue": "add submit map cancel attempt join",
     "Rule": "name only exempt type_name bounds paces sees vote after_progress cutoff",

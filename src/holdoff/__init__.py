@@ -52,6 +52,8 @@ if TYPE_CHECKING:
     from holdoff.drivers.gatekeeper import Gatekeeper as Gatekeeper
     from holdoff.drivers.queue.batch import Done as Done
     from holdoff.drivers.queue.queue import RetryQueue as RetryQueue
+    from holdoff.drivers.reconciler.ports import Incarnation as Incarnation
+    from holdoff.drivers.reconciler.ports import KeyAttempts as KeyAttempts
     from holdoff.drivers.reconciler.ports import Launcher as Launcher
     from holdoff.drivers.reconciler.ports import Observation as Observation
     from holdoff.drivers.reconciler.ports import Reconciled as Reconciled
@@ -114,7 +116,7 @@ _MODULES = {
     "drivers.calls.stream": "Resume stream",
     "drivers.executor.executor": "RetryExecutor",
     "drivers.gatekeeper": "Gatekeeper",
-    "drivers.reconciler.ports": "Launcher Observation Reconciled Store Stored Unwanted",
+    "drivers.reconciler.ports": "Incarnation KeyAttempts Launcher Observation Reconciled Store Stored Unwanted",
     "drivers.queue.batch": "Done",
     "drivers.queue.queue": "RetryQueue",
     "drivers.reconciler.reconciler": "Reconciler",

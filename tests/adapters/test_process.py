@@ -206,7 +206,7 @@ def test_a_missing_program_is_a_launch_error(tmp_path):
 def test_a_name_can_be_used_again_once_all_is_discarded(child):
     job = child("exit 0")
     job.discard(3)
-    with pytest.raises(ValueError, match="reconcile it while it is deleted"):
+    with pytest.raises(ValueError, match="has been discarded"):
         job.launch()
     job.discard()
     assert job.launch().ended().phase == "succeeded"
@@ -217,7 +217,7 @@ def test_repeating_a_discard_writes_nothing(child):
     job.discard(1)
     (job.folder / "lock").unlink()
     job.discard(1)
-    assert [file.name for file in job.folder.iterdir()] == ["1.discarded"]
+    assert [file.name for file in job.folder.iterdir()] == ["1.succeeded.discarded"]
 
 
 def test_keys_are_text_and_not_paths(child):

@@ -110,7 +110,7 @@ def test_a_key_that_waits_to_retry_can_move(place, clock):
 def test_a_revived_key_stays_until_its_old_attempt_is_gone(place, freed_by):
     owner, other = place("a"), place("b")
     owner.look()
-    assert asyncio.run(other.reconciler.abort("job")).phase == "ended"
+    assert asyncio.run(other.reconciler.abort("job")).phase == "stopping"
     assert asyncio.run(owner.launcher.observe("job", 1)).phase == "pending"
     assert main(["revive", "jobs.db", "job"]) == 0
     other.refuses()

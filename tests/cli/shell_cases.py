@@ -176,6 +176,7 @@ class ShellCases:
             "job: aborted",
             "done: not aborted, as its phase is done",
         ]
+        desk.look("job")
         assert [(row["phase"], row.get("reason")) for row in desk.json("status")] == [
             ("done", None),
             ("aborted", "wrong bucket"),

@@ -91,7 +91,9 @@ def test_bad_arguments_name_their_cause(desk, arguments, problem):
 def test_text_cannot_drive_the_terminal_or_the_query(desk):
     key = "x'; DROP TABLE records; --\x1b[2J\n{0}"
     desk.play(key, Failure("pod:Error", "\x1b]0;title\x07\nforged"))
-    printed = desk.shell("abort", key, "--reason", "\x1b[31m") + desk.shell("status") + desk.shell("history", key)
+    printed = desk.shell("abort", key, "--reason", "\x1b[31m")
+    desk.look(key)
+    printed += desk.shell("status") + desk.shell("history", key)
     assert printed.replace("\n", "").isprintable()
     assert len(printed.splitlines()) == 1 + 3 + 3
     assert desk.json("status")[0]["key"] == key
@@ -170,5 +172,6 @@ def test_reasons_in_any_script_keep_a_record_under_20_kb(desk, letter):
     desk.add("job")
     for command in ["abort", "revive"] * 13:
         desk.shell(command, "job", "--reason", letter * 300)
+        desk.look("job")
     assert desk.stored("job").state.history.entries[-1].reason.startswith(letter * 49)
     assert len(desk.stored("job").data) < 20_000

@@ -1,6 +1,8 @@
 """Monarch: supervision failures as `Failure`s, counted once for each death."""
 
+import itertools
 import re
+from collections.abc import Iterator
 
 from holdoff import extras
 from holdoff.core.decision import NOTHING, Decision
@@ -13,6 +15,8 @@ with extras.required("monarch"):
     from monarch._rust_bindings.monarch_hyperactor.supervision import MeshFailure, SupervisionError
 
 __all__ = ["MeshTracker", "read_failure"]
+
+_USERS: dict[str, Iterator[int]] = {}  # numbers the trackers that use each name, since a report gives only the name
 
 
 def read_failure(failure: "MeshFailure | SupervisionError") -> Failure | None:
@@ -36,16 +40,21 @@ class MeshTracker:
 
     def __init__(self, policy: PolicySource, key: str = "mesh") -> None:
         self._tracker, self._key = Tracker(policy), key
-        self._names: set[str] = set()
+        self._endings: dict[str, str] = {}  # of each name, to tell it from another tracker's
         self.attempt = 1  # the one that is running, or is to be spawned next
 
     def name(self, name: str) -> str:
-        """The name under which to spawn a mesh of this attempt: `workers_attempt1` for `workers`."""
+        """The name under which to spawn a mesh of this attempt: `workers_attempt1` for `workers`.
+
+        A second tracker in this process gets `workers_attempt1_2` for the same name.
+        """
         if not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", name):  # Monarch would report it under another name
             raise ValueError(f"mesh name {name!r} is not a small letter, then up to 39 of a-z, 0-9, '_' and '-'")
-        self._names.add(name)
+        if name not in self._endings:
+            number = next(_USERS.setdefault(name, itertools.count(1)))
+            self._endings[name] = "" if number == 1 else f"_{number}"
         self._tracker.started(self._key, self.attempt)
-        return f"{name}_attempt{self.attempt}"
+        return f"{name}_attempt{self.attempt}{self._endings[name]}"
 
     def progress(self) -> None:
         """Note that this attempt has done real work."""
@@ -55,8 +64,8 @@ class MeshTracker:
         """The decision on an attempt's first report, and `none` on the others. None for a mesh it did not name."""
         if (read := read_failure(failure)) is None:
             return NOTHING
-        named = re.fullmatch(r"(.*)_attempt([0-9]+)", mesh_of(failure))
-        if named is None or named[1] not in self._names:
+        named = re.fullmatch(r"(.*)_attempt([0-9]+)(_[0-9]+|)", mesh_of(failure))
+        if named is None or self._endings.get(named[1]) != named[3]:
             return None
         if int(named[2]) != self.attempt:
             return NOTHING

@@ -3,9 +3,10 @@
 Each attempt runs under a keeper (see `process_keeper`). Each key has a folder, changed only under its lock:
 
     lock          held for a launch or a discard
+    owner         the incarnation that the attempts belong to, and its store
     N.json        attempt N's record; once it exists, that attempt is never started again
     N.requests    a named pipe to its keeper
-    N.discarded   the fence: no attempt up to N may start
+    N.discarded   the fence: no attempt up to N may start; N.succeeded.discarded if the last of them had succeeded
 """
 
 import asyncio
@@ -29,7 +30,7 @@ from holdoff.adapters import process_keeper
 from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.state import StateError
-from holdoff.drivers.reconciler.ports import Observation
+from holdoff.drivers.reconciler.ports import Incarnation, KeyAttempts, Observation
 from holdoff.readers.process import read_exit
 
 __all__ = ["ProcessLauncher"]
@@ -89,10 +90,23 @@ class ProcessLauncher:
             await asyncio.sleep(0.02)
 
     async def observe(self, key: str, attempt: int) -> Observation | None:
-        return await asyncio.to_thread(self._observe, self._folder(key), attempt)
+        return await asyncio.to_thread(self._observe_own, key, attempt)
 
     async def discard(self, key: str, *, through: int | None) -> bool:
-        return await asyncio.to_thread(self._discard, self._folder(key), through)
+        return await asyncio.to_thread(self._discard, key, through)
+
+    async def list_attempts(self, key: str | None = None) -> list[KeyAttempts]:
+        """What `directory` has for this key, or for every key."""
+        return await asyncio.to_thread(self._list, key)
+
+    def _list(self, key: str | None) -> list[KeyAttempts]:
+        if key is not None:
+            return [found] if (found := self._folder(key).listed(key)) else []
+        listed = []
+        for owner in self._directory.glob("*/owner"):
+            with contextlib.suppress(StateError):  # reconciling its key reports that
+                listed.append(KeyFolder(owner.parent).listed())
+        return [found for found in listed if found]
 
     def _folder(self, key: str) -> "KeyFolder":
         digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
@@ -104,13 +118,12 @@ class ProcessLauncher:
         with folder.locked() as lock:
             if lock is None:
                 return False
-            if attempt <= folder.fence():
-                # A replica that is late loses its save to a conflict, so this is only ever seen for a reused name.
-                raise ValueError(
-                    f"attempt {attempt} of key {key!r} has been discarded, according to {folder.path}."
-                    " Before a key is used again, reconcile it while it is deleted"
-                )
+            # A replica that is late meets these, and counts nothing.
+            if not folder.take(key):
+                raise ValueError(f"key {key!r} has attempts of another incarnation in {folder.path}")
             if not folder.record(attempt).exists():
+                if attempt <= folder.fence():
+                    raise ValueError(f"attempt {attempt} of key {key!r} has been discarded, according to {folder.path}")
                 with contextlib.suppress(FileExistsError):
                     os.mkfifo(folder.requests(attempt), 0o600)
                 spec = {"key": key, "attempt": attempt, "command": command, **self._settings}
@@ -144,6 +157,17 @@ class ProcessLauncher:
             if error := json.loads(reply):
                 raise OSError(*error)
 
+    def _observe_own(self, key: str, attempt: int) -> Observation | None:
+        folder = self._folder(key)
+        if isinstance(key, Incarnation):
+            if (owner := folder.owner() or Incarnation(key)).id != key.id:
+                return None
+            if owner.store != key.store and folder.files():  # it is from an older holdoff, or the store has moved
+                with folder.locked() as lock:
+                    if lock is not None:
+                        folder.take(key)
+        return self._observe(folder, attempt)
+
     def _observe(self, folder: "KeyFolder", attempt: int) -> Observation | None:
         record = folder.read(attempt)
         if record is not None and record["returncode"] is None:
@@ -156,28 +180,35 @@ class ProcessLauncher:
         failure = _KEEPER_GONE if record["returncode"] is None else read_exit(record["returncode"])
         return Observation("failed" if failure else "succeeded", failure, record["progress_at"], record["finished_at"])
 
-    def _discard(self, folder: "KeyFolder", through: int | None) -> bool:
-        def to_remove() -> dict[Path, int]:
-            return {file: n for file, n in folder.files().items() if through is None or n <= through}
+    def _discard(self, key: str, through: int | None) -> bool:
+        folder = self._folder(key)
 
-        fence = folder.path / f"{through}.discarded"
+        def to_remove() -> dict[Path, int]:
+            files = folder.files().items()
+            if through is None:
+                return dict(files)
+            return {file: n for file, n in files if n < through or (n == through and file.suffix != ".discarded")}
+
         if through is None and not folder.path.exists():
             return True
-        if through is not None and through <= folder.fence() and set(to_remove()) <= {fence}:
+        if through is not None and through <= folder.fence() and not to_remove():
             return True  # the usual case, which writes nothing
         with folder.locked() as lock:
             if lock is None:
                 return False
+            if not (folder.is_free_for(key) if through is None else folder.take(key)):
+                return True  # none of them is this incarnation's
             if through is not None and through > folder.fence():
-                fence.touch()
+                folder.raise_fence(through)
             alive = [n for n in set(to_remove().values()) if folder.send(n, bytes([process_keeper.STOP]))]
             # A keeper that has written the exit status is on its own way out, and need not be waited for.
             if any(folder.returncode(n) is None for n in alive):
                 return False
-            for file in to_remove().keys() - {fence}:
+            for file in to_remove():
                 self._remove(file)
             if through is None:
-                (folder.path / "lock").unlink()
+                for name in ("owner", "owner.tmp", "lock"):
+                    (folder.path / name).unlink(missing_ok=True)
                 with contextlib.suppress(OSError):  # a launch may have just made a new lock
                     folder.path.rmdir()
         return True
@@ -209,6 +240,68 @@ class KeyFolder:
     def fence(self) -> int:
         """The last attempt that was discarded, or 0."""
         return max((n for file, n in self.files().items() if file.suffix == ".discarded"), default=0)
+
+    def raise_fence(self, through: int) -> None:
+        """Do this before stopping the attempts, since one that exits with 0 when it is told to has not succeeded."""
+        fence, files = self.fence(), self.files()
+        going = [n for file, n in files.items() if file.suffix == ".json" and fence < n <= through]
+        succeeded = self.returncode(max(going)) == 0 if going else self._success(fence) in files
+        (self._success(through) if succeeded else self.path / f"{through}.discarded").touch()
+
+    def _success(self, through: int) -> Path:
+        return self.path / f"{through}.succeeded.discarded"
+
+    def owner(self) -> Incarnation | None:
+        """None if the attempts were launched by a plain key, as an older holdoff did."""
+        path = self.path / "owner"
+        try:
+            fields = json.loads(path.read_bytes())
+            key, *names = fields["key"], fields["incarnation"], fields["store"]
+            if not (isinstance(key, str) and all(isinstance(name, str | None) for name in names)):
+                raise ValueError(f"it holds {values.shown(fields)}")
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError) as error:
+            raise StateError(f"{path} does not say whose attempts these are: {error}") from None
+        return Incarnation(key, *names)
+
+    def is_free_for(self, key: str) -> bool:
+        """Whether it has nothing of another incarnation. A plain key stands for whichever is there."""
+        return not isinstance(key, Incarnation) or not self.files() or (self.owner() or Incarnation(key)).id == key.id
+
+    def take(self, key: str) -> bool:
+        """Under the lock, make the key its owner. False if it has attempts of another incarnation."""
+        if not (is_free := self.is_free_for(key)) or not isinstance(key, Incarnation):
+            return is_free
+        owner = self.owner() or Incarnation(key)
+        if (owner.id, owner.store) != (key.id, key.store):
+            try:
+                self._write_owner(key)
+            except OSError:  # a full disk must not keep an attempt from being watched or stopped
+                if owner.id != key.id:
+                    raise
+        return True
+
+    def _write_owner(self, key: Incarnation) -> None:
+        with open(self.path / "owner.tmp", "w", encoding="ascii") as file:
+            print(json.dumps({"key": key, "incarnation": key.id, "store": key.store}), file=file, flush=True)
+            os.fsync(file.fileno())
+        os.replace(file.name, self.path / "owner")
+
+    def listed(self, key: str | None = None) -> KeyAttempts | None:
+        while True:
+            owner, files, again = self.owner(), self.files(), self.owner()
+            if getattr(owner, "id", None) == getattr(again, "id", None):  # or the files may be either's
+                break
+        numbers = {end: [n for file, n in files.items() if file.suffix == end] for end in (".json", ".discarded")}
+        launched, fence = numbers[".json"], max(numbers[".discarded"], default=0)
+        if owner is None and key is not None:
+            owner = Incarnation(key)
+        if owner is None or not files:
+            return None
+        # The fence is raised first, so an attempt under it may still be stopping.
+        gone = min([fence, *(n - 1 for n in launched)])
+        return KeyAttempts(owner, max([fence, *launched]), gone, self._success(fence) in files)
 
     def read(self, attempt: int) -> dict[str, Any] | None:
         path = self.record(attempt)

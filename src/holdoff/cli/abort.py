@@ -27,6 +27,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _abort(view: View, args: argparse.Namespace) -> int:
-    changer = Changer(view, args, "aborted", lambda state: records.aborted(state, clock.current.utc(), args.reason))
+    changer = Changer(
+        view, args, "aborted", lambda state: records.abort_requested(state, clock.current.utc(), args.reason)
+    )
     await changer.change_all(args.keys)
     return changer.status

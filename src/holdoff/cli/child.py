@@ -23,6 +23,7 @@ class Child(ProcessLauncher):
     """A launcher of the one command, which gets our standard input and whose exit status is kept."""
 
     _stdin = None
+    list_attempts: Any = None  # the supervisor itself clears away what its state file does not know
     status: int | None = None  # of the last attempt that was discarded, as a shell would give it
     hung_up = 0  # the last attempt that was sent SIGHUP
 

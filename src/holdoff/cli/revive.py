@@ -44,8 +44,8 @@ def run(args: argparse.Namespace) -> int:
 async def _revive(is_chosen: Callable[[State], bool], view: View, args: argparse.Namespace) -> int:
     def revived(state: State) -> State:
         # Asked again here, since the key may have changed since it was listed.
-        after = records.revived(state, clock.current.utc(), args.reason) if is_chosen(state) else state
-        return claims.released(after) if args.disown and after is not state else after
+        revive = claims.disowned if args.disown else records.revived
+        return revive(state, clock.current.utc(), args.reason) if is_chosen(state) else state
 
     changer, has_match = Changer(view, args, "revived", revived), False
     if args.keys:

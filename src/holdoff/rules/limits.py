@@ -6,7 +6,7 @@ The functions after the rules say how each one stands, for `explain` and `check`
 import bisect
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import attrs
 
@@ -96,6 +96,30 @@ def retries_used(rule: CountLimit, state: State, now: float) -> int:
     if state.progress and state.progress[0] in (None, state.attempt):
         memory = rule.after_progress(memory, max(0.0, now - state.progress[1]))
     return cast(int, rule.vote(memory, trial_turn(now=now))[0]) - 1
+
+
+class Cycle(NamedTuple):
+    """How work fails again and again."""
+
+    period: float  # from one failure to the next
+    ran_for: float | None  # after its progress, if it makes any
+
+
+def retries_left(rule: CountLimit, state: State, now: float, cycle: Cycle) -> int | None:
+    """How many retries the rule allows if the work goes on failing in this way. None if it would never give up."""
+    if not rule.retries:
+        return 0
+    if isinstance(rule, ConsecutiveLimit) and cycle.ran_for is not None and cycle.ran_for >= rule.min_progress:
+        return None
+    if not isinstance(rule, WindowLimit):
+        return max(0, rule.retries - retries_used(rule, state, now))
+    times = in_window(rule, cast("tuple[float, ...] | None", state.memory.get(memory_key(rule))), now)
+    next_failure = max(now, times[-1] + cycle.period) if times else now
+    # After `left` more retries, the window is overfull if it still reaches back to this failure.
+    for left, at in enumerate(times[-rule.retries :], max(0, rule.retries - len(times))):
+        if next_failure + left * cycle.period - at < rule.per:
+            return left
+    return rule.retries if rule.retries * cycle.period < rule.per else None
 
 
 def seconds_used(rule: Deadline, state: State, now: float) -> float:

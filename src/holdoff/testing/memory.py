@@ -1,13 +1,14 @@
 """A store and a launcher in memory, for testing a controller without its backend."""
 
 import itertools
+import secrets
 from math import inf
 
 import attrs
 
 from holdoff import clock
 from holdoff.core.failure import Failure
-from holdoff.drivers.reconciler.ports import Observation, Stored
+from holdoff.drivers.reconciler.ports import Incarnation, KeyAttempts, Observation, Stored
 
 
 class MemoryStore:
@@ -15,7 +16,8 @@ class MemoryStore:
 
     def __init__(self) -> None:
         self._records: dict[str, Stored] = {}
-        self._versions = map(str, itertools.count())
+        self._token = secrets.token_hex(8)
+        self._versions = map(f"{self._token}-{{}}".format, itertools.count())
         self._paused_until: float | None = None
 
     async def add(self, *keys: str) -> None:
@@ -43,6 +45,10 @@ class MemoryStore:
         """The time that was given to `pause`, or None after `resume`."""
         return self._paused_until
 
+    async def identity(self) -> str:
+        """What tells this store from any other."""
+        return f"memory-{self._token}"
+
     async def load(self, key: str) -> Stored | None:
         stored = self._records.get(key)
         return stored and Stored(stored.data, stored.version, paused_until=self._paused_until)
@@ -64,6 +70,8 @@ class MemoryLauncher:
         self.launched: list[tuple[str, int]] = []
         self._attempts: dict[str, dict[int, Observation]] = {}
         self._discarded: dict[str, int] = {}
+        self._succeeded: dict[str, bool] = {}
+        self._owners: dict[str, Incarnation] = {}
 
     def alive(self, key: str) -> list[int]:
         """The key's attempts that have started, and have neither ended nor been discarded."""
@@ -82,20 +90,48 @@ class MemoryLauncher:
         self._attempts[key][n] = attrs.evolve(seen, phase=phase, failure=failure, finished_at=clock.current.utc())
 
     async def launch(self, key: str, attempt: int) -> None:
-        attempts = self._attempts.setdefault(key, {})
+        if not self._take(key):
+            raise ValueError(f"key {key!r} has attempts of another incarnation")
+        attempts = self._attempts.setdefault(key := str(key), {})
         if attempt not in attempts and attempt > self._discarded.get(key, 0):
             attempts[attempt] = Observation("pending")
             self.launched.append((key, attempt))
 
     async def observe(self, key: str, attempt: int) -> Observation | None:
-        return self._attempts.get(key, {}).get(attempt)
+        return self._attempts.get(key, {}).get(attempt) if self._is_own(key) else None
 
     async def discard(self, key: str, *, through: int | None) -> bool:
-        attempts, fence = self._attempts.pop(key, {}), self._discarded.pop(key, 0)
-        if through is not None:
-            self._attempts[key] = {n: seen for n, seen in attempts.items() if n > through}
-            self._discarded[key] = max(fence, through)
+        if not self._take(key):
+            return True
+        attempts = self._attempts.pop(key := str(key), {})
+        if through is None:
+            for table in (self._discarded, self._succeeded, self._owners):
+                table.pop(key, None)
+            return True
+        if going := [n for n in attempts if n <= through]:
+            self._succeeded[key] = attempts[max(going)].phase == "succeeded"
+        self._attempts[key] = {n: seen for n, seen in attempts.items() if n > through}
+        self._discarded[key] = max(self._discarded.get(key, 0), through)
         return True
+
+    async def list_attempts(self, key: str | None = None) -> list[KeyAttempts]:
+        """What it has for this key, or for every key."""
+        keys = self._owners if key is None else [key] * (key in self._owners)
+        return [self._listed(each) for each in keys]
+
+    def _listed(self, key: str) -> KeyAttempts:
+        fence = self._discarded.get(key, 0)
+        last = max([fence, *self._attempts.get(key, ())])
+        return KeyAttempts(self._owners[key], last, fence, self._succeeded.get(key, False))
+
+    def _is_own(self, key: str) -> bool:
+        """A plain key stands for whichever incarnation is there."""
+        return not isinstance(key, Incarnation) or self._owners.get(key, key).id == key.id
+
+    def _take(self, key: str) -> bool:
+        if (is_own := self._is_own(key)) and isinstance(key, Incarnation):
+            self._owners[str(key)] = key
+        return is_own
 
     def _live(self, key: str) -> int:
         if not (alive := self.alive(key)):

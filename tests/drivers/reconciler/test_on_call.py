@@ -58,7 +58,10 @@ def test_an_abort_is_recorded_while_the_launcher_is_down(clock):
     rig = Rig(clock, policy())
     rig.reconcile()
     rig.launcher.observe = observe
-    assert clock.run(rig.reconciler.abort("job")).decision.rule == "aborted"
+    with pytest.raises(ConnectionError):
+        clock.run(rig.reconciler.abort("job", "wrong bucket"))
+    del rig.launcher.observe
+    assert (rig.reconcile().decision.rule, rig.state().history.entries[-1].reason) == ("aborted", "wrong bucket")
 
 
 def test_a_result_says_why_the_key_is_not_running(clock):

@@ -87,7 +87,8 @@ class World:
         """Each record ever saved counts exactly the failures up to its attempt, and an end is never undone."""
         for state in self.saved:
             assert state.tallies == Counter(kind for n, kind in self.failures.items() if n <= state.counted)
-        assert [state.decision.final for state in self.saved] == [False] * (len(self.saved) - 1) + [True]
+        ended = [state.decision.final for state in self.saved]
+        assert (ended, ended[-1]) == (sorted(ended), True)
         assert not self.launcher.alive("job")
 
     def check_outcome(self, rule):
@@ -209,7 +210,8 @@ def test_a_revival_among_racing_replicas_counts_afresh(clock):
     for seed in range(30):
         operator = [lambda it: it.abort("job"), lambda it: it.revive("job")]
         world = clock.run(race(seed, HISTORIES["never runs"][0], clock, operator=operator))
-        revived = next(after for before, after in itertools.pairwise(world.saved) if before.decision.final)
+        changes = itertools.pairwise(world.saved)
+        revived = next(after for before, after in changes if before.decision.final and not after.decision.final)
         assert world.launcher.launched[-3:] == [("job", revived.attempt + n) for n in range(3)]
         assert (world.saved[-1].decision.rule, world.saved[-1].tallies) == ("consecutive", {"system": 3})
 

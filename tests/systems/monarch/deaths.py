@@ -76,6 +76,31 @@ class Witness(Actor):
         return {"seen": self.seen, "next_attempt": self.tracker.attempt}
 
 
+class Neighbours(Actor):
+    """Two trackers give their meshes one name, and the second's process is killed."""
+
+    def __supervise__(self, failure):
+        for tracker in self.trackers:
+            tracker.failed(failure)
+        return True
+
+    @endpoint
+    async def watch(self):
+        self.trackers = [MeshTracker(policy()), MeshTracker(policy())]
+        procs = [this_host().spawn_procs(per_host={"procs": 1}) for _ in self.trackers]
+        meshes = [
+            each.spawn(tracker.name("workers"), Worker) for each, tracker in zip(procs, self.trackers, strict=True)
+        ]
+        pids = [await mesh.pid.call_one() for mesh in meshes]
+        os.kill(pids[1], signal.SIGKILL)
+        patience = time.monotonic() + 30
+        while self.trackers[1].attempt == 1 and time.monotonic() < patience:
+            await asyncio.sleep(0.05)
+        for each in procs:
+            await each.stop()
+        return [tracker.attempt for tracker in self.trackers]
+
+
 class Caller(Actor):
     def __supervise__(self, failure):
         return True  # the pending call gets the failure too
@@ -98,5 +123,7 @@ class Caller(Actor):
 if __name__ == "__main__":
     if sys.argv[1] == "watch":
         print(json.dumps(this_proc().spawn("witness", Witness).watch.call_one(sys.argv[2], int(sys.argv[3])).get()))
+    elif sys.argv[1] == "neighbours":
+        print(json.dumps(this_proc().spawn("neighbours", Neighbours).watch.call_one().get()))
     else:
         print(json.dumps(this_proc().spawn("caller", Caller).run.call_one(sys.argv[2]).get()))

@@ -93,6 +93,10 @@ def test_any_driver_reads_a_calls_supervision_error(python, how, rule, attempts,
     assert gave_up == [rule, attempts, f"actor:Failed in workers{{'procs': 0/1}}, caused by {cause}"]
 
 
+def test_two_trackers_with_one_name_count_only_their_own_deaths(python):
+    assert json.loads(python(HERE / "deaths.py", "neighbours")) == [1, 2]
+
+
 def test_the_example_respawns_its_mesh(python):
     printed = python(HERE.parents[2] / "examples/monarch_respawn.py")
     assert printed.splitlines() == [

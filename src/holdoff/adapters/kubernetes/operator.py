@@ -96,6 +96,7 @@ class Operator:
         async def keys() -> AsyncIterator[str]:
             for event in listed:  # or each key would be read from the server
                 await event.wait()
+            await reconciler.adopt(map(key_of, resources.cache))
             while True:
                 yield await woken.get()
 

@@ -6,10 +6,10 @@ claim is given up only once the attempt has been discarded there. Until then, ev
 
 import attrs
 
-from holdoff.core.history import History
+from holdoff.core.decision import NOTHING, Decision
 from holdoff.core.masking import printable
 from holdoff.core.state import State
-from holdoff.drivers.reconciler.records import failing_since
+from holdoff.drivers.reconciler import records
 
 
 def place_of(launcher: object) -> str | None:
@@ -30,8 +30,7 @@ def is_current(state: State) -> bool:
 
 
 def claimed(state: State, place: str, now: float) -> State:
-    history = state.history or History(failing_since=failing_since(state, now))
-    return attrs.evolve(state, history=attrs.evolve(history, claimed_by=place, claimed_attempt=state.attempt))
+    return records.amended(state, now, claimed_by=place, claimed_attempt=state.attempt)
 
 
 def released(state: State) -> State:
@@ -40,12 +39,24 @@ def released(state: State) -> State:
     return attrs.evolve(state, history=attrs.evolve(state.history, claimed_by=None, claimed_attempt=0))
 
 
+def disowned(state: State, now: float, reason: str) -> State:
+    """Revived for any place to run. An abort that its owner will never act on is carried out first."""
+    if (request := records.abort_request(state)) is not None:
+        state = records.aborted(state, now, request)
+    after = records.revived(state, now, reason)
+    return after if after is state else released(after)
+
+
 class ElsewhereError(RuntimeError):
     """The key's attempt belongs to another place, which is no fault while that place is well."""
 
+    decision: Decision = NOTHING
+
 
 def refusal(key: str, state: State, place: str | None) -> ElsewhereError:
-    return ElsewhereError(
+    error = ElsewhereError(
         f"key {key!r} is left alone: its attempt belongs to {holder(state)}, and this launcher is at {place}."
         " If that place is gone for good, run `holdoff abort` and then `holdoff revive --disown`"
     )
+    error.decision = state.decision
+    return error

@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import AsyncGenerator, Callable, Iterator
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import attrs
 
@@ -120,6 +120,33 @@ class Unwanted:
         return False
 
 
+class Incarnation(str):
+    """A key, as it is given to a launcher that lists its attempts. It also says which work of that name is meant."""
+
+    id: str | None  #: It is new each time that the key is added. None for a record from before there were any.
+    store: str | None  #: The identity of its store, if that has one.
+
+    def __new__(cls, key: str, id: str | None = None, store: str | None = None) -> Self:
+        self = super().__new__(cls, key)
+        self.id, self.store = id, store
+        return self
+
+
+@attrs.frozen
+class KeyAttempts:
+    """What a launcher has for one key."""
+
+    key: Incarnation  #: The incarnation that its attempts belong to.
+    last: int  #: The highest attempt that was launched or discarded.
+    discarded: int  #: The highest attempt that is gone. Without a fence, 0.
+    succeeded: bool = False  #: Whether the last attempt to be discarded had succeeded before it was told to stop.
+
+    @property
+    def has_attempt(self) -> bool:
+        """Whether an attempt is there, alive or ended."""
+        return self.last > self.discarded
+
+
 class Store(Protocol):
     """Where a reconciler keeps its records, one for each key.
 
@@ -127,6 +154,7 @@ class Store(Protocol):
     from then on each key that changes. It yields None again if it may have missed one.
 
     If it has `async after_reconcile(key, reconciled)`, that is called after each look. True asks for another at once.
+    With `async identity()`, a launcher that lists its attempts can tell this store's from any other's.
     """
 
     async def load(self, key: str) -> Stored | None:
@@ -146,6 +174,8 @@ class Launcher(Protocol):
 
     It may have a text `place` for its failures to name, a `progress_timeout` in seconds for policies that set none, and
     `async obstacle(key)`, which gives a `Failure` that says why a discard is not finishing, or None.
+
+    One that has `async list_attempts(key=None)`, which returns `KeyAttempts`, is given each key as an `Incarnation`.
     """
 
     async def launch(self, key: str, attempt: int) -> None:

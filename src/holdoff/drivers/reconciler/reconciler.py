@@ -21,12 +21,14 @@ from holdoff.core.decision import DONE, GIVE_UP, NOTHING, Decision
 from holdoff.core.events import Event, Failed, Progress, Started, Succeeded
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, Random, give_up, plan_of
-from holdoff.core.state import State
+from holdoff.core.state import State, StateError
 from holdoff.drivers.arguments import check_functions, source_of
 from holdoff.drivers.gatekeeper import DRIVER, Gatekeeper
 from holdoff.drivers.reconciler import claims, records
-from holdoff.drivers.reconciler.loop import ReconcileLoop
+from holdoff.drivers.reconciler.incarnations import Incarnations
+from holdoff.drivers.reconciler.loop import ROUTINE_LOOKS, ReconcileLoop
 from holdoff.drivers.reconciler.ports import (
+    KeyAttempts,
     Launcher,
     Observation,
     Reconciled,
@@ -40,6 +42,7 @@ from holdoff.drivers.reconciler.ports import (
 )
 from holdoff.drivers.reconciler.records import state_of
 from holdoff.drivers.reconciler.stats import KeyStats
+from holdoff.drivers.reconciler.sweeper import Sweeper
 from holdoff.engine.admission import counts_running
 from holdoff.engine.timeouts import Timeout, next_timeout
 from holdoff.readers.exceptions import read
@@ -48,6 +51,7 @@ _LONGEST_HISTORY = 1000
 _GONE = Failure("launch:gone", "the attempt was launched, and has vanished")
 _CLEAN_EXIT = Failure("exit:0")
 _UNWANTED = Unwanted("it is no longer wanted")
+_RESTORED = "it had been revived after the backup that its record comes from"
 
 PolicyForKey = Callable[[str], PolicySource | Awaitable[PolicySource]]
 
@@ -83,6 +87,7 @@ class Reconciler:
         self._policy_for: Any = policy if callable(policy) and not hasattr(policy, "current") else None
         self._source = Policy(Classify(), endless=True) if self._policy_for else source_of(policy)
         self._store, self._launcher, self._wanted = store, launcher, wanted
+        self._incarnations = Incarnations(store, launcher)
         self._after_reconcile = optional_method(store, "after_reconcile")
         self._now, self._rng = clock or (lambda: clocks.current.utc()), rng
         self._poll: float = values.named("poll", values.positive_duration)(poll)
@@ -102,25 +107,21 @@ class Reconciler:
         return await self._look(key, patience=0.0)
 
     async def abort(self, key: str, reason: str = "") -> Reconciled:
-        """Give up on the key with rule `aborted`, unless it has ended or just succeeded, and discard what runs."""
+        """Ask for the key to be given up, and reconcile it. If that raises, the request stands. A success is kept."""
         _require_text("reason", reason)
-        for _ in range(records.ROUNDS):
-            if (stored := await self._store.load(key)) is None or (state := state_of(key, stored)).decision.final:
-                break
-            policy = await self._policy(key)
-            try:
-                after = await self._called_off(policy, key, state, reason)
-            except Exception:  # a launcher that is down must not keep the abort from being recorded
-                after = records.aborted(state, self._now(), reason, self._kept)
-            if await self._save(policy, key, stored, state, after):
-                break
-        else:
-            raise records.too_many_conflicts(key)
-        self._wake(key)  # or it would sleep out its backoff
-        return await self.reconcile(key)
+        await records.update(self._store, key, lambda state: records.abort_requested(state, self._now(), reason))
+        try:
+            return await self.reconcile(key)
+        except claims.ElsewhereError as error:  # whose controller will act on the request
+            return Reconciled(error.decision, self._poll, "stopping")
+        finally:
+            self._wake(key)  # or it would sleep out its backoff
 
     async def revive(self, key: str, reason: str = "") -> bool:
-        """Undo a give-up: counts are cleared, and attempt numbers keep rising. False if it had not given up."""
+        """Undo a give-up: counts are cleared, and attempt numbers keep rising. False if it had not given up.
+
+        An abort that no controller has acted on yet is withdrawn, and the work goes on as it was.
+        """
         _require_text("reason", reason)
         is_revived = await records.update(
             self._store, key, lambda state: records.revived(state, self._now(), reason, self._kept)
@@ -149,18 +150,38 @@ class Reconciler:
         if (for_ever := keys is None) and not (hasattr(store, "keys") and changes_of(store)):
             raise TypeError(f"give run the keys: a {type(store).__name__} has no keys() and changes() to list them")
         loop, listed = ReconcileLoop(self._look, self._store, self._launcher, workers, on_end), list[str]()
+        sweeper, chores, unseen = Sweeper(self._incarnations, self._poll), list[asyncio.Task[None]](), list[str]()
         self._loops.append(loop)
         try:
-            if not isinstance(keys, AsyncIterable):
+            await sweeper.start()
+            if isinstance(keys, AsyncIterable):
+                unseen = await self._adopt_live_attempts(await self._keys_that_may_run(sweeper))
+                chores.append(asyncio.create_task(self._release_as_they_end(unseen)))
+            else:
                 keys = listed = list(map(key_text, await store.keys() if keys is None else keys))
                 await self._adopt_live_attempts(listed)
+            # A key may be reconciled on another machine, which cannot see what is left of it on this one.
+            chores.append(asyncio.create_task(sweeper.run(() if self._place else set(listed), loop.unfinished)))
             await loop.run(keys, for_ever)
+            await sweeper.has_swept.wait()
         finally:
             self._loops.remove(loop)
-            for key in (*listed, *loop.unfinished):  # their attempts go on, for the next controller to count
-                if not any(key in other.unfinished for other in self._loops):
-                    self._gates.release(key)
-                    self._stats.forget(key)
+            for key in (*listed, *unseen, *loop.unfinished):  # their attempts go on, for the next controller to count
+                self._let_go(key)
+            for chore in chores:
+                chore.cancel()
+            await asyncio.gather(*chores, return_exceptions=True)
+
+    async def adopt(self, keys: Iterable[str]) -> None:
+        """Count these keys' live attempts against the concurrency limit. Call it before a loop of your own starts."""
+        if isinstance(keys, str):
+            raise TypeError("keys must be a collection of keys, not one string")
+        await self._adopt_live_attempts(list(map(key_text, keys)))
+
+    def _let_go(self, key: str) -> None:
+        if not any(key in loop.unfinished for loop in self._loops):
+            self._gates.release(key)
+            self._stats.forget(key)
 
     async def _look(self, key: str, patience: float) -> Reconciled:
         try:
@@ -176,15 +197,17 @@ class Reconciler:
     async def _rounds(self, key: str, patience: float) -> tuple[Policy | None, State, Reconciled]:
         policy = None
         for _ in range(records.ROUNDS):
-            if (stored := await self._store.load(key)) is None:
-                return None, State(), await self._clean_up(key, NOTHING, through=None)
+            if (stored := await self._incarnations.load(key)) is None:
+                return None, State(), await self._cleaned_up(key, NOTHING, await self._incarnations.clear_deleted(key))
             if (state := state_of(key, stored)).decision.final:
                 if (result := await self._wind_up(key, stored, state)) is None:
                     continue
                 return None, state, result
             try:
-                policy = await self._policy(key)
-                outcome = await self._advance(policy, key, state, max(self._poll, patience), stored.paused_until)
+                policy = await self._policy_to_end(key) if _is_ending(state) else await self._policy(key)
+                outcome = self._incarnations.new(stored, state, self._now()) or await self._advance(
+                    policy, key, state, max(self._poll, patience), stored.paused_until
+                )
                 if isinstance(outcome, Reconciled):
                     return policy, state, outcome
                 await self._save(policy, key, stored, state, outcome)
@@ -203,17 +226,30 @@ class Reconciler:
             DRIVER.warn_of_hedge(policy.name)
         return policy
 
+    async def _policy_to_end(self, key: str) -> Policy:
+        """A key whose own policy cannot be had must still be able to end."""
+        try:
+            return await self._policy(key)
+        except Exception:
+            return self._source.current
+
     async def _advance(
         self, policy: Policy, key: str, state: State, poll: float, paused_until: float | None
     ) -> State | Reconciled:
         """The state to save, or else when to look again."""
-        n = state.attempt
+        n, named = state.attempt, self._incarnations.named(key, state)
         if claims.is_elsewhere(state, self._place):
+            if aligned := await self._aligned(policy, key, state):
+                return aligned
             raise claims.refusal(key, state, self._place)
-        if n > 1 and not await self._launcher.discard(key, through=n - 1):
+        if (reason := records.abort_request(state)) is not None:
+            return await self._called_off(policy, key, state, reason)
+        if n > 1 and not await self._launcher.discard(named, through=n - 1):
             stopping = await self._stopping(key, state.decision)
             is_in_the_way = state.started < n and (state.decision.retry_at or 0.0) <= self._now()
             return self._once_noted(state, stopping, stopping=True) if is_in_the_way else stopping
+        if state.started < n and (aligned := await self._aligned(policy, key, state)):
+            return aligned
         if self._wanted is not None and not (answer := await self._wanted(key)):
             unwanted = answer if isinstance(answer, Unwanted) else _UNWANTED
             if not unwanted.for_now:
@@ -226,18 +262,60 @@ class Reconciler:
             return await self._launch(policy, key, state, poll, paused_until)
         timeout = self._timeout(policy, state).seconds
         is_overdue = state.started_at is not None and self._now() - state.started_at >= timeout
-        seen = await (self._observe_fresh(key, n) if is_overdue else self._launcher.observe(key, n))
+        seen = await (self._observe_fresh(named, n) if is_overdue else self._launcher.observe(named, n))
+        if seen is None and (aligned := await self._aligned(policy, key, state)):
+            return aligned
         return self._judge(policy, key, state, seen, poll)
+
+    async def _aligned(self, policy: Policy | None, key: str, state: State) -> State | Reconciled | None:
+        """What to do first if the launcher's list disagrees with the record. None if it does not."""
+        if (found := await self._incarnations.attempts_of(key)) is None:
+            return None
+        is_elsewhere = claims.is_elsewhere(state, self._place)
+        if found.key.id == records.incarnation(state):
+            return None if is_elsewhere else await self._caught_up(policy, key, state, found)
+        if not self._incarnations.is_foreign(found):
+            is_gone = await self._incarnations.clear_away(found)
+            return state if is_gone else Reconciled(state.decision, self._poll, "stopping")
+        if is_elsewhere or _is_ending(state):
+            return None
+        raise self._incarnations.refusal(found)
+
+    async def _caught_up(
+        self, policy: Policy | None, key: str, state: State, found: KeyAttempts
+    ) -> State | Reconciled | None:
+        """The record, brought up to what the launcher knows: a success, or attempts that came after a backup."""
+        decision, n, now = state.decision, state.attempt, self._now()
+        if decision.action is DONE:
+            is_gone = found.last <= n or await self._launcher.discard(found.key, through=found.last)
+            return None if is_gone else Reconciled(decision, self._poll, "stopping")
+        was_counted = decision.failure is not None and decision.failure.code == _CLEAN_EXIT.code
+        if found.succeeded and not found.has_attempt and not was_counted:
+            policy = policy or await self._policy_to_end(key)
+            if not judges_clean_exit(policy.classify):
+                return self._step(policy, records.moved_on(state, found.last), Succeeded(found.last))
+        due = found.last if found.has_attempt else found.last + 1
+        if due <= n or (decision.final and not found.has_attempt):
+            return None
+        state = records.moved_on(records.revived(state, now, _RESTORED, self._kept) if decision.final else state, due)
+        if not found.has_attempt:
+            return state
+        state = attrs.evolve(state, started=due, started_at=now, since=now if state.since is None else state.since)
+        return claims.claimed(state, self._place, now) if self._place else state
 
     async def _observe_fresh(self, key: str, attempt: int) -> Observation | None:
         observe = optional_method(self._launcher, "observe_fresh") or self._launcher.observe
         seen: Observation | None = await observe(key, attempt)
         return seen
 
-    async def _called_off(self, policy: Policy, key: str, state: State, reason: str) -> State:
+    async def _called_off(self, policy: Policy, key: str, state: State, reason: str) -> State | Reconciled:
         """Aborted, unless the attempt has succeeded while nobody was looking."""
-        is_ours = not claims.is_elsewhere(state, self._place)
-        seen = await self._observe_fresh(key, state.attempt) if is_ours else None
+        try:
+            seen = await self._observe_fresh(self._incarnations.named(key, state), state.attempt)
+        except StateError:  # no later look could read it either
+            seen = None
+        if seen is None and (aligned := await self._aligned(policy, key, state)):
+            return aligned
         if seen is not None and seen.phase == "succeeded" and not judges_clean_exit(policy.classify):
             return self._step(policy, state, Succeeded(state.attempt))
         return records.aborted(state, self._now(), reason, self._kept)
@@ -246,12 +324,13 @@ class Reconciler:
         self, policy: Policy, key: str, state: State, poll: float, paused_until: float | None
     ) -> State | Reconciled:
         now, standing, n, plan = self._now(), state.decision, state.attempt, plan_of(policy)
+        named = self._incarnations.named(key, state)
         if standing.retry_at is not None and standing.delay is not None:
             if standing.retry_at > now:
                 self._gates.release(key)  # the last attempt is gone, and a backoff holds nothing
             # A deadline interrupts no attempt, not even one whose launch a crash kept from being recorded.
             missed = plan.missed(standing.kind, state.since, max(now, standing.retry_at))
-            if missed and await self._launcher.observe(key, n) is None:
+            if missed and await self._launcher.observe(named, n) is None:
                 return self._noted(policy, state, give_up(state, *missed))
             if _stepped_back(key, standing.retry_at - standing.delay, now):
                 return attrs.evolve(state, decision=attrs.evolve(standing, retry_at=now + standing.delay))
@@ -260,7 +339,7 @@ class Reconciler:
                     return claims.released(state)
                 return Reconciled(standing, min(standing.retry_at - now, standing.delay or 1e-3), "waiting")
         left = plan.cutoff(standing.kind, state.since) - now
-        if paused_until is not None and now < paused_until and not await self._has_begun(key, state):
+        if paused_until is not None and now < paused_until and not await self._has_begun(named, state):
             self._gates.release(key)
             held = Reconciled(standing, min(poll, paused_until - now, left if left > 0 else inf), "held", "pause")
             return self._once_noted(state, held, by=records.held_by(state))  # a pause is noted once, in the store
@@ -277,8 +356,11 @@ class Reconciler:
         limit = asyncio.timeout(policy.attempt_timeout)
         try:
             async with limit:
-                await self._launcher.launch(key, n)
+                await self._launcher.launch(named, n)
         except Exception as error:
+            if aligned := await self._aligned(policy, key, state):  # it was refused, which is no fault of the work
+                self._gates.release(key)
+                return aligned
             raised = next_timeout(policy, progressed=True).error() if limit.expired() else error
             # No number: the launch may have happened, so the retry is this same attempt again.
             failed = self._step(policy, state, Failed(self._placed(read(raised))))
@@ -345,33 +427,68 @@ class Reconciler:
 
     async def _wind_up(self, key: str, stored: Stored, state: State) -> Reconciled | None:
         """Clean up after a key that has ended, and give up this place's claim on it. None after a conflict."""
-        if claims.is_elsewhere(state, self._place):
-            self._gates.release(key)
-            return Reconciled(state.decision, None)
-        result = await self._clean_up(key, state.decision, through=state.attempt)
-        is_gone = result.requeue_after is None
-        after = records.with_hold(
-            claims.released(state) if is_gone and self._place else state, self._now(), stopping=not is_gone
-        )
-        return (
-            result if after is state or await self._store.save(key, after.to_json(), version=stored.version) else None
-        )
+        is_elsewhere, named = claims.is_elsewhere(state, self._place), self._incarnations.named(key, state)
+        is_gone = is_elsewhere or await self._launcher.discard(named, through=state.attempt)
+        aligned = await self._aligned(None, key, state) if is_gone else None
+        if isinstance(aligned, State):
+            await self._store.save(key, aligned.to_json(), version=stored.version)
+            return None
+        is_gone = is_gone and aligned is None
+        result = await self._cleaned_up(key, state.decision, is_gone)
+        if is_elsewhere:
+            return result
+        after = claims.released(state) if is_gone and self._place else state
+        after = records.with_hold(after, self._now(), stopping=not is_gone)
+        is_saved = after is state or await self._store.save(key, after.to_json(), version=stored.version)
+        return result if is_saved else None
 
-    async def _clean_up(self, key: str, decision: Decision, through: int | None) -> Reconciled:
-        if not await self._launcher.discard(key, through=through):
+    async def _cleaned_up(self, key: str, decision: Decision, is_gone: bool) -> Reconciled:
+        if not is_gone:
             return await self._stopping(key, decision)
         self._gates.release(key)
         return Reconciled(decision, None)
 
-    async def _adopt_live_attempts(self, keys: Iterable[str]) -> None:
+    async def _adopt_live_attempts(self, keys: Iterable[str]) -> list[str]:
         """Give attempts that an earlier controller launched their slots, before any new one can take them."""
-        for key in keys if self._policy_for or counts_running(self._source.current) else ():
+        adopted = []
+        for key in keys if self._counts_running() else ():
             # Reconciling the key will meet any error again, and report it.
             with contextlib.suppress(Exception), only_our_own_cancels():
-                if (stored := await self._store.load(key)) and (state := stored.state).started > state.counted:
-                    if claims.is_elsewhere(state, self._place):
-                        continue
+                if (stored := await self._store.load(key)) and _may_run_at(stored.state, self._place):
                     self._gates.adopt(key, group=self._group_of(key), policy=await self._policy(key))
+                    adopted.append(key)
+        return adopted
+
+    def _counts_running(self) -> bool:
+        return self._policy_for is not None or bool(counts_running(self._source.current))
+
+    async def _keys_that_may_run(self, sweeper: Sweeper) -> list[str]:
+        """Those that a watch may yield too late, once others have taken their slots."""
+        if self._counts_running() and (list_keys := optional_method(self._store, "keys")):
+            with contextlib.suppress(Exception), only_our_own_cancels():
+                return list(await list_keys())
+        return [str(found.key) for found in sweeper.found if found.has_attempt]
+
+    async def _release_as_they_end(self, keys: list[str]) -> None:
+        """Give back the slots of adopted attempts that the watch does not yield, since nothing reconciles those."""
+
+        async def is_alive(key: str) -> bool:
+            try:
+                with only_our_own_cancels():
+                    if (stored := await self._store.load(key)) is None:
+                        return False
+                    state = state_of(key, stored)
+                    seen = await self._launcher.observe(self._incarnations.named(key, state), state.attempt)
+            except Exception:
+                return True
+            return seen is not None and seen.phase in ("pending", "running")
+
+        while keys:
+            await asyncio.sleep(max(self._poll, len(keys) / ROUTINE_LOOKS))
+            unseen = [key for key in keys if not any(key in loop.unfinished for loop in self._loops)]
+            keys = [key for key in unseen if await is_alive(key)]
+            for key in set(unseen).difference(keys):
+                self._let_go(key)
 
     def _step(self, policy: Policy, state: State, event: Event) -> State:
         return self._noted(policy, state, policy.step(state, event, self._now(), self._rng)[0])
@@ -393,6 +510,16 @@ class Reconciler:
             telemetry.retried(policy.name, decision, key)
             clocks.current.note_wait(decision.delay or 0.0)
         return True
+
+
+def _may_run_at(state: State, place: str | None) -> bool:
+    """Whether the record says that an attempt was launched here, and has not been seen to go."""
+    is_launched = state.started > state.counted and not state.decision.final
+    return (is_launched or records.is_stopping(state)) and not claims.is_elsewhere(state, place)
+
+
+def _is_ending(state: State) -> bool:
+    return state.decision.final or records.abort_request(state) is not None
 
 
 def _wake(runs: list[ReconcileLoop], key: Any) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 
 import attrs
 
-from holdoff.core.decision import DONE, GIVE_UP
+from holdoff.core.decision import DONE, GIVE_UP, NOTHING
 from holdoff.core.failure import for_storage
 from holdoff.core.history import History, HistoryEntry
 from holdoff.core.masking import for_log
 from holdoff.core.policy import Policy, give_up, plan_of
 from holdoff.core.state import State, StateError
 from holdoff.drivers.reconciler.ports import Store, Stored
-from holdoff.rules.limits import CountLimit, retries_used
+from holdoff.rules.limits import CountLimit, Cycle, retries_left, retries_used
 
 ROUNDS = 50  # saves and conflicts in one call, so that one key cannot keep its caller for ever
 KEPT = 25  # entries of history: more than the 21 attempts that flyte-backend's total allows
@@ -32,6 +32,10 @@ def state_of(key: str, stored: Stored) -> State:
         return stored.state
     except StateError as error:
         raise StateError(f"key {key!r}: {error}") from None
+
+
+def incarnation(state: State) -> str | None:
+    return state.history.incarnation if state.history else None
 
 
 async def update(store: Store, key: str, change: Callable[[State], State]) -> bool:
@@ -84,6 +88,12 @@ def revived(state: State, now: float, reason: str = "", kept: int | None = None)
     return with_history(state, State(state.attempt, state.attempt), now, reason=reason, kept=kept)
 
 
+def moved_on(state: State, attempt: int) -> State:
+    """The state with its counts as they are, not ended, and with this attempt still to be launched."""
+    decision = attrs.evolve(NOTHING, attempts=state.decision.attempts) if state.decision.final else state.decision
+    return attrs.evolve(state, counted=attempt - 1, started=attempt - 1, progress=None, decision=decision)
+
+
 def hurried(state: State, now: float) -> State:
     """The state with its wait for a retry ended, and its counts as they are."""
     retry_at = state.decision.retry_at
@@ -104,8 +114,7 @@ def with_hold(state: State, now: float, *, by: str | None = None, stopping: bool
     """The state with a note, for the shell, of what the key waits for. The same object if it already says so."""
     if (held_by(state), is_stopping(state)) == (by, stopping):
         return state
-    history = state.history or History(failing_since=failing_since(state, now))
-    return attrs.evolve(state, history=attrs.evolve(history, held_by=by, is_stopping=stopping))
+    return amended(state, now, held_by=by, is_stopping=stopping)
 
 
 def with_history(
@@ -212,9 +221,20 @@ def _ran_for(entry: HistoryEntry) -> float:
     return 0.0 if entry.progress_at is None else entry.at - entry.progress_at
 
 
+def _cycle(history: History, state: State) -> Cycle:
+    """How the last failure came about."""
+    if not (history.entries and (last := history.entries[-1]).event == "failed" and last.failure):
+        return Cycle(state.decision.delay or 0.0, state.decision.failure.ran_for if state.decision.failure else None)
+    has_run = last.progress_at is not None or last.failure.ran_for is not None
+    took = 0.0 if last.started_at is None else max(0.0, last.at - last.started_at)
+    return Cycle(took + (last.delay or 0.0), _ran_for(last) if has_run else None)
+
+
 def _with_standing(history: History, state: State, policy: Policy, now: float) -> History:
     kind = state.decision.kind
     rules = (rule for rule in policy.rules if isinstance(rule, CountLimit) and (kind is None or rule.sees(kind)))
-    left, rule = min(((max(0, r.retries - retries_used(r, state, now)), r.name) for r in rules), default=(None, None))
+    cycle = _cycle(history, state)
+    lefts = ((retries_left(rule, state, now, cycle), rule.name) for rule in rules)
+    left, rule = min(((left, name) for left, name in lefts if left is not None), default=(None, None))
     deadline = plan_of(policy).cutoff(kind, state.since)
     return attrs.evolve(history, retries_left=left, nearest_rule=rule, deadline_at=deadline if deadline < inf else None)
