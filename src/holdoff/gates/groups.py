@@ -94,7 +94,10 @@ class Groups:
                 group.holders.discard(request)
 
     def expect(self, request: Request, due: float | None, now: float) -> None:
-        self.gate_for(request.group).expect(request, due, now)
+        if (group := self._groups.get(request.group)) is not None:
+            group.gate.expect(request, due, now)
+        if request.group is None or due is None:  # the gate itself may expect it, from before it was `per_group`
+            self._gate.expect(request, due, now)
 
     def gate_for(self, name: Hashable) -> Gate:
         group = self._groups.get(name)
