@@ -7,8 +7,6 @@ module is private. A name's module is imported when it is first used, so a progr
 import importlib
 from typing import TYPE_CHECKING
 
-from holdoff.core import ports
-
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
@@ -142,9 +140,6 @@ _MODULES = {
     "rules.schedule": "Schedule",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
-
-ports.decide = lambda *arguments: importlib.import_module("holdoff.drivers.deciding").decide(*arguments)
-del ports
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)

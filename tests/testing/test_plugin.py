@@ -8,7 +8,7 @@ import sys
 
 def test_before_the_fixture_is_used():
     ours = sorted(name for name in sys.modules if name.partition(".")[0] in ("holdoff", "aiolimiter", "opentelemetry"))
-    assert ours == ["holdoff", "holdoff.core", "holdoff.core.ports", "holdoff.testing", "holdoff.testing.plugin"]
+    assert ours == ["holdoff", "holdoff.testing", "holdoff.testing.plugin"]
 
 def test_the_fixture(holdoff_clock):
     import holdoff

@@ -4,6 +4,7 @@
 the rules vote. Drivers own the clock, the waiting and the gates.
 """
 
+import importlib
 import operator
 import random as random_module
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +13,7 @@ from typing import Any, Protocol, TypedDict, Unpack
 
 import attrs
 
-from holdoff.core import gate, ports, values
+from holdoff.core import gate, values
 from holdoff.core.classify import Classify, matcher_of
 from holdoff.core.decision import DONE, GIVE_UP, NOTHING, Decision
 from holdoff.core.events import Aborted, Event, Failed, Progress, Started, Succeeded
@@ -126,7 +127,8 @@ class Policy:
 
         The attempts before it are taken to have failed in the same way. It asks no gate, and reports nothing.
         """
-        decision: Decision = ports.decide(self, error, attempt)
+        # The one place where the core calls upwards, since it has no readers and no clock.
+        decision: Decision = importlib.import_module("holdoff.drivers.deciding").decide(self, error, attempt)
         return decision
 
     def __init__(
