@@ -23,6 +23,7 @@ from holdoff.core.mutable_state import MutableState
 if TYPE_CHECKING:
     from opentelemetry.metrics import Observation
 
+RECONCILE_LOOP = "reconcile-loop"  # the policy for a reconciler's own errors, which it logs itself
 logger = logging.getLogger("holdoff")
 
 _SECONDS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
@@ -125,7 +126,8 @@ def retried(policy: str, retry: Decision | MutableState, subject: object = None)
         attributes = _attributes(policy, failure, retry.kind)
         instruments.retries.add(1, attributes)
         instruments.delay.record(retry.delay or 0.0, attributes)
-    if instruments.current_context() or logger.isEnabledFor(logging.INFO):  # an empty context has no span
+    # An empty context has no span.
+    if (instruments.current_context() or logger.isEnabledFor(logging.INFO)) and policy != RECONCILE_LOOP:
         _tell("holdoff.retry", logging.INFO, policy, retry, subject, without_text)
 
 

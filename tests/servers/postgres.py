@@ -21,6 +21,11 @@ def _link(source, target):
 
 
 class Postgres:
+    """With `standby_of`, it is a copy of that server, which streams from it until it is promoted."""
+
+    def __init__(self, standby_of=None, fsync=False):
+        self.primary, self.fsync = standby_of, fsync
+
     def __enter__(self):
         program = shutil.which("initdb")
         assert program, "needs initdb on PATH; tests/systems/run postgres installs one"
@@ -33,19 +38,32 @@ class Postgres:
             os.chown(self.home, nobody.pw_uid, nobody.pw_gid)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
-        assert self._run("initdb", "-A", "trust", "-U", "test", "-E", "UTF8", "--no-locale", "--no-sync").wait() == 0
+        make = ["initdb", "-A", "trust", "-U", "test", "-E", "UTF8", "--no-locale"]
+        if self.primary:
+            make = ["pg_basebackup", "-d", self.primary.url(), "--write-recovery-conf", "--checkpoint=fast"]
+        assert self._run(*make, "--no-sync").wait() == 0
         self.start()
         return self
 
     def start(self):
-        settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "fsync=off", "deadlock_timeout=50ms"]
+        settings = [
+            "listen_addresses=127.0.0.1",
+            "unix_socket_directories=",
+            f"fsync={self.fsync}",
+            "deadlock_timeout=50ms",
+        ]
         self.process = self._run("postgres", f"--port={self.port}", *(f"--{setting}" for setting in settings))
-        self._wait_until_ready()
+        wait_until_ready(self.process, self.url())
 
     def stop(self, how=signal.SIGINT):
         """SIGINT is a fast shutdown. SIGQUIT is as a crash: the next start has to recover."""
         self.process.send_signal(how)
         self.process.wait()
+
+    def execute(self, statement):
+        with psycopg.connect(self.url(), autocommit=True) as db:
+            cursor = db.execute(statement)
+            return cursor.fetchall() if cursor.description else None
 
     def __exit__(self, *error):
         self.stop(signal.SIGQUIT)
@@ -58,10 +76,11 @@ class Postgres:
         command = [self.bin / program, "-D", self.home / "data", *arguments]
         return subprocess.Popen(command, cwd=self.home, stdout=subprocess.DEVNULL, **self.user)
 
-    def _wait_until_ready(self):
-        while True:
-            assert self.process.poll() is None, "the server did not start"
-            try:
-                return psycopg.connect(self.url()).close()
-            except psycopg.OperationalError:
-                time.sleep(0.05)
+
+def wait_until_ready(process, url):
+    while True:
+        assert process.poll() is None, "the server did not start"
+        try:
+            return psycopg.connect(url).close()
+        except psycopg.OperationalError:
+            time.sleep(0.05)

@@ -58,12 +58,12 @@ conda_env() {
   echo "$*" >"$dir/installed"
 }
 
-# debian_files NAME PACKAGE: the files of a Debian package in .systems/NAME. Nothing is installed, so no root is needed.
+# debian_files NAME PACKAGE...: the files of Debian packages in .systems/NAME. Nothing is installed, so no root is needed.
 debian_files() {
-  local dir=$PWD/.systems/$1
-  [ "$(cat "$dir/installed" 2>/dev/null)" != "$2" ] || return 0
+  local dir=$PWD/.systems/$1 && shift
+  [ "$(cat "$dir/installed" 2>/dev/null)" != "$*" ] || return 0
   rm -rf "$dir" && mkdir -p "$dir/lists/partial"
   local apt=(apt-get -qq -o "Dir::State::Lists=$dir/lists" -o "Dir::Cache=$dir" -o "APT::Sandbox::User=$(id -un)")
-  (cd "$dir" && "${apt[@]}" update && "${apt[@]}" download "$2" && dpkg-deb --extract ./*.deb .)
-  echo "$2" >"$dir/installed"
+  (cd "$dir" && "${apt[@]}" update && "${apt[@]}" download "$@" && printf '%s\n' ./*.deb | xargs -I{} dpkg-deb --extract {} .)
+  echo "$*" >"$dir/installed"
 }

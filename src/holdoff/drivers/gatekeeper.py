@@ -12,6 +12,7 @@ from holdoff.drivers import hosts
 from holdoff.drivers.arguments import Driver, cost_under, refuse_async_limiter
 from holdoff.engine.admission import SUCCESS, Admission, true_cost
 from holdoff.gates import waiting
+from holdoff.gates.concurrency import Rest
 from holdoff.gates.protocol import SHORTEST_WAIT, Refusal, Wait
 
 DRIVER = Driver("a reconciler or Gatekeeper")
@@ -59,14 +60,7 @@ class Gatekeeper:
         self, key: Hashable, attempt: int = 1, *, group: Hashable = None, cost: float = 1, policy: Policy | None = None
     ) -> float:
         """As `admit`, but a round trip does not block the event loop."""
-        admission = self._take(key, attempt, group, cost, policy or self._source.current)
-        try:
-            while isinstance(answer := admission.ask(), Wait) and answer.pending:
-                await waiting.suspend(admission.request, answer)
-            return self._keep(admission, answer)
-        except BaseException:
-            admission.cancel()
-            raise
+        return await self._pass(self._take(key, attempt, group, cost, policy or self._source.current))
 
     def held_by(self, key: Hashable) -> str | None:
         """The gate that held the key back when it last asked, such as `breaker` or `limiter.api`."""
@@ -126,7 +120,16 @@ class Gatekeeper:
             known.cancel()
         return Admission(policy, hosts.POLLER, key, group, attempt, cost)
 
-    def _keep(self, admission: Admission, answer: Wait | Refusal | None) -> float:
+    async def _pass(self, admission: Admission, rest: float = 0.0) -> float:
+        try:
+            while isinstance(answer := admission.ask(), Wait) and answer.pending:
+                await waiting.suspend(admission.request, answer)
+            return self._keep(admission, answer, rest)
+        except BaseException:
+            admission.cancel()
+            raise
+
+    def _keep(self, admission: Admission, answer: Wait | Refusal | None, rest: float = 0.0) -> float:
         key, lock, on_wake = admission.request.key, admission.lock, self._on_wake
         self.release(key)
         if admission.policy.gates:
@@ -135,6 +138,10 @@ class Gatekeeper:
             return 0.0
         if on_wake is not None:
             admission.request.waker = lambda: lock.run_soon(lock.defer, on_wake, key)
+            if admission.request.woken:  # by another thread, since it asked
+                admission.request.wake()
+        if isinstance(answer, Rest):
+            return max(rest, self._poll)
         seconds = answer.seconds if isinstance(answer, Wait) else answer.retry_after or inf
         return max(seconds, SHORTEST_WAIT) if seconds < inf else self._poll
 
@@ -142,6 +149,26 @@ class Gatekeeper:
         if policy.gates:
             admission = self._admissions[key] = Admission(policy, hosts.POLLER, key, group)
             admission.adopt()
+
+
+async def admit_or_rest(
+    gates: Gatekeeper, key: Hashable, attempt: int, group: Hashable, cost: float, policy: Policy, rest: float
+) -> float:
+    """As `admit_async`. A caller that is sure to answer `on_wake` gives `rest`, and may wait that long for a slot."""
+    admission = gates._take(key, attempt, group, cost, policy)
+    last_gate, rested = admission.gate, admission.request.rests
+    admission.request.rests = rested or rest > 0
+    wait = await gates._pass(admission, rest)
+    if (
+        wait
+        and rested
+        and last_gate is not None
+        and last_gate.role == "concurrency"
+        and admission.gate is not last_gate
+    ):
+        gates.release(key)  # if it was woken for a slot that it cannot use yet, that is for the next key
+        return await admit_or_rest(gates, key, attempt, group, cost, policy, rest)
+    return wait
 
 
 def _cancel_all(admissions: dict[Hashable, Admission]) -> None:

@@ -10,13 +10,19 @@ from holdoff.gates.protocol import PER_GROUP_DOC, Answer, Gate, Outcome, Permit,
 from holdoff.gates.seniority import ByTicket, ticket_of
 
 
+class Rest(Wait):
+    """The answer to a request that `rests`: it need not ask again until it is woken."""
+
+    __slots__ = ()
+
+
 class _Slots(Permit):
     """A limit's counts, and the permit for every slot.
 
     A `KeyboardInterrupt` can stop a method anywhere, and `release` is then called again. So it is safe to repeat.
     """
 
-    __slots__ = ("holders", "limit", "pollers", "waiters")
+    __slots__ = ("holders", "limit", "pollers", "resting", "waiters")
     lasting = True
 
     def __init__(self, gate: "ConcurrencyLimit") -> None:
@@ -24,15 +30,21 @@ class _Slots(Permit):
         self.holders: set[Request] = set()
         self.waiters: ByTicket[Request] = ByTicket()  # only while it is full
         self.pollers: OrderedDict[Request, None] = OrderedDict()  # no slot is kept for them: they may never return
+        self.resting: OrderedDict[Request, None] = OrderedDict()  # apart, so that no poller uses up their wake
 
     def take(self, request: Request) -> Answer:
         if len(self.holders) < self.limit or request in self.holders or request.running:
             self.holders.add(request)
             self.waiters.pop(request.ticket, None)
             self.pollers.pop(request, None)
+            if self.resting:
+                self.resting.pop(request, None)
             return self
         if request.queues:
             self.waiters.add(ticket_of(request), request)
+        elif request.rests:
+            self.resting[request] = None
+            return Rest(scope=None)
         else:
             self.pollers[request] = None
         return Wait(scope=None)
@@ -45,6 +57,9 @@ class _Slots(Permit):
         if self.pollers:
             self.pollers.pop(request, None)
             self.tell_a_poller()
+        if self.resting:
+            self.resting.pop(request, None)
+            self.wake_resting(most=1)
 
     def hand_over(self) -> None:
         """Give free slots straight to waiters, so that no newcomer overtakes them."""
@@ -59,6 +74,11 @@ class _Slots(Permit):
             poller = next(iter(self.pollers))
             self.pollers.move_to_end(poller)  # the next free slot is for another
             poller.wake()
+
+    def wake_resting(self, most: int) -> None:
+        most = min(most, self.limit - len(self.holders))
+        while self.resting and most > 0:
+            most -= self.resting.popitem(last=False)[0].wake()
 
 
 @attrs.define(eq=False, field_transformer=values.settings)
@@ -82,6 +102,7 @@ class ConcurrencyLimit(Gate):
     def retuned(self, now: float) -> None:
         self._slots.limit = self.limit
         self._slots.hand_over()
+        self._slots.wake_resting(most=self.limit)
 
     def is_idle(self, now: float) -> bool:
         return not self._slots.holders

@@ -75,7 +75,7 @@ class Groups:
             group.holders.add(request)
             group.waiters.discard(request)
             return _Held(group, answer)
-        if not (request.queues or getattr(answer, "pending", False)):  # it may never come back
+        if not (request.queues or request.rests or getattr(answer, "pending", False)):  # it may never come back
             group.waiters.discard(request)
         if getattr(answer, "scope", ...) is not ...:  # what the copy says of everyone holds only for its group
             answer = copy.copy(answer)

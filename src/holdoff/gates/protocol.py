@@ -44,9 +44,30 @@ class Request:
     """One attempt that wants to pass the gates. While it has a place in a line, it asks again as the same object."""
 
     __slots__ = (
-        "__weakref__", "_host", "_lock", "_policy", "attempt", "cost", "gates", "group", "holds_up_lane", "insists",
-        "is_copy", "key", "last", "noted_until", "outer", "patient", "queues", "running", "started_at", "ticket",
-        "tokens", "waker", "woken",
+        "__weakref__",
+        "_host",
+        "_lock",
+        "_policy",
+        "attempt",
+        "cost",
+        "gates",
+        "group",
+        "holds_up_lane",
+        "insists",
+        "is_copy",
+        "key",
+        "last",
+        "noted_until",
+        "outer",
+        "patient",
+        "queues",
+        "rests",
+        "running",
+        "started_at",
+        "ticket",
+        "tokens",
+        "waker",
+        "woken",
     )  # fmt: skip
 
     def __init__(
@@ -75,6 +96,7 @@ class Request:
         # For whoever waits with the request, and not for gates. `woken` covers a wake that comes before a `waker`.
         self.waker: Callable[[], object] | None = None
         self.woken = False
+        self.rests = False  # it takes no place in a line, but is sure to ask again or withdraw when it is woken
         self.noted_until = -math.inf  # the end of the last wait that the clock was told of
         # For the built-in lines, which explain them: all the gates that it must pass, and its standing among others.
         self.gates: Sequence[Gate] = ()

@@ -33,7 +33,12 @@ def open_store(name):
         return SqliteStore(name, timeout=60)
     from holdoff.adapters.postgres import PostgresStore
 
-    return PostgresStore(name, timeout=60)
+    class WithoutLeases(PostgresStore):
+        """So that the replicas race for every key, and none waits for a dead one's lease to lapse."""
+
+        _share = None
+
+    return WithoutLeases(name, timeout=60)
 
 
 def policy(**options):

@@ -1,7 +1,9 @@
 """A reconciler's gates hold launches back. Waiting for one costs no retry."""
 
 import asyncio
+import contextlib
 import itertools
+from collections import Counter
 
 import pytest
 from aiolimiter import AsyncLimiter
@@ -139,3 +141,67 @@ def test_an_attempt_keeps_its_slot_until_it_has_stopped(clock, ended_by):
     rig.reconcile()
     rig.reconcile("next")
     assert rig.alive() == ["next"]
+
+
+class CountingStore(MemoryStore):
+    def __init__(self):
+        super().__init__()
+        self.loads = Counter()
+
+    async def load(self, key):
+        self.loads[key] += 1
+        return await super().load(key)
+
+
+@contextlib.asynccontextmanager
+async def backlog(*gates, count=30, **options):
+    """A run whose keys have all had their first look. `job-0` was the first."""
+    store, launcher = CountingStore(), MemoryLauncher()
+    await store.add("outsider", *keys(count))
+    reconciler = Reconciler(policy(*gates, wait=0), store=store, launcher=launcher, **options)
+    await reconciler.reconcile("job-0")
+    await reconciler.reconcile("outsider")  # it is first in line, and never comes back
+    running = asyncio.create_task(reconciler.run(keys(count)))
+    await asyncio.sleep(0.5)
+    try:
+        yield store, launcher
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+
+
+@pytest.mark.parametrize("per_group", [False, True])
+def test_a_key_that_waits_for_a_slot_is_not_read_until_one_is_free(clock, per_group):
+    async def main():
+        async with backlog(ConcurrencyLimit(1, per_group), group=lambda key: "all") as (store, launcher):
+            store.loads.clear()
+            await asyncio.sleep(600)
+            assert set(store.loads) == {"job-0"}
+            launcher.end("job-0")
+            await asyncio.sleep(2)
+            assert (set(store.loads), launcher.alive("job-1")) == ({"job-0", "job-1"}, [1])
+
+    clock.run(main())
+
+
+@pytest.mark.parametrize("spoil", ["deleted", "damaged"])
+def test_a_slot_goes_on_to_the_next_key_if_the_one_that_is_woken_cannot_use_it(clock, spoil):
+    async def main():
+        async with backlog(ConcurrencyLimit(1)) as (store, launcher):
+            version = (await store.load("job-1")).version
+            await (store.delete("job-1") if spoil == "deleted" else store.save("job-1", "{", version=version))
+            launcher.end("job-0")
+            await asyncio.sleep(2)
+            assert launcher.launched == [("job-0", 1), ("job-2", 1)]
+
+    clock.run(main())
+
+
+def test_keys_that_wait_for_slots_take_those_that_a_higher_limit_gives(clock):
+    async def main():
+        async with backlog(limit := ConcurrencyLimit(1)) as (_, launcher):
+            limit.limit = 5
+            await asyncio.sleep(0.1)
+            assert len(launcher.launched) == 5
+
+    clock.run(main())

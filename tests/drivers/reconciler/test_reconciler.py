@@ -260,9 +260,10 @@ def test_run_outlasts_an_outage_of_the_store_at_no_cost_to_the_key(rig, caplog):
         return await works(key)
 
     rig.store.load = load
+    caplog.set_level("INFO", "holdoff")
     rig.run()
     assert (rig.state().decision.action, rig.state().tallies) == ("done", {})
-    assert "could not reconcile 'job'" in caplog.text
+    assert {message.split(":")[0] for message in caplog.messages} == {"could not reconcile 'job'"}
     assert "the store is down" in caplog.text
 
 

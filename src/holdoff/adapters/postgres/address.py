@@ -13,6 +13,7 @@ with extras.required("postgres"):
     from psycopg.conninfo import conninfo_to_dict
 
 Connection = psycopg.Connection[tuple[Any, ...]]
+ClientCursor = psycopg.ClientCursor
 DriverError = psycopg.Error
 InsufficientPrivilege = psycopg.errors.InsufficientPrivilege
 ReadOnly = psycopg.errors.ReadOnlySqlTransaction

@@ -74,7 +74,7 @@ class Follower:
                 for bucket, key, digest in self._rows(db, query, changed):
                     found[bucket][key] = digest
             for bucket in changed:
-                for key, _ in found[bucket].items() ^ known.get(bucket, {}).items() if store else ():
+                for key in dict(found[bucket].items() ^ known.get(bucket, {}).items()) if store else ():
                     report(key)
                 known[bucket], sums[bucket] = found[bucket], sum(found[bucket].values())
                 if not found[bucket]:

@@ -12,9 +12,11 @@ from holdoff.adapters.batching import Batches
 from holdoff.adapters.postgres.address import Address, Connection, ReadOnly
 from holdoff.adapters.postgres.changes import Follower
 from holdoff.adapters.postgres.connections import Connections
+from holdoff.adapters.postgres.leases import Lease
 from holdoff.adapters.postgres.table import Table
 from holdoff.core import record, values
 from holdoff.drivers.reconciler.ports import Stored, key_text
+from holdoff.drivers.reconciler.sharing import Share
 
 _PAGE = 1000
 _KEYS_PAGE = 20_000
@@ -136,6 +138,11 @@ class PostgresStore:
     async def close(self) -> None:
         """Let go of the connections. A later call opens them again."""
         self._connections.close()
+
+    def _share(self, work: str, place: str | None) -> Share:
+        """For a reconciler's `run`."""
+        self._table.will_write = True
+        return Lease(self._connections, self._table, work, place)
 
     async def _load_all(self, keys: list[str]) -> list[Stored | None]:
         def load(db: Connection) -> tuple[dict[str, list[Any]], float | None]:

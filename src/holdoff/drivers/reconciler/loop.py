@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
-from typing import Any
+from collections.abc import AsyncIterable, Awaitable, Callable
+from typing import Any, NamedTuple
 
 from holdoff import telemetry
 from holdoff.core.backoff import Backoff
@@ -14,12 +14,14 @@ from holdoff.core.policy import Policy
 from holdoff.core.state import StateError
 from holdoff.drivers.arguments import await_if_needed
 from holdoff.drivers.queue.queue import RetryQueue, leave_out_of_gauges
+from holdoff.drivers.reconciler import claims
 from holdoff.drivers.reconciler.ports import Launcher, Reconciled, changes_of, key_text, only_our_own_cancels
 from holdoff.drivers.reconciler.records import state_of
+from holdoff.drivers.reconciler.sharing import Ownership, share_of
 
 # For the controller's own troubles, such as a store that is down. They are no key's fault, and may outlast any cap.
 _CONTROLLER_ERRORS = Policy(
-    Classify(transient="*", fatal=StateError), Backoff(initial=0.1, max=30), endless=True, name="reconcile-loop"
+    Classify(transient="*", fatal=StateError), Backoff(initial=0.1, max=30), endless=True, name=telemetry.RECONCILE_LOOP
 )
 # While changes are reported, a live attempt is looked at only in case a report was lost.
 _RESYNC = 3600.0
@@ -27,53 +29,118 @@ ROUTINE_LOOKS = 10  # a second, at most, so that the cost of idle keys does not 
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 30.0  # before a feed that broke off is started again
 
 
+class Patience(NamedTuple):
+    """How many seconds a key may go without a look, because it will be woken. 0 means that it must be polled."""
+
+    live: float = 0.0
+    paused: float = 0.0
+    for_slot: float = 0.0
+
+
+class Controller(NamedTuple):
+    """What the loop needs of its reconciler."""
+
+    look: Callable[[str, Patience], Awaitable[Reconciled]]
+    adopt: Callable[[list[str]], Awaitable[object]]  # counts the keys' live attempts against the gates
+    let_go: Callable[[str], None]  # undoes that, for a key that is no longer `unfinished`
+    note_error: Callable[[str, Exception], None]
+    poll: float
+
+
 class ReconcileLoop:
-    """One `Reconciler.run`. `look(key, patience)` reconciles a key, whose live attempt may then rest that long."""
+    """One `Reconciler.run`."""
 
     def __init__(
         self,
-        look: Callable[[str, float], Awaitable[Reconciled]],
+        controller: Controller,
         store: Any,
         launcher: Launcher,
         workers: int,
         on_end: Callable[[str, Decision], object] | None,
     ) -> None:
-        self._look, self._store, self._on_end = look, store, on_end
+        self._controller, self._store, self._on_end = controller, store, on_end
         self._records, self._attempts = _Feed("store", store), _Feed("launcher", launcher)
         self._queue: RetryQueue[str, None] = RetryQueue(
             _CONTROLLER_ERRORS, self._handle, workers, on_retry=_warn, on_give_up=self._leave_alone
         )
         self._event_loop, self._is_open, self._takes_any_key = asyncio.get_running_loop(), False, False
-        self._given: set[str] = set()  # by the caller, since their last look
+        self._place = claims.place_of(launcher)
+        self._ownership: Ownership | None = None  # None if every key is ours
+        self._given: set[str] = set()  # by the caller or by a lease, since their last look
         self.unfinished: set[str] = set()
+        self._busy: set[str] = set()  # in a look
         self._revivable: set[str] = set()  # they gave up
         self._changed: set[str] = set()  # in the store, since their last look began
         self._damaged: dict[str, BaseException] = {}  # left alone until their records may have changed
 
-    async def run(self, keys: Iterable[str] | AsyncIterable[str], for_ever: bool = False) -> None:
+    async def run(self, keys: list[str] | AsyncIterable[str], for_ever: bool = False) -> None:
         """`for_ever` also takes up every key that the store gains."""
-        async with self._queue:
-            leave_out_of_gauges(self._queue)  # to it, a healthy key between two polls is waiting
-            self._is_open, self._takes_any_key = True, for_ever
-            feeds = [
-                asyncio.create_task(self._records.follow(self._record_changed, self._any_record_changed)),
-                asyncio.create_task(self._attempts.follow(self._look_again, self._look_at_all)),
-            ]
-            try:
-                if isinstance(keys, AsyncIterable):
-                    async for key in keys:
-                        self._give(key_text(key))
+        async with contextlib.AsyncExitStack() as stack:
+            self._takes_any_key = for_ever
+            if isinstance(keys, list):
+                self._ownership = share_of(self._store, None if for_ever else keys, self._place)
+                if self._ownership is None:
+                    await self._controller.adopt(keys)
                 else:
-                    for key in keys:
-                        self._give(key)
-                await (feeds[0] if for_ever else self._queue.join())
-            finally:
-                self._is_open = False
-                for feed in feeds:
-                    feed.cancel()
-                await asyncio.wait(feeds)
+                    await stack.enter_async_context(self._ownership.share.kept(self._busy))
+            await stack.enter_async_context(self._queue)
+            leave_out_of_gauges(self._queue)  # to it, a healthy key between two polls is waiting
+            await self._serve(keys)
         if self._damaged:
             raise next(iter(self._damaged.values()))
+
+    async def _serve(self, keys: list[str] | AsyncIterable[str]) -> None:
+        self._is_open = True
+        tasks = [
+            asyncio.create_task(self._records.follow(self._record_changed, self._any_record_changed)),
+            asyncio.create_task(self._attempts.follow(self._look_again, self._look_at_all)),
+        ]
+        try:
+            if not isinstance(keys, list):
+                async for key in keys:
+                    self._give(key_text(key))
+            else:
+                if self._ownership is not None:
+                    await self._take_up(self._ownership, keys)
+                    tasks.append(asyncio.create_task(self._follow_lease(self._ownership)))
+                for key in () if self._ownership and self._takes_any_key else keys:
+                    self._give(key)
+            await (tasks[0] if self._takes_any_key else self._queue.join())
+        finally:
+            self._is_open = False
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _follow_lease(self, ownership: Ownership) -> None:
+        while True:
+            await ownership.share.changed.wait()
+            try:
+                await self._take_up(ownership, None)
+            except Exception as error:
+                telemetry.logger.warning("could not list the keys to take over: %s", error)
+                ownership.share.changed.set()
+                await asyncio.sleep(self._controller.poll)
+
+    async def _take_up(self, ownership: Ownership, keys: list[str] | None) -> None:
+        """Act on a change of the lease. The live attempts that it brings get their slots before any key is launched."""
+        share = ownership.share
+        share.changed.clear()
+        held, gained = share.held, share.held - ownership.taken_up
+        ownership.taken_up &= held
+        if gained or ownership.spans_places:
+            if keys is None:
+                keys = await self._store.keys() if self._takes_any_key else list(self._given)
+            keys = [key for key in keys if key not in self.unfinished]
+            new = [key for key in keys if share.shard_of(key) in gained]
+            await self._controller.adopt(keys if ownership.spans_places else new)
+            ownership.taken_up = held
+            for key in new:
+                self._give(key)
+            for key in (*(keys if ownership.spans_places else ()), *ownership.passed_over(), *self._given):
+                self._record_changed(key)
+        for key in [key for key in self.unfinished if not ownership.holds(key)]:
+            self._record_changed(key)
 
     def wake(self, key: str) -> None:
         """Look at a key at once, if it is unfinished or has been revived. Safe from any thread."""
@@ -93,12 +160,12 @@ class ReconcileLoop:
             self._look_again(key)
 
     def _record_changed(self, key: str) -> None:
-        if self._is_open and (key in self.unfinished or self._may_return(key)):
+        if self._is_open and (key in self.unfinished or key in self._given or self._may_return(key)):
             self._changed.add(key)  # even if it is unfinished: a look that is under way may end it
             self._queue.add(key)
 
     async def _any_record_changed(self) -> None:
-        for key in list(self.unfinished):
+        for key in (*self.unfinished, *self._given):
             self._record_changed(key)
         listed = await self._store.keys() if self._takes_any_key else ()
         for key in (*listed, *self._revivable):  # one that was deleted is no longer listed
@@ -114,13 +181,20 @@ class ReconcileLoop:
 
     async def _handle(self, key: str) -> None:
         self._damaged.pop(key, None)
-        with only_our_own_cancels():
-            if key not in self._given and key not in self.unfinished and not await self._is_new_work(key):
-                return
-            for keys in (self._given, self._changed, self._revivable):
-                keys.discard(key)
-            self.unfinished.add(key)
-            result = await self._look(key, self._patience())
+        self._busy.add(key)
+        try:
+            with only_our_own_cancels():
+                if self._ownership is not None and not await self._is_ours(self._ownership, key):
+                    self._pass_over(self._ownership, key)
+                    return
+                if key not in self._given and key not in self.unfinished and not await self._is_new_work(key):
+                    return
+                for keys in (self._given, self._changed, self._revivable):
+                    keys.discard(key)
+                self.unfinished.add(key)
+                result = await self._controller.look(key, self._patience())
+        finally:
+            self._busy.discard(key)
         if result.requeue_after is not None:
             self._queue.add(key, after=max(result.requeue_after, 1e-3))
             return
@@ -134,10 +208,38 @@ class ReconcileLoop:
             except Exception as error:
                 telemetry.hook_failed(_CONTROLLER_ERRORS.name, error)
 
-    def _patience(self) -> float:
-        if not (self._records.is_live and self._attempts.is_live):
-            return 0.0
-        return max(_RESYNC, 2 * len(self._queue) / ROUTINE_LOOKS) * random.uniform(0.5, 1)
+    async def _is_ours(self, ownership: Ownership, key: str) -> bool:
+        try:
+            ownership.share.check()
+        except Exception as error:
+            self._controller.note_error(key, error)
+            raise
+        is_held = ownership.holds(key)
+        if not ownership.spans_places and (is_held or self._takes_any_key):
+            return is_held
+        if (stored := await self._store.load(key)) is None:
+            return True  # each place has its own part to clean up
+        if (state := state_of(key, stored)).decision.final and not self._takes_any_key:
+            return True  # each run that was given the key waits for its end
+        claimed_by = claims.holder(state) if ownership.spans_places else None
+        if (is_ours := ownership.owns(key, claimed_by, key in self.unfinished)) and not is_held:
+            self._given.add(key)
+        return is_ours
+
+    def _pass_over(self, ownership: Ownership, key: str) -> None:
+        for keys in (self._given, self._changed, self._revivable, self.unfinished):
+            keys.discard(key)
+        self._controller.let_go(key)
+        if self._takes_any_key:
+            ownership.pass_over(key)
+        else:
+            self._given.add(key)
+            self._queue.add(key, after=self._patience().paused or self._controller.poll)
+
+    def _patience(self) -> Patience:
+        rest = max(_RESYNC, 2 * len(self._queue) / ROUTINE_LOOKS) * random.uniform(0.5, 1)
+        told = rest if self._records.is_live else 0.0
+        return Patience(told if self._attempts.is_live else 0.0, told, rest)
 
     async def _is_new_work(self, key: str) -> bool:
         """Whether a key that has ended or is new needs a look. It may only have been woken during its last one."""
@@ -159,7 +261,7 @@ class ReconcileLoop:
 
     async def _free_name(self, key: str) -> None:
         """Clean up after a key that was deleted after its end. Its fence would refuse new work under that name."""
-        if (wait := (await self._look(key, 0.0)).requeue_after) is None:
+        if (wait := (await self._controller.look(key, Patience())).requeue_after) is None:
             self._revivable.discard(key)
         else:
             self._changed.add(key)

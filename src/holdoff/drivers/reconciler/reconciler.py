@@ -23,10 +23,10 @@ from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource, Random, give_up, plan_of
 from holdoff.core.state import State, StateError
 from holdoff.drivers.arguments import check_functions, source_of
-from holdoff.drivers.gatekeeper import DRIVER, Gatekeeper
+from holdoff.drivers.gatekeeper import DRIVER, Gatekeeper, admit_or_rest
 from holdoff.drivers.reconciler import claims, records
 from holdoff.drivers.reconciler.incarnations import Incarnations
-from holdoff.drivers.reconciler.loop import ROUTINE_LOOKS, ReconcileLoop
+from holdoff.drivers.reconciler.loop import ROUTINE_LOOKS, Controller, Patience, ReconcileLoop
 from holdoff.drivers.reconciler.ports import (
     KeyAttempts,
     Launcher,
@@ -104,7 +104,7 @@ class Reconciler:
 
     async def reconcile(self, key: str) -> Reconciled:
         """Do whatever is due for the key. Errors of the store, `observe` and `discard` propagate, and cost no retry."""
-        return await self._look(key, patience=0.0)
+        return await self._look(key, Patience())
 
     async def abort(self, key: str, reason: str = "") -> Reconciled:
         """Ask for the key to be given up, and reconcile it. If that raises, the request stands. A success is kept."""
@@ -149,7 +149,8 @@ class Reconciler:
         store: Any = self._store
         if (for_ever := keys is None) and not (hasattr(store, "keys") and changes_of(store)):
             raise TypeError(f"give run the keys: a {type(store).__name__} has no keys() and changes() to list them")
-        loop, listed = ReconcileLoop(self._look, self._store, self._launcher, workers, on_end), list[str]()
+        controller = Controller(self._look, self._adopt_live_attempts, self._let_go, self._stats.note_error, self._poll)
+        loop, listed = ReconcileLoop(controller, self._store, self._launcher, workers, on_end), list[str]()
         sweeper, chores, unseen = Sweeper(self._incarnations, self._poll), list[asyncio.Task[None]](), list[str]()
         self._loops.append(loop)
         try:
@@ -159,7 +160,6 @@ class Reconciler:
                 chores.append(asyncio.create_task(self._release_as_they_end(unseen)))
             else:
                 keys = listed = list(map(key_text, await store.keys() if keys is None else keys))
-                await self._adopt_live_attempts(listed)
             # A key may be reconciled on another machine, which cannot see what is left of it on this one.
             chores.append(asyncio.create_task(sweeper.run(() if self._place else set(listed), loop.unfinished)))
             await loop.run(keys, for_ever)
@@ -183,18 +183,20 @@ class Reconciler:
             self._gates.release(key)
             self._stats.forget(key)
 
-    async def _look(self, key: str, patience: float) -> Reconciled:
+    async def _look(self, key: str, patience: Patience) -> Reconciled:
         try:
             policy, state, result = await self._rounds(key, patience)
             if self._after_reconcile is not None and await self._after_reconcile(key, result):
                 result = attrs.evolve(result, requeue_after=0.0)
         except Exception as error:
+            if self._gates.held_by(key):  # it may have been woken for a slot, which is then for the next key
+                self._gates.release(key)
             self._stats.note_error(key, error)
             raise
         self._stats.note(key, policy, state, result)
         return result
 
-    async def _rounds(self, key: str, patience: float) -> tuple[Policy | None, State, Reconciled]:
+    async def _rounds(self, key: str, patience: Patience) -> tuple[Policy | None, State, Reconciled]:
         policy = None
         for _ in range(records.ROUNDS):
             if (stored := await self._incarnations.load(key)) is None:
@@ -206,7 +208,7 @@ class Reconciler:
             try:
                 policy = await self._policy_to_end(key) if _is_ending(state) else await self._policy(key)
                 outcome = self._incarnations.new(stored, state, self._now()) or await self._advance(
-                    policy, key, state, max(self._poll, patience), stored.paused_until
+                    policy, key, state, patience, stored.paused_until
                 )
                 if isinstance(outcome, Reconciled):
                     return policy, state, outcome
@@ -234,10 +236,11 @@ class Reconciler:
             return self._source.current
 
     async def _advance(
-        self, policy: Policy, key: str, state: State, poll: float, paused_until: float | None
+        self, policy: Policy, key: str, state: State, patience: Patience, paused_until: float | None
     ) -> State | Reconciled:
         """The state to save, or else when to look again."""
         n, named = state.attempt, self._incarnations.named(key, state)
+        poll = max(self._poll, patience.live)
         if claims.is_elsewhere(state, self._place):
             if aligned := await self._aligned(policy, key, state):
                 return aligned
@@ -259,7 +262,7 @@ class Reconciler:
                 held = Reconciled(state.decision, poll, "held", "wanted", Failure("launch:Held", unwanted.reason))
                 return self._once_noted(state, held, by="wanted")
         if state.started < n:
-            return await self._launch(policy, key, state, poll, paused_until)
+            return await self._launch(policy, key, state, patience, paused_until)
         timeout = self._timeout(policy, state).seconds
         is_overdue = state.started_at is not None and self._now() - state.started_at >= timeout
         seen = await (self._observe_fresh(named, n) if is_overdue else self._launcher.observe(named, n))
@@ -321,7 +324,7 @@ class Reconciler:
         return records.aborted(state, self._now(), reason, self._kept)
 
     async def _launch(
-        self, policy: Policy, key: str, state: State, poll: float, paused_until: float | None
+        self, policy: Policy, key: str, state: State, patience: Patience, paused_until: float | None
     ) -> State | Reconciled:
         now, standing, n, plan = self._now(), state.decision, state.attempt, plan_of(policy)
         named = self._incarnations.named(key, state)
@@ -341,12 +344,13 @@ class Reconciler:
         left = plan.cutoff(standing.kind, state.since) - now
         if paused_until is not None and now < paused_until and not await self._has_begun(named, state):
             self._gates.release(key)
-            held = Reconciled(standing, min(poll, paused_until - now, left if left > 0 else inf), "held", "pause")
+            rest = min(max(self._poll, patience.paused), paused_until - now, left if left > 0 else inf)
+            held = Reconciled(standing, rest, "held", "pause")
             return self._once_noted(state, held, by=records.held_by(state))  # a pause is noted once, in the store
         if self._place and not claims.is_current(state):
             return claims.claimed(state, self._place, now)
         group, cost, last_gate = self._group_of(key), self._cost_of(key), self._gates.held_by(key)
-        if wait := await self._gates.admit_async(key, standing.attempts + 1, group=group, cost=cost, policy=policy):
+        if wait := await admit_or_rest(self._gates, key, standing.attempts + 1, group, cost, policy, patience.for_slot):
             gate = self._gates.held_by(key)
             # Replicas whose gates differ must not overwrite each other's notes for ever.
             noted = records.held_by(state) or gate if gate == last_gate else gate
