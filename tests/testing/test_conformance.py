@@ -1,13 +1,18 @@
 """The conformance suite passes sound stores and launchers, and names the promise that each broken one breaks."""
 
+import ast
 import asyncio
 import itertools
 import json
+import re
 
+import attrs
 import pytest
 
+import holdoff
 from holdoff import Failure, Observation, Stored
 from holdoff.testing import MemoryLauncher, MemoryStore, check_launcher, check_store
+from tests.support import SAMPLES, policy
 
 
 def key_maker(store):
@@ -97,9 +102,24 @@ class NewLooksDeleted(MemoryStore):
         return stored if (stored := await super().load(key)).data else None
 
 
+class ChangesIdentity(MemoryStore):
+    async def identity(self):
+        return next(self._versions)
+
+
+class OneVersionForAll(MemoryStore):
+    async def save(self, key, data, *, version):
+        if is_saved := await super().save(key, data, version=version):
+            empty = [other for other, stored in self._records.items() if stored.data is None]
+            self._records |= dict.fromkeys(empty, Stored(None, self._records[key].version))
+        return is_saved
+
+
 @pytest.mark.parametrize(
     ("broken", "promise"),
     [
+        (ChangesIdentity, "identity is text that lasts"),
+        (OneVersionForAll, "keeps its version until it is saved"),
         (LastWriteWins, "an old version returns False"),
         (WritesThenRefuses, "a refused save changes nothing"),
         (ChecksThenWrites, "exactly one of several saves"),
@@ -199,9 +219,39 @@ class NeverDone(MemoryLauncher):
         return False
 
 
+class MixesIncarnations(MemoryLauncher):
+    def _take(self, key):
+        return super()._take(key) or True
+
+
+class LaunchesForAnyIncarnation(MemoryLauncher):
+    async def launch(self, key, attempt):
+        await super().launch(key if self._take(key) else str(key), attempt)
+
+
+class DiscardsForAnyIncarnation(MemoryLauncher):
+    async def discard(self, key, *, through):
+        return await super().discard(str(key), through=through)
+
+
+class ListsOnlyByKey(MemoryLauncher):
+    async def list_attempts(self, key=None):
+        return await super().list_attempts(key) if key else []
+
+
+class ForgetsSuccess(MemoryLauncher):
+    async def list_attempts(self, key=None):
+        return [attrs.evolve(found, succeeded=False) for found in await super().list_attempts(key)]
+
+
 @pytest.mark.parametrize(
     ("broken", "promise"),
     [
+        (MixesIncarnations, "another incarnation's attempt is observed as None"),
+        (LaunchesForAnyIncarnation, "nothing starts while another incarnation"),
+        (DiscardsForAnyIncarnation, "discard leaves another incarnation alone"),
+        (ListsOnlyByKey, "a live attempt is listed"),
+        (ForgetsSuccess, "a discarded success is still listed"),
         (StartsEveryTime, "starts once"),
         (ChecksThenStarts, "starts once"),
         (RestartsTheDead, "does not start it again"),
@@ -250,3 +300,28 @@ def test_a_launcher_may_fence_by_reading_the_store(clock):
 def test_ending_a_key_with_no_live_attempt_is_an_error():
     with pytest.raises(LookupError, match="'job' has no live attempt"):
         MemoryLauncher().end("job")
+
+
+def test_the_store_and_the_launcher_of_the_first_manual_still_pass_and_run(clock):
+    manual = {"asyncio": asyncio, "holdoff": holdoff}
+    for block in re.findall(r"```python\n(.*?)```", (SAMPLES / "store-and-launcher-v1.md").read_text(), re.DOTALL):
+        if ran := eval(compile(block, "manual", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), manual):
+            clock.run(ran)
+    store, given = manual["store"], []
+
+    async def work(key, attempt):
+        given.append((type(key), attempt))
+        await asyncio.sleep(10)
+        if attempt == 1:
+            raise ConnectionError
+
+    async def main():
+        reconciler = holdoff.Reconciler(policy(), store=store, launcher=manual["TaskLauncher"](work))
+        await reconciler.run([key := await store.create()])
+        await reconciler.reconcile(other := await store.create())
+        await reconciler.abort(other)
+        await reconciler.run([other])
+        return [(await store.load(each)).state.decision for each in (key, other)]
+
+    done, aborted = clock.run(main())
+    assert (done.action, done.attempts, aborted.rule, given[:2]) == ("done", 1, "aborted", [(str, 1), (str, 2)])

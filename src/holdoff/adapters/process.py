@@ -37,6 +37,7 @@ __all__ = ["ProcessLauncher"]
 
 Text = str | os.PathLike[str]
 
+_OWNER_VERSION = 1
 _KEEPER_GONE = Failure("launch:gone", "its keeper was killed, or the machine has restarted")
 
 
@@ -256,6 +257,8 @@ class KeyFolder:
         path = self.path / "owner"
         try:
             fields = json.loads(path.read_bytes())
+            if fields["version"] != _OWNER_VERSION:
+                raise ValueError(f"it has version {values.shown(fields['version'])}; upgrade holdoff to read it")
             key, *names = fields["key"], fields["incarnation"], fields["store"]
             if not (isinstance(key, str) and all(isinstance(name, str | None) for name in names)):
                 raise ValueError(f"it holds {values.shown(fields)}")
@@ -284,7 +287,8 @@ class KeyFolder:
 
     def _write_owner(self, key: Incarnation) -> None:
         with open(self.path / "owner.tmp", "w", encoding="ascii") as file:
-            print(json.dumps({"key": key, "incarnation": key.id, "store": key.store}), file=file, flush=True)
+            fields = {"version": _OWNER_VERSION, "key": key, "incarnation": key.id, "store": key.store}
+            print(json.dumps(fields), file=file, flush=True)
             os.fsync(file.fileno())
         os.replace(file.name, self.path / "owner")
 

@@ -9,7 +9,15 @@ from holdoff.core import values
 from holdoff.core.decision import RETRY, Decision
 from holdoff.core.failure import Failure
 from holdoff.core.state import State
-from holdoff.drivers.reconciler.ports import Launcher, Observation, Store, Stored
+from holdoff.drivers.reconciler.ports import (
+    Incarnation,
+    KeyAttempts,
+    Launcher,
+    Observation,
+    Store,
+    Stored,
+    async_method,
+)
 from holdoff.testing.reports import Reports, require
 
 NewKey = Callable[[], Awaitable[str]]
@@ -32,8 +40,11 @@ async def check_store(
     if a deleted key can come back under the same name. If the store has `changes()`, it may take `timeout` to report.
     """
     key, neighbour = await new_key(), await new_key()
+    identify = async_method(store, "identity")
+    identity = identify and await identify()
     new = await _load(store, key)
     require(new.data is None, "a new key has no record", new)
+    untouched = await _load(store, neighbour)
 
     versions = [new.version]
     # The second record has fewer fields than the first, and the third is the first again.
@@ -68,6 +79,12 @@ async def check_store(
         require(again.data is None, "a key that is added again has no record", again.data)
         require(again.version not in versions, "a key that is added again reuses no version", again.version)
 
+    if identify is not None:
+        require(isinstance(identity, str) and identity == await identify(), "identity is text that lasts", identity)
+        # An incarnation is named after this version until its first save.
+        version = (await _load(store, neighbour)).version
+        require(version == untouched.version, "a new key keeps its version until it is saved", version)
+
     async with Reports(store, values.positive_duration(timeout)) as reports:
         if reports.exist:
             await reports.expect(key := await new_key(), "a new key is reported")
@@ -96,11 +113,14 @@ async def check_launcher(
     `starts(key, attempt)` says how often that attempt has ever begun, by the backend's own account. Give `store`
     if the launcher reads it to fence: the checks keep each key's record in step, as a reconciler would.
     `timeout` is how long the backend may take over one change. All attempts are discarded afterwards.
+    One that has `list_attempts` is also checked for keeping incarnations apart.
     """
     checks = _LauncherChecks(launcher, new_key, starts, store, values.positive_duration(timeout))
     try:
         await checks.run(end, fenced)
         await checks.run_on_changes(end)
+        if async_method(launcher, "list_attempts"):
+            await checks.run_on_incarnations(end, fenced)
     finally:
         for key in checks.keys:
             await checks.discard(key, None)
@@ -171,6 +191,48 @@ class _LauncherChecks:
                     if seen is None or seen.phase in ("succeeded", "failed"):
                         break
 
+    async def run_on_incarnations(self, end: Callable[[str, int, bool], Awaitable[object]], fenced: bool) -> None:
+        launcher, key = self.launcher, await self.key()
+        old, new = Incarnation(key, "old", "here#1"), Incarnation(key, "new", "here#1")
+        await self.lists(key, None, "a key that was never launched is not listed")
+        await self.launch(old, 1)
+        await self.lists(key, KeyAttempts(old, 1, 0), "a live attempt is listed, with its incarnation and store")
+
+        require(await launcher.observe(new, 1) is None, "another incarnation's attempt is observed as None")
+        await asyncio.gather(launcher.launch(new, 2), return_exceptions=True)
+        await self.discard(new, 1)
+        await self.discard(new, None)
+        await self.let_strays_start()
+        require(await self.starts(key, 2) == 0, "nothing starts while another incarnation has the key")
+        await self.alive(old := Incarnation(key, "old", "moved#1"), 1, "discard leaves another incarnation alone")
+        await self.lists(key, KeyAttempts(old, 1, 0), "the list gives the store that the key last came with")
+
+        await end(key, 1, True)
+        await self.ended(old, 1, "succeeded")
+        await self.discard(old, 1)
+        if fenced:
+            await self.lists(key, KeyAttempts(old, 1, 1, True), "a discarded success is still listed")
+            await self.launch(stopped := Incarnation(await self.key(), "stopped"), 1)
+            await self.discard(stopped, 1)
+            await self.lists(stopped, KeyAttempts(stopped, 1, 1), "an attempt that was stopped has not succeeded")
+
+        await self.discard(old, None)
+        await self.lists(key, None, "discarding all leaves nothing listed")
+        await launcher.launch(new, 1)
+
+        async def has_started() -> bool:
+            return await self.starts(key, 1) == 2
+
+        await self.until(has_started, "the next incarnation starts from attempt 1")
+
+    async def lists(self, key: str, expected: KeyAttempts | None, promise: str) -> None:
+        def gist(found: KeyAttempts) -> object:
+            return found, found.key.id, found.key.store
+
+        list_attempts = async_method(self.launcher, "list_attempts")
+        for listed in (await list_attempts(str(key)), [each for each in await list_attempts() if each.key == key]):
+            require(list(map(gist, listed)) == ([gist(expected)] if expected else []), promise, listed)
+
     async def key(self) -> str:
         self.keys.append(await self.new_key())
         return self.keys[-1]
@@ -178,7 +240,7 @@ class _LauncherChecks:
     async def launch(self, key: str, attempt: int) -> None:
         await self.launcher.launch(key, attempt)
         await self.alive(key, attempt, "an attempt is pending or running as soon as launch returns")
-        await self.until(lambda: self.starts(key, attempt), "a launched attempt starts")
+        await self.until(lambda: self.starts(str(key), attempt), "a launched attempt starts")
 
     async def let_strays_start(self) -> str:
         """Start another key's attempt. Whatever was wrongly launched before it has then had time to start too."""

@@ -98,7 +98,7 @@ class MemoryLauncher:
             self.launched.append((key, attempt))
 
     async def observe(self, key: str, attempt: int) -> Observation | None:
-        return self._attempts.get(key, {}).get(attempt) if self._is_own(key) else None
+        return self._attempts[key].get(attempt) if key in self._attempts and self._take(key) else None
 
     async def discard(self, key: str, *, through: int | None) -> bool:
         if not self._take(key):
@@ -124,12 +124,11 @@ class MemoryLauncher:
         last = max([fence, *self._attempts.get(key, ())])
         return KeyAttempts(self._owners[key], last, fence, self._succeeded.get(key, False))
 
-    def _is_own(self, key: str) -> bool:
-        """A plain key stands for whichever incarnation is there."""
-        return not isinstance(key, Incarnation) or self._owners.get(key, key).id == key.id
-
     def _take(self, key: str) -> bool:
-        if (is_own := self._is_own(key)) and isinstance(key, Incarnation):
+        """False if the key is another incarnation's. A plain key stands for whichever is there."""
+        if not isinstance(key, Incarnation):
+            return True
+        if is_own := self._owners.get(key, key).id == key.id:
             self._owners[str(key)] = key
         return is_own
 

@@ -166,3 +166,38 @@ def test_a_damaged_history_is_a_damaged_record(history):
 def test_a_bad_length_is_refused(clock, length):
     with pytest.raises(ValueError, match="history"):
         Rig(clock, policy(), history=length)
+
+
+def test_the_version_3_sample_opens_whole():
+    text = (SAMPLES / "state-v3.json").read_text()
+    state = State.from_json(text)
+    assert json.loads(state.to_json()) == json.loads(text)
+    history = state.history
+    assert (history.incarnation, history.abort_reason, history.held_by) == ("9c56cc51b374c3ba", "", "concurrency")
+    assert (state.decision.failure.place, history.entries[-1].failure.place) == ("node-7", "node-7")
+
+
+@pytest.mark.parametrize(
+    ("limit", "ran_for", "nearest"),
+    [
+        (holdoff.ConsecutiveLimit(3), None, "consecutive"),
+        (holdoff.ConsecutiveLimit(3), 20, "total"),
+        (holdoff.ConsecutiveLimit(3, min_progress=30), 20, "consecutive"),
+        (holdoff.WindowLimit(3, per=100), 20, "window"),
+        (holdoff.WindowLimit(3, per=50), 20, "total"),
+    ],
+)
+def test_retries_left_comes_true_if_the_work_goes_on_failing_as_it_did(clock, limit, ran_for, nearest):
+    rig = Rig(
+        clock, holdoff.Policy(holdoff.Classify(transient="UNAVAILABLE"), limit, TotalLimit(8), holdoff.Schedule([1]))
+    )
+    forecasts = []
+    while not rig.reconcile(after=1).decision.final:
+        if rig.state().decision.attempts:
+            forecasts.append((rig.state().history.retries_left, rig.state().history.nearest_rule))
+        if ran_for:
+            rig.launcher.progress("job")
+            clock.advance(ran_for)
+        rig.fail()
+    assert rig.state().decision.rule == nearest
+    assert forecasts == [(left, nearest) for left in reversed(range(len(forecasts)))]

@@ -171,7 +171,7 @@ class World:
 
 
 async def change_at(clock, edge, changes, *, then_crash):
-    """One replica works until that edge, where the changes are made. Returns the outcome, or None past the last edge."""
+    """One replica works until that edge, where the changes are made. Gives the outcome, or None if it is too late."""
     edges, is_changed = itertools.count(), False
 
     async def at_edge(world):
@@ -199,13 +199,12 @@ async def change_at(clock, edge, changes, *, then_crash):
 
 
 async def at_every_edge(clock, *changes):
-    outcomes = set()
-    for edge in itertools.chain([0], itertools.count(1, 2)):  # the edge after one call is the one before the next
-        for then_crash in (False, True):
-            if (outcome := await change_at(clock, edge, changes, then_crash=then_crash)) is None:
-                assert edge > 50
-                return outcomes
-            outcomes.add(outcome)
+    outcomes, edge = set(), 0
+    while outcome := await change_at(clock, edge, changes, then_crash=False):
+        outcomes |= {outcome, await change_at(clock, edge, changes, then_crash=True)}
+        edge += 2 if edge else 1  # the edge after one call is also the one before the next
+    assert edge > 50
+    return outcomes
 
 
 @pytest.mark.parametrize(

@@ -5,16 +5,14 @@ work safe. An attempt is stopped as a stray only if its record, read *after* it 
 incarnation. And one that was launched for another store is never stopped.
 """
 
-import inspect
 import secrets
-from typing import Any
 
 from holdoff import telemetry
 from holdoff.core import values
 from holdoff.core.masking import printable
 from holdoff.core.state import State, StateError
 from holdoff.drivers.reconciler import records
-from holdoff.drivers.reconciler.ports import Incarnation, KeyAttempts, Launcher, Store, Stored, optional_method
+from holdoff.drivers.reconciler.ports import Incarnation, KeyAttempts, Launcher, Store, Stored, async_method
 
 _CURE = "To stop such an attempt, await launcher.discard(key, through=None) until it returns True"
 
@@ -22,8 +20,8 @@ _CURE = "To stop such an attempt, await launcher.discard(key, through=None) unti
 class Incarnations:
     def __init__(self, store: Store, launcher: Launcher) -> None:
         self._store, self._launcher = store, launcher
-        self._list = _async_method(launcher, "list_attempts")
-        self._identify = self._list and _async_method(store, "identity")
+        self._list = async_method(launcher, "list_attempts")
+        self._identify = self._list and async_method(store, "identity")
         self._identity: str | None = None
 
     @property
@@ -101,7 +99,3 @@ class Incarnations:
 
 def _place_in(identity: str) -> str:
     return identity.rpartition("#")[0] or identity
-
-
-def _async_method(port: object, name: str) -> Any:
-    return method if inspect.iscoroutinefunction(method := optional_method(port, name)) else None

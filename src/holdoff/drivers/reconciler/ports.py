@@ -30,6 +30,11 @@ def optional_method(port: object, name: str) -> Any:
     return method if inspect.ismethod(method) or inspect.getattr_static(port, name, None) is not None else None
 
 
+def async_method(port: object, name: str) -> Any:
+    """As `optional_method`, for a name that a port may already use for something else."""
+    return method if inspect.iscoroutinefunction(method := optional_method(port, name)) else None
+
+
 def changes_of(port: object) -> Callable[[], AsyncGenerator[str | None, None]] | None:
     changes = getattr(port, "changes", None)
     return changes if inspect.isasyncgenfunction(changes) else None
