@@ -214,6 +214,7 @@ def test_a_name_can_be_used_again_once_all_is_discarded(child):
 
 def test_repeating_a_discard_writes_nothing(child):
     job = child("exit 0").launch()
+    job.ended()
     job.discard(1)
     (job.folder / "lock").unlink()
     job.discard(1)

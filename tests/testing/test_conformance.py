@@ -234,6 +234,11 @@ class DiscardsForAnyIncarnation(MemoryLauncher):
         return await super().discard(str(key), through=through)
 
 
+class DiscardsForAnyStore(MemoryLauncher):
+    def _is_in_use_by_another_store(self, key):
+        return False
+
+
 class ListsOnlyByKey(MemoryLauncher):
     async def list_attempts(self, key=None):
         return await super().list_attempts(key) if key else []
@@ -250,6 +255,7 @@ class ForgetsSuccess(MemoryLauncher):
         (MixesIncarnations, "another incarnation's attempt is observed as None"),
         (LaunchesForAnyIncarnation, "nothing starts while another incarnation"),
         (DiscardsForAnyIncarnation, "discard leaves another incarnation alone"),
+        (DiscardsForAnyStore, "leaves another store's attempt alone"),
         (ListsOnlyByKey, "a live attempt is listed"),
         (ForgetsSuccess, "a discarded success is still listed"),
         (StartsEveryTime, "starts once"),

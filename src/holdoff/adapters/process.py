@@ -197,7 +197,7 @@ class ProcessLauncher:
         with folder.locked() as lock:
             if lock is None:
                 return False
-            if not (folder.is_free_for(key) if through is None else folder.take(key)):
+            if not (folder.may_be_cleared_for(key) if through is None else folder.take(key)):
                 return True  # none of them is this incarnation's
             if through is not None and through > folder.fence():
                 folder.raise_fence(through)
@@ -268,15 +268,18 @@ class KeyFolder:
             raise StateError(f"{path} does not say whose attempts these are: {error}") from None
         return Incarnation(key, *names)
 
-    def is_free_for(self, key: str) -> bool:
-        """Whether it has nothing of another incarnation. A plain key stands for whichever is there."""
-        return not isinstance(key, Incarnation) or not self.files() or (self.owner() or Incarnation(key)).id == key.id
+    def may_be_cleared_for(self, key: str) -> bool:
+        """Of what is another store's, only a fence may go."""
+        if not isinstance(key, Incarnation) or (found := self.listed(key)) is None:
+            return True
+        return found.key.id == key.id and (found.key.store == key.store or not found.has_attempt)
 
     def take(self, key: str) -> bool:
-        """Under the lock, make the key its owner. False if it has attempts of another incarnation."""
-        if not (is_free := self.is_free_for(key)) or not isinstance(key, Incarnation):
-            return is_free
-        owner = self.owner() or Incarnation(key)
+        """Under the lock, make the key its owner. False if it is another incarnation's. A plain key is any."""
+        if not isinstance(key, Incarnation):
+            return True
+        if (owner := self.owner() or Incarnation(key)).id != key.id and self.files():
+            return False
         if (owner.id, owner.store) != (key.id, key.store):
             try:
                 self._write_owner(key)

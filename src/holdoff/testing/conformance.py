@@ -204,7 +204,9 @@ class _LauncherChecks:
         await self.discard(new, None)
         await self.let_strays_start()
         require(await self.starts(key, 2) == 0, "nothing starts while another incarnation has the key")
-        await self.alive(old := Incarnation(key, "old", "moved#1"), 1, "discard leaves another incarnation alone")
+        await self.alive(old, 1, "discard leaves another incarnation alone")
+        await self.discard(old := Incarnation(key, "old", "moved#1"), None)
+        await self.alive(old, 1, "discarding all leaves another store's attempt alone")
         await self.lists(key, KeyAttempts(old, 1, 0), "the list gives the store that the key last came with")
 
         await end(key, 1, True)

@@ -101,7 +101,7 @@ class MemoryLauncher:
         return self._attempts[key].get(attempt) if key in self._attempts and self._take(key) else None
 
     async def discard(self, key: str, *, through: int | None) -> bool:
-        if not self._take(key):
+        if (through is None and self._is_in_use_by_another_store(key)) or not self._take(key):
             return True
         attempts = self._attempts.pop(key := str(key), {})
         if through is None:
@@ -123,6 +123,10 @@ class MemoryLauncher:
         fence = self._discarded.get(key, 0)
         last = max([fence, *self._attempts.get(key, ())])
         return KeyAttempts(self._owners[key], last, fence, self._succeeded.get(key, False))
+
+    def _is_in_use_by_another_store(self, key: str) -> bool:
+        is_foreign = isinstance(key, Incarnation) and self._owners.get(key, key).store != key.store
+        return is_foreign and bool(self._attempts.get(key))
 
     def _take(self, key: str) -> bool:
         """False if the key is another incarnation's. A plain key stands for whichever is there."""

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from holdoff import Classify, ConcurrencyLimit, Incarnation, Reconciler, Stored
+from holdoff import Classify, ConcurrencyLimit, Incarnation, Reconciler, StateError, Stored
 from holdoff.drivers.reconciler import records
 from holdoff.testing import MemoryLauncher, MemoryStore
 from tests.drivers.reconciler.rig import Rig
@@ -63,6 +63,24 @@ def test_a_store_with_no_identity_has_nothing_swept(clock):
     assert (rig.reconcile().phase, rig.alive()) == ("ended", [])
 
 
+def test_an_attempt_that_another_store_launches_just_after_the_listing_is_spared(clock):
+    theirs, ours = Rig(clock, policy()), Rig(clock, policy())
+    theirs.reconcile()
+    theirs.fail()
+    launcher, list_attempts = theirs.launcher, theirs.launcher.list_attempts
+
+    async def list_and_then_launch(key=None):
+        listed = await list_attempts(key)
+        await launcher.launch(listed[0].key, 2)
+        return listed
+
+    ours.launcher, launcher.list_attempts = launcher, list_and_then_launch
+    ours.restart()
+    with pytest.raises(StateError, match="key 'job' is left alone"):
+        ours.reconcile()
+    assert launcher.launched == [("job", 1), ("job", 2)]
+
+
 def test_a_stray_that_is_slow_to_stop_holds_up_no_other_key(clock):
     rig = Rig(clock, policy(), keys=["job", "next"])
     rig.reconcile()
@@ -88,7 +106,7 @@ def test_a_sweep_that_fails_is_made_again(clock, caplog):
     rig.reconcile()
     clock.run(rig.store.delete("job"))
     run_for(rig, 100)
-    assert (rig.alive(), caplog.text.count("could not look for attempts that have no record: down")) == ([], 2)
+    assert (rig.alive(), caplog.text.count("could not look for attempts that have no record")) == ([], 2)
 
 
 def test_a_key_that_another_replica_lost_is_swept_within_the_hour(clock):

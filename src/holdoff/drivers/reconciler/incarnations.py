@@ -66,7 +66,9 @@ class Incarnations:
             raise self.refusal(found)
         if stored is not None and records.incarnation(records.state_of(key, stored)) == found.key.id:
             return True
-        return await self._launcher.discard(found.key, through=None)
+        # In this store's name, the launcher spares an attempt that another store has launched since the listing.
+        named = found.key if found.has_attempt else Incarnation(key, found.key.id, self._identity)
+        return await self._launcher.discard(named, through=None)
 
     async def clear_deleted(self, key: str) -> bool:
         """Discard the attempts of a key that has no record. False while they are stopping."""
