@@ -62,6 +62,7 @@ spec:
                     reviveSeen: { type: string }
                     phase: { type: string }
                     reason: { type: string }
+                    place: { type: string }
                     attempts: { type: integer }
                     nextRetry: { type: string, format: date-time }
                     gaveUp: { type: string }

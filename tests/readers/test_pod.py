@@ -422,3 +422,21 @@ def test_a_pattern_for_the_narrower_code_beats_one_for_the_reason():
     failure = read(pod("Pending", waiting("ErrImagePull", "429 Too Many Requests")))
     assert holdoff.Classify(system="pod:RegistryUnavailable", fatal="pod:ErrImagePull").kind(failure) == "system"
     assert holdoff.Classify(system="pod:*", fatal="pod:ErrImagePull").kind(failure) == "fatal"
+
+
+def test_a_failure_names_the_node():
+    for body in (pod("Failed", exited(137, "OOMKilled")), pod("Pending", waiting("InvalidImageName"))):
+        assert read({**body, "spec": {"nodeName": "node-b"}}).place == "node-b"
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        (pod("Pending", waiting("ContainerCreating")), "pod:ContainerCreating"),
+        (pod("Pending", NOT_YET, init=[waiting("PodInitializing", name="fetch")]), "pod:PodInitializing"),
+        (pod("Pending", NOT_YET, init=[running(0, name="fetch")]), None),
+    ],
+)
+def test_a_container_has_an_hour_to_be_created_or_its_patience_if_that_is_longer(body, code):
+    assert read(body, now=3599, patience=0) is read(body, now=7199, patience="2h") is None
+    assert getattr(read(body, now=3600), "code", None) == code

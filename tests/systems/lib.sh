@@ -59,11 +59,18 @@ conda_env() {
 }
 
 # debian_files NAME PACKAGE...: the files of Debian packages in .systems/NAME. Nothing is installed, so no root is needed.
-debian_files() {
+debian_files() (
   local dir=$PWD/.systems/$1 && shift
+  exec 9>"$dir.lock" && flock 9 # two suites may want it at once
   [ "$(cat "$dir/installed" 2>/dev/null)" != "$*" ] || return 0
   rm -rf "$dir" && mkdir -p "$dir/lists/partial"
   local apt=(apt-get -qq -o "Dir::State::Lists=$dir/lists" -o "Dir::Cache=$dir" -o "APT::Sandbox::User=$(id -un)")
   (cd "$dir" && "${apt[@]}" update && "${apt[@]}" download "$@" && printf '%s\n' ./*.deb | xargs -I{} dpkg-deb --extract {} .)
   echo "$*" >"$dir/installed"
+)
+
+# needs_promtool: puts it on the PATH. conda-forge's package of Prometheus lacks it.
+needs_promtool() {
+  command -v promtool >/dev/null || debian_files promtool prometheus
+  export PATH="$PWD/.systems/promtool/usr/bin:$PATH"
 }

@@ -1,7 +1,8 @@
 """Remove the finalizer holdoff/count from stranded Kubernetes pods, when no operator is left to do it.
 
 A pod is stranded if the resource that owns it, that resource's CRD, or its namespace has been
-deleted. This command never deletes or stops a pod.
+deleted, or if it has been deleted itself, as by a drain. Such a pod is kept if it has succeeded
+or still may, since its work would be run again. This command never deletes or stops a pod.
 
 Example:
 
@@ -12,7 +13,7 @@ import argparse
 import asyncio
 import json
 
-from holdoff.cli.common import add_cluster_options
+from holdoff.cli.common import add_cluster_options, print_error
 from holdoff.core.failure import FailureError
 
 
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument("-n", "--namespace", help="look in this namespace")
     where.add_argument("-A", "--all-namespaces", action="store_true", help="look in every namespace")
     parser.add_argument(
-        "--all", action="store_true", help="also free pods whose owner still exists; their failures may go uncounted"
+        "--all", action="store_true", help="also free pods whose owner still exists; their work may be run again"
     )
     parser.add_argument("--dry-run", action="store_true", help="list the pods, without changing them")
     add_cluster_options(parser)
@@ -45,8 +46,11 @@ async def _free(args: argparse.Namespace) -> None:
 
     cluster, _ = await find_cluster(args.kubeconfig, args.context, need="free-pods needs a cluster")
     count, verb = 0, "would free" if args.dry_run else "freed"
-    async for pod, why in free_pods(cluster, args.namespace, every=args.all, dry_run=args.dry_run):
-        print(json.dumps({"pod": pod, "reason": why}) if args.json else f"{verb} {pod}: {why}")
+    async for pod, why, is_freed in free_pods(cluster, args.namespace, every=args.all, dry_run=args.dry_run):
+        if is_freed:
+            print(json.dumps({"pod": pod, "reason": why}) if args.json else f"{verb} {pod}: {why}")
+        else:
+            print_error(f"kept {pod}: {why}; start an operator, or give --all")
         count += 1
     if not count and not args.json:
         print("no pod is stranded")

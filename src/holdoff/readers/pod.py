@@ -28,6 +28,8 @@ _NODE_TROUBLE = re.compile(
 )
 # These get this many times `patience`: they often follow a long pull, and the status does not say how long that took.
 _PATIENCE_WITH_A_NODE = 5
+# A volume that cannot be mounted looks the same as a large image that is being pulled.
+_LONGEST_CREATION_SECONDS = 3600
 
 # The kubelet's words for a container's limit, the pod's and an emptyDir's. All three have the reason Evicted.
 _OVER_STORAGE_LIMIT = re.compile(
@@ -143,6 +145,11 @@ def _start_failure(pod: Pod, patience: float, now: float) -> Failure | None:
         failure, times = _why_waiting(pod, container)
         if failure and waited >= patience * times:
             return failure
+    if pod.phase == "Pending" and waited >= max(patience, _LONGEST_CREATION_SECONDS):
+        is_idle = not any(each.is_running for each in pod.containers)  # an init container may work for any time
+        for container in pod.containers:
+            if (reason := container.waiting_reason) == "ContainerCreating" or (reason == "PodInitializing" and is_idle):
+                return Failure(f"pod:{reason}", "it has not started", where=_where(pod, container))
     return None
 
 

@@ -52,6 +52,9 @@ class Pod:
     pending_since: float | None
     deleted_at: float | None
     in_grace_period: bool
+    stop_by: float | None  # when its grace period ends
+    unanswered_since: float | None  # when it was given to a node that has said nothing of it yet
+    written_off_at: float | None  # when the control plane, and not its node, marked it as not ready
 
     @property
     def main_containers(self) -> list[Container]:
@@ -81,6 +84,9 @@ def parse_pod(pod: Any) -> Pod:
         pending_since=_time(status, "startTime") or _time(metadata, "creationTimestamp"),
         deleted_at=None if deadline is None else deadline - grace,
         in_grace_period=bool(grace),
+        stop_by=deadline,
+        unanswered_since=None if main or init or _get(status, "startTime") else _scheduled_at(status),
+        written_off_at=_written_off_at(status) if any(each.is_running for each in main) else None,
     )
 
 
@@ -117,6 +123,23 @@ def _disruption(status: Any) -> Disruption | None:
             at = _time(condition, "lastTransitionTime")
             return Disruption(_text(condition, "reason"), _text(condition, "message"), at)
     return None
+
+
+def _scheduled_at(status: Any) -> float | None:
+    scheduled = _condition(status, "PodScheduled")
+    return _time(scheduled, "lastTransitionTime") if _get(scheduled, "status") == "True" else None
+
+
+def _written_off_at(status: Any) -> float | None:
+    """The node controller changes only the status of `Ready`. A kubelet gives a reason, and sets `ContainersReady`."""
+    ready, containers_ready = _condition(status, "Ready"), _condition(status, "ContainersReady")
+    if _get(ready, "status") != "False" or _get(ready, "reason") or _get(containers_ready, "status") == "False":
+        return None
+    return _time(ready, "lastTransitionTime")
+
+
+def _condition(status: Any, name: str) -> Any:
+    return next((each for each in _get(status, "conditions") or () if _get(each, "type") == name), None)
 
 
 def _text(thing: Any, name: str) -> str:

@@ -91,11 +91,19 @@ class Cluster:
         until(self._is_ready, "the API server is ready", 300)
         self.kubeconfig = self.write_kubeconfig("admin", self.token)
         self.define()  # first, since the garbage collector looks for new types only every 30 s
-        self._add_node()
+        self.add_node("node")
         common = f"--kubeconfig={self.kubeconfig}", "--bind-address=127.0.0.1", "--secure-port=0"
         common += "--leader-elect=false", "--kube-api-qps=500", "--kube-api-burst=500"
         self._spawn("kube-scheduler", *common)
-        self._spawn("kube-controller-manager", *common, "--controllers=garbagecollector,namespace,resourcequota")
+        self._spawn(
+            "kube-controller-manager",
+            *common,
+            "--controllers=garbagecollector,namespace,resourcequota,nodelifecycle",
+            # A node that has never reported is left alone, so none is lost by accident on a slow machine.
+            "--node-startup-grace-period=24h",
+            "--node-monitor-grace-period=2s",
+            "--node-monitor-period=500ms",
+        )
 
     def define(self):
         self.kubectl("apply", "-f", EXAMPLE / "crds.yaml")
@@ -103,11 +111,16 @@ class Cluster:
             until(lambda path=f"/apis/{API_VERSION}/{plural}": self.serves(path), f"{plural} are served")
         self.kubectl("wait", "--for", "condition=established", "-f", EXAMPLE / "crds.yaml")
 
-    def _add_node(self):
+    def add_node(self, name):
         room = {"cpu": "8", "memory": "8Gi", "pods": "2000"}
-        node = {"metadata": {"name": "node"}, "status": {"capacity": room, "allocatable": room}}
+        node = {"metadata": {"name": name, "labels": {"name": name}}, "status": {"capacity": room, "allocatable": room}}
         self.request("POST", "/api/v1/nodes", node)
-        self.request("PATCH", "/api/v1/nodes/node", {"spec": {"taints": None}})  # admission marks it as not ready
+        self.request("PATCH", f"/api/v1/nodes/{name}", {"spec": {"taints": None}})  # admission marks it as not ready
+
+    def last_heartbeat(self, name):
+        """The node reports once. The real node controller then finds that it has gone silent."""
+        ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": time.strftime("%FT%TZ", time.gmtime())}
+        self.request("PATCH", f"/api/v1/nodes/{name}/status", {"status": {"conditions": [ready]}})
 
     @contextlib.contextmanager
     def controllers_paused(self):

@@ -13,12 +13,14 @@ from datetime import UTC, datetime
 from tests.systems.kubernetes.cluster import Refused, until
 
 CONTAINER = {"name": "main", "image": "busybox", "imageID": "", "ready": False, "restartCount": 0}
+READINESS = "Ready", "ContainersReady"
 
 
 class Node:
     def __init__(self, namespace):
         self.namespace, self.request = namespace, namespace.request
         self.changes = 0
+        self.broken, self.silent = set(), set()  # the names of nodes that fail every pod, and that stop none
         self._created = collections.defaultdict(list)  # by task: the attempt of each pod
         self._released = collections.defaultdict(list)  # the same, for pods whose gate was lifted; a gang has several
         self._overlaps = []
@@ -124,7 +126,7 @@ class Node:
             self._report(pod, "Pending", waiting={"reason": "InvalidImageName", "message": "invalid reference format"})
             return
         self._report(pod, "Running", running={"startedAt": now()})
-        match fate:
+        match "exit3" if pod["spec"].get("nodeName") in self.broken else fate:
             case "deleted":
                 self.request("DELETE", path)
             case "forced":
@@ -144,6 +146,8 @@ class Node:
                 assert fate in ("runs", "ignores-sigterm")
 
     def _stop_containers(self, pod):
+        if pod["spec"].get("nodeName") in self.silent:
+            return
         if "ignores-sigterm" not in pod["metadata"].get("annotations", {}).get("fates", ""):
             time.sleep(0.05)  # room for a launcher that does not wait to show itself
             self.finish_deleting(pod)
@@ -166,9 +170,13 @@ class Node:
     def _report(self, pod, phase, **state):
         while (current := self.request("GET", self._path(pod)))["status"]["phase"] not in ("Failed", "Succeeded"):
             others = [each for each in current["status"].get("containerStatuses", ()) if each["name"] != "main"]
+            ready = {"status": "True"} if phase == "Running" else {"status": "False", "reason": "ContainersNotReady"}
+            conditions = [each for each in current["status"].get("conditions", ()) if each["type"] not in READINESS]
+            conditions += [{"type": name, "lastTransitionTime": now(), **ready} for name in READINESS]
+            statuses = [{**CONTAINER, "state": state}, *others]
             patch = {
                 "metadata": {"resourceVersion": current["metadata"]["resourceVersion"]},
-                "status": {"phase": phase, "containerStatuses": [{**CONTAINER, "state": state}, *others]},
+                "status": {"phase": phase, "containerStatuses": statuses, "conditions": conditions},
             }
             try:
                 self.request("PATCH", f"{self._path(pod)}/status", patch)

@@ -1,5 +1,6 @@
 """The store and the launcher, called directly, with only the rights that the shipped role gives."""
 
+import hashlib
 import itertools
 import json
 import subprocess
@@ -85,6 +86,21 @@ def test_a_status_of_version_1_goes_on_with_its_counts(namespace, node, replica)
     namespace.request("PATCH", f"{namespace.tasks_path}/task/status", {"status": sample})
     assert one.finish(key).decision.rule == "consecutive"
     assert node.released("task") == [3, 4]
+
+
+def test_a_released_status_goes_on_with_its_live_pod(namespace, node, replica):
+    task, one = namespace.add_task("task", "exit3"), replica()
+    text, key = (ROOT / "tests/samples/kubernetes-live-pod-v1.json").read_text(), key_of(task)
+    old, new = (hashlib.sha256(each.encode()).hexdigest()[:10] for each in (json.loads(text)["key"], key))
+    text = text.replace(old, new).replace("sample-namespace", namespace.name)
+    sample = json.loads(text.replace("sample-uid", task["metadata"]["uid"]))
+    namespace.request("PATCH", f"{namespace.tasks_path}/task/status", {"status": sample["status"]})
+    pod = namespace.request("POST", namespace.pods_path, sample["pod"])
+    until(lambda: namespace.pod("task", 2)["status"]["phase"] == "Running", "it runs")
+    assert (one.reconcile(key).phase, node.created("task")) == ("running", [2])
+    node.end(pod, 3)
+    state = one.finish(key)
+    assert (state.decision.rule, state.tallies, node.released("task")) == ("user", {"user": 4}, [2, 3, 4])
 
 
 # Definitions that cannot hold the record

@@ -104,6 +104,22 @@ def test_the_command_frees_only_stranded_pods_unless_it_is_asked_for_all(namespa
     assert (bad.returncode, bad.stderr) == (2, "holdoff: 'a/b' is not a Kubernetes name\n")
 
 
+def test_the_command_lets_a_drain_finish_with_no_operator_and_loses_no_success(namespace, node, replica):
+    one = replica()
+    keys = [key_of(namespace.add_task(name, "ignores-sigterm")) for name in ("killed", "finished", "slow")]
+    for key in keys:
+        until(lambda key=key: one.reconcile(key).phase == "running", "it runs")
+    namespace.request("DELETE", namespace.pods_path)
+    node.end(finished := namespace.pod("finished"), 0, "Completed")
+    for pod in (finished, namespace.pod("killed")):
+        node.finish_deleting(pod)
+    done = free_pods(namespace, "-n", namespace.name)
+    assert done.stdout.endswith("-1: it is deleted, and has stopped\n")
+    assert ("has succeeded" in done.stderr, "has not stopped" in done.stderr) == (True, True)
+    assert (held(namespace), len(namespace.pods())) == (["finished", "slow"], 2)
+    assert (one.reconcile(keys[0]).decision.kind, one.reconcile(keys[1]).decision.action) == ("system", "done")
+
+
 @pytest.mark.parametrize("by", ["Survivor", "Newcomer", "Command"])
 def test_the_pods_of_a_deleted_definition_are_freed(namespace, replica, by):
     plural = f"{by.lower()}s"

@@ -31,6 +31,15 @@ def exporter(monkeypatch):
     provider.shutdown()
 
 
+def scrape():
+    found = {}
+    for sample in (sample for family in REGISTRY.collect() for sample in family.samples):
+        if sample.name.startswith("holdoff"):
+            labels = ",".join(f"{name}={json.dumps(value)}" for name, value in sample.labels.items())
+            found[f"{sample.name}{{{labels}}}"] = sample.value
+    return found
+
+
 def scraped(rig, each_minute):
     series = defaultdict(lambda: ["stale"] * MINUTES)
     for minute in range(MINUTES):
@@ -39,10 +48,8 @@ def scraped(rig, each_minute):
             for key in rig.keys:
                 with contextlib.suppress(holdoff.StateError):
                     rig.reconcile(key)
-        for sample in (sample for family in REGISTRY.collect() for sample in family.samples):
-            if sample.name.startswith("holdoff"):
-                labels = ",".join(f"{name}={json.dumps(value)}" for name, value in sample.labels.items())
-                series[f"{sample.name}{{{labels}}}"][minute] = str(sample.value)
+        for name, value in scrape().items():
+            series[name][minute] = str(value)
         rig.clock.advance(60)
     return [{"series": name, "values": " ".join(values)} for name, values in series.items()]
 

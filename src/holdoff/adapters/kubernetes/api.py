@@ -67,7 +67,9 @@ class Api:
             async for line in response.content:
                 event = json.loads(line)
                 if event["type"] == "ERROR":
-                    raise ApiError(Failure(f"http:{event['object']['code']}", event["object"].get("message", "")))
+                    status = event["object"]
+                    wait = (status.get("details") or {}).get("retryAfterSeconds")
+                    raise ApiError(Failure(f"http:{status['code']}", status.get("message", ""), retry_after=wait))
                 yield event
 
     async def served(self, group: str) -> list[Json]:

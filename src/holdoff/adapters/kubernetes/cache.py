@@ -8,7 +8,8 @@ from holdoff import telemetry
 from holdoff.adapters.kubernetes.api import Api, ApiError, Json
 from holdoff.core.masking import described
 
-_FIRST_WAIT, _LONGEST_WAIT = 0.2, 10.0
+_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_HINT = 0.2, 10.0, 60.0
+_THROTTLED_WATCHES = 5  # in a row. The copy is then too old to answer from, and is listed again.
 
 Index = tuple[str, str]  # a namespace, and a name or an owner's UID
 
@@ -52,7 +53,7 @@ class Cache:
                 await self._list(path)
                 on_listing()
                 while True:
-                    await self._watch(path, on_change)
+                    await self._watch_when_allowed(path, on_change)
                     wait = _FIRST_WAIT
                     await asyncio.sleep(_FIRST_WAIT)  # a proxy may end every watch at once
             except Exception as error:
@@ -60,6 +61,7 @@ class Cache:
                     telemetry.logger.warning("cannot watch %s, so the server is asked: %s", path, described(error))
                 if not self._position:
                     on_listing()
+                wait = _heeding(error, wait)
             finally:
                 self._objects, self._gone, self._position = {}, set(), None
             await asyncio.sleep(wait)
@@ -72,6 +74,18 @@ class Cache:
         self._objects, self._gone, self._position = {}, set(), int(version)
         for body in (*items, *newer):
             self._keep(body)
+
+    async def _watch_when_allowed(self, path: str, on_change: Callable[[Json], None]) -> None:
+        """Wait out a 429, and go on from the same version: a listing would cost the busy server far more."""
+        for refusals in range(1, _THROTTLED_WATCHES):
+            try:
+                return await self._watch(path, on_change)
+            except ApiError as error:
+                if error.failure.code != "http:429":
+                    raise
+                telemetry.logger.info("the watch of %s is throttled", path)
+                await asyncio.sleep(_heeding(error, _FIRST_WAIT * 2**refusals))
+        return await self._watch(path, on_change)
 
     async def _watch(self, path: str, on_change: Callable[[Json], None]) -> None:
         async with contextlib.aclosing(self._api.watch(path, str(self._position), **self._query)) as events:
@@ -102,6 +116,12 @@ class Cache:
         if not found:
             self._objects.pop(index, None)
         return was_kept
+
+
+def _heeding(error: Exception, wait: float) -> float:
+    """The wait, or the server's own if that is longer."""
+    hint = error.failure.retry_after if isinstance(error, ApiError) else None
+    return max(wait, min(hint or 0.0, _LONGEST_HINT))
 
 
 def _version(body: Json) -> int:

@@ -4,15 +4,17 @@ from collections.abc import AsyncIterator
 
 from holdoff.adapters.kubernetes.api import Api, ApiClient, Configuration, Json, collection, is_deleted
 from holdoff.adapters.kubernetes.keys import checked_name
-from holdoff.adapters.kubernetes.pods import Pods, is_held, owner_reference
+from holdoff.adapters.kubernetes.pods import Pods, has_ended, is_held, owner_reference
+from holdoff.readers.pod import read_pod
 
 
 async def free_pods(
     cluster: Configuration, namespace: str | None, *, every: bool = False, dry_run: bool = False
-) -> AsyncIterator[tuple[str, str]]:
-    """Free the stranded pods of a namespace, or for None of all. Yields each one's `NAMESPACE/NAME`, and why.
+) -> AsyncIterator[tuple[str, str, bool]]:
+    """Free the stranded pods of a namespace, or for None of all. Yields each `NAMESPACE/NAME`, why, and if it is freed.
 
-    A pod whose owner lives is freed only with `every`, since its end may not have been counted.
+    A deleted pod is stranded too, since it holds up a drain. But unless it has failed or never ran, it is freed only
+    with `every`: a success that no operator has recorded would be run again.
     """
     async with ApiClient(cluster) as client:
         api = Api(client)
@@ -20,13 +22,24 @@ async def free_pods(
         # Not by label: somebody's copy of a pod may have kept the finalizer and lost the label.
         found, _ = await api.listing(collection("v1", "pods", namespace and checked_name(namespace)))
         for pod in filter(is_held, found):
-            if why := "all were asked for" if every else await _why_stranded(api, pod, types):
-                if not dry_run:
+            why, is_freed = "all were asked for" if every else await _why_ownerless(api, pod, types), True
+            if why is None and is_deleted(pod):
+                why, is_freed = _how_deleted(pod)
+            if why is not None:
+                if is_freed and not dry_run:
                     await pods.free(pod)
-                yield f"{pod['metadata']['namespace']}/{pod['metadata']['name']}", why
+                yield f"{pod['metadata']['namespace']}/{pod['metadata']['name']}", why, is_freed
 
 
-async def _why_stranded(api: Api, pod: Json, types: dict[str, list[Json]]) -> str | None:
+def _how_deleted(pod: Json) -> tuple[str, bool]:
+    if read_pod(pod):
+        return "it is deleted, and has stopped", True
+    if has_ended(pod):
+        return "it is deleted, but has succeeded, and no operator has recorded that", False
+    return "it is deleted, but has not stopped, and may yet succeed", False
+
+
+async def _why_ownerless(api: Api, pod: Json, types: dict[str, list[Json]]) -> str | None:
     namespace = pod["metadata"]["namespace"]
     if (reference := owner_reference(pod)) is None:
         return "it has no owner"

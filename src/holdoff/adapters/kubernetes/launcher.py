@@ -14,7 +14,7 @@ from holdoff import clock
 from holdoff.adapters.kubernetes.api import Json, is_deleted
 from holdoff.adapters.kubernetes.gangs import assemble, release
 from holdoff.adapters.kubernetes.manifests import Template, manifests, spec_template
-from holdoff.adapters.kubernetes.observations import members_of, observation
+from holdoff.adapters.kubernetes.observations import examine, members_of, silence_of
 from holdoff.adapters.kubernetes.pods import (
     attempt_of,
     has_ended,
@@ -38,8 +38,10 @@ class PodLauncher:
 
     `template(object, attempt)` gives the pod's `spec` and `metadata`, or a list of those for a gang; by default they
     are the object's `spec.template` or `spec.templates`. `keep_last` leaves the last pod that ended, for its logs.
-    `patience` is as in `read_pod`.
+    `patience` is as in `read_pod`. A pod prefers the nodes on which its key has not failed.
     """
+
+    progress_timeout = 3600.0  #: How long a pod may be pending under a policy that sets no limit.
 
     def __init__(
         self,
@@ -74,7 +76,7 @@ class PodLauncher:
 
     async def observe(self, key: str, attempt: int) -> Observation | None:
         if members := members_of(self._pods.cached(key) or [], attempt):
-            seen = observation(members, self._patience, clock.current.utc())
+            seen = await self._examine(members)
             # The cache may not have heard that a pod has got over its trouble. One that has ended stays so.
             if seen is not None and (seen.phase != "failed" or all(map(has_ended, members))):
                 return seen
@@ -85,7 +87,12 @@ class PodLauncher:
         if (first := await self._pods.get(key, pod_name(key, attempt))) is None:
             return None
         members = [first] if size_of(first) == 1 else members_of(await self._pods.of(key), attempt)
-        return observation(members, self._patience, clock.current.utc()) if members else None
+        return await self._examine(members) if members else None
+
+    async def obstacle(self, key: str) -> Failure | None:
+        """The silent node that keeps a discarded pod from going, if there is one."""
+        pods = cached if (cached := self._pods.cached(key)) is not None else await self._pods.of(key)
+        return next(filter(None, (silence_of(pod, clock.current.utc()) for pod in pods)), None)
 
     async def discard(self, key: str, *, through: int | None) -> bool:
         if through is None:
@@ -100,6 +107,12 @@ class PodLauncher:
         if (gone := await self._discard(await self._pods.of(key), through)) and cached is not None:
             self._cleared[key] = through
         return gone
+
+    async def _examine(self, members: list[Json]) -> Observation | None:
+        seen, to_stop = examine(members, self._patience, clock.current.utc())
+        for pod in to_stop:
+            await self._pods.stop(pod)
+        return seen
 
     def _may_launch_after(self, key: str, attempt: int) -> bool:
         if (owner := self._owners.cached(key)) is None:

@@ -1,5 +1,6 @@
 """From a user's template to the pods of one attempt."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,12 +14,17 @@ from holdoff.adapters.kubernetes.pods import (
     MEMBER_LABEL,
     OWNER_LABEL,
     SIZE_ANNOTATION,
+    STOPPED_ANNOTATION,
     pod_name,
 )
+from holdoff.adapters.kubernetes.status import stored_in
 from holdoff.core import values
+from holdoff.core.state import State
 
 Templates = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Template = Callable[[Json, int], Templates]
+
+_NODE_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 
 
 def spec_template(owner: Json, attempt: int) -> Templates:
@@ -29,11 +35,15 @@ def spec_template(owner: Json, attempt: int) -> Templates:
 
 def manifests(key: str, attempt: int, owner: Json, templates: Templates) -> list[Json]:
     """An attempt's pod manifests: one, or one for each member of a gang."""
-    if not isinstance(templates, list | tuple):
-        return [_manifest(key, attempt, 0, owner, templates)]
-    if not templates:
+    gang = templates if isinstance(templates, list | tuple) else [templates]
+    if not gang:
         raise ValueError("a gang needs at least one pod template")
-    made = [_manifest(key, attempt, member, owner, template) for member, template in enumerate(templates)]
+    made = [_manifest(key, attempt, member, owner, template) for member, template in enumerate(gang)]
+    if nodes := _failed_nodes(stored_in(owner).state):
+        for manifest in made:
+            manifest["spec"]["affinity"] = _avoiding(nodes, manifest["spec"].get("affinity") or {})
+    if gang is not templates:
+        return made
     for member, manifest in enumerate(made):
         manifest["metadata"]["labels"][MEMBER_LABEL] = str(member)
     made[0]["metadata"]["annotations"][SIZE_ANNOTATION] = str(len(made))
@@ -63,9 +73,29 @@ def _manifest(key: str, attempt: int, member: int, owner: Json, template: object
     }
 
 
+def _failed_nodes(state: State) -> list[str]:
+    """The nodes on which the key has failed, the latest first."""
+    entries = state.history.entries if state.history else ()
+    failures = [state.decision.failure, *(entry.failure for entry in reversed(entries))]
+    return list(dict.fromkeys(each.place for each in failures if each and _NODE_NAME.fullmatch(each.place)))
+
+
+def _avoiding(nodes: list[str], affinity: Mapping[str, Any]) -> Json:
+    """The affinity, with a preference for any other node. If there is none, for any but the latest."""
+
+    def term(weight: int, names: list[str]) -> Json:
+        # By field, since a node's hostname label may differ from its name. A field is tested against one value only.
+        tests = [{"key": "metadata.name", "operator": "NotIn", "values": [name]} for name in names]
+        return {"weight": weight, "preference": {"matchFields": tests}}
+
+    ours = [term(100, nodes), term(1, nodes[:1])] if len(nodes) > 1 else [term(100, nodes)]
+    theirs, field = affinity.get("nodeAffinity") or {}, "preferredDuringSchedulingIgnoredDuringExecution"
+    return {**affinity, "nodeAffinity": {**theirs, field: [*(theirs.get(field) or ()), *ours]}}
+
+
 def _theirs(marks: Mapping[str, str] | None) -> Json:
     """A template's labels or annotations, without the place in a gang that a copy of one of our pods would have."""
-    ours = MEMBER_LABEL, SIZE_ANNOTATION, GANG_ANNOTATION
+    ours = MEMBER_LABEL, SIZE_ANNOTATION, GANG_ANNOTATION, STOPPED_ANNOTATION
     return {name: value for name, value in {**(marks or {})}.items() if name not in ours}
 
 

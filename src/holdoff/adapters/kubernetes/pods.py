@@ -2,13 +2,14 @@
 
 import hashlib
 
-from holdoff.adapters.kubernetes.api import STRATEGIC_PATCH, Api, ApiError, Json, collection
+from holdoff.adapters.kubernetes.api import STRATEGIC_PATCH, Api, ApiError, Json, collection, is_deleted
 from holdoff.adapters.kubernetes.cache import Cache, Index
 from holdoff.adapters.kubernetes.keys import KEY_ANNOTATION, owner_of
 
 OWNER_LABEL, ATTEMPT_LABEL, MEMBER_LABEL = "holdoff/owner", "holdoff/attempt", "holdoff/member"
 SIZE_ANNOTATION = "holdoff/members"  # on a gang's first pod
 GANG_ANNOTATION = "holdoff/gang"  # on the others: the first one's UID
+STOPPED_ANNOTATION = "holdoff/stopped"  # on a member that was deleted because another had failed
 FINALIZER = "holdoff/count"
 GATE = {"name": "holdoff/fence"}
 
@@ -69,6 +70,12 @@ class Pods:
 
     async def delete(self, pod: Json, *, if_unchanged: bool = False) -> bool:
         return await self._change(pod, "DELETE", {"preconditions": _identity(pod, if_unchanged)}, if_unchanged)
+
+    async def stop(self, pod: Json) -> None:
+        """Delete a pod, marked so that this is not taken for its failure. Our finalizer keeps it readable."""
+        mark = {"metadata": {"uid": uid_of(pod), "annotations": {STOPPED_ANNOTATION: "a peer failed"}}}
+        if not is_deleted(pod) and (was_stopped(pod) or await self._change(pod, "PATCH", mark)):
+            await self.delete(pod)
 
     async def remove(self, pod: Json) -> bool:
         """Free and delete a pod. True once it has gone."""
@@ -165,6 +172,10 @@ def is_gated(pod: Json) -> bool:
 
 def is_held(pod: Json) -> bool:
     return FINALIZER in pod["metadata"].get("finalizers", ())
+
+
+def was_stopped(pod: Json) -> bool:
+    return STOPPED_ANNOTATION in pod["metadata"].get("annotations", ())
 
 
 def _identity(pod: Json, with_version: bool) -> Json:

@@ -18,6 +18,7 @@ _PHASE_BY_REASON = {"Held": "held", "Paused": "held", "Stopping": "stopping"}  #
 class Stuck(NamedTuple):
     reason: str
     message: str
+    place: str = ""
 
 
 def section_of(body: Json) -> Json:
@@ -37,9 +38,10 @@ def readable(data: str | None) -> State | None:
 
 
 def why_stuck(result: Reconciled) -> Stuck | None:
-    if result.obstacle is not None:
-        said = ": ".join(filter(None, (result.obstacle.where, result.obstacle.message)))
-        return Stuck(result.obstacle.code.rpartition(":")[2], for_log(said, LONGEST_MESSAGE))
+    if (obstacle := result.obstacle) is not None:
+        where = " on ".join(filter(None, (obstacle.where, obstacle.place)))
+        said = ": ".join(filter(None, (where, obstacle.message)))
+        return Stuck(obstacle.code.rpartition(":")[2], for_log(said, LONGEST_MESSAGE), obstacle.place)
     if result.phase == "held":
         return Stuck(
             "Paused" if result.held_by == "pause" else "Held", f"held back by {holder_in_words(result.held_by)}"
@@ -63,6 +65,7 @@ def summary(state: State | None, stuck: Stuck | None) -> Json:
         "nextRetry": None if retry_at is None else timestamp(math.ceil(retry_at)),
         "gaveUp": decision.rule,
         "lastFailure": decision.failure.code if decision.failure else None,
+        "place": (stuck and stuck.place) or None,
         "message": "; ".join(filter(None, (stuck and stuck.message, said))) or None,
     }
 
