@@ -8,21 +8,27 @@ Three things keep the counts exact, whichever replica dies or stalls:
   moves the record on after that read will find the pod, and discard it before launching the next.
 
 Neither that read nor that search is left to a cache.
+
+A gang is made all or none. Its first pod stands for it, and the others name that one's UID. While it is gated, the gang
+can be withdrawn by deleting it. Lifting its gate commits the gang. Both need it unchanged, so only one of them happens.
 """
 
 from holdoff import clock
-from holdoff.adapters.kubernetes.api import Json, is_deleted
-from holdoff.adapters.kubernetes.gangs import assemble, release
+from holdoff.adapters.kubernetes.api import ApiError, Json, is_deleted
 from holdoff.adapters.kubernetes.manifests import Template, manifests, spec_template
 from holdoff.adapters.kubernetes.observations import examine, members_of, silence_of
 from holdoff.adapters.kubernetes.pods import (
+    GANG_ANNOTATION,
+    Pods,
     attempt_of,
+    follows,
     has_ended,
     is_gated,
     is_held,
     owner_reference,
     pod_name,
     size_of,
+    uid_of,
 )
 from holdoff.adapters.kubernetes.status import stored_in
 from holdoff.adapters.kubernetes.store import ResourceStore, owners_of
@@ -64,13 +70,13 @@ class PodLauncher:
             return
         templates = self._template(owner, attempt)
         for _ in range(_ROUNDS + len(wanted := manifests(key, attempt, owner, templates))):
-            members = await assemble(self._pods, key, wanted)
+            members = await _assemble(self._pods, key, wanted)
             if members and not any(map(is_gated, members)):
                 return
             if not _is_current(owner := await self._owners.read(key), attempt):
                 await self.discard(key, through=attempt if owner else None)
                 return
-            if members and await release(self._pods, members):
+            if members and await _release(self._pods, members):
                 return
         raise FailureError(Failure("http:409", "the pods of the gang keep changing while it is launched"))
 
@@ -150,3 +156,49 @@ class PodLauncher:
 
 def _is_current(owner: Json | None, attempt: int) -> bool:
     return owner is not None and stored_in(owner).is_current(attempt)
+
+
+async def _assemble(pods: Pods, key: str, manifests: list[Json]) -> list[Json] | None:
+    """The attempt's pods, in order. None if what another launch left had to be cleared first."""
+    first = await pods.create(key, manifests[0])
+    if len(manifests) == size_of(first) == 1:
+        return [first]
+    if not is_gated(first):  # committed, so a member that is missing has vanished, and is not made again
+        return [first, *(pod for pod in await pods.of(key) if follows(first, pod))]
+    if is_deleted(first) or size_of(first) != len(manifests):
+        await _withdraw(pods, key, first)
+        return None
+    members = [first]
+    try:
+        for manifest in manifests[1:]:
+            manifest["metadata"]["annotations"][GANG_ANNOTATION] = uid_of(first)
+            if not follows(first, pod := await pods.create(key, manifest)):
+                # It was read before `first` proved to be still there, so it is of an earlier gang, not a later.
+                if is_gated(pod) and await pods.again(first):
+                    await pods.remove(pod)
+                return None
+            members.append(pod)
+    except ApiError:
+        await _withdraw(pods, key, first)  # or two gangs could each hold half of a quota, and neither ever start
+        raise
+    return members
+
+
+async def _release(pods: Pods, members: list[Json]) -> bool:
+    """Lift the gates. False if the first pod of a gang has changed, and so may have been withdrawn."""
+    first, is_gang = members[0], len(members) > 1
+    if is_gated(first) and not await pods.lift_gate(first, if_unchanged=is_gang) and is_gang:
+        return False
+    for pod in filter(is_gated, members[1:]):
+        await pods.lift_gate(pod)
+    return True
+
+
+async def _withdraw(pods: Pods, key: str, first: Json) -> None:
+    while (now := await pods.again(first)) and not is_deleted(now):
+        if not is_gated(now):
+            return
+        await pods.delete(now, if_unchanged=True)
+    if now and is_gated(now):
+        for pod in [*(pod for pod in await pods.of(key) if follows(first, pod)), now]:
+            await pods.remove(pod)

@@ -7,11 +7,18 @@ import attrs
 
 from holdoff import clock, telemetry
 from holdoff.adapters.kubernetes.api import Api, ApiClient, ApiError, Json
-from holdoff.adapters.kubernetes.events import announce
 from holdoff.adapters.kubernetes.keys import owner_of
-from holdoff.adapters.kubernetes.owners import Owners
-from holdoff.adapters.kubernetes.resources import Resources
-from holdoff.adapters.kubernetes.status import Stuck, conditions, readable, section_of, stored_in, summary, why_stuck
+from holdoff.adapters.kubernetes.resources import Owners, Resources
+from holdoff.adapters.kubernetes.status import (
+    Stuck,
+    announce,
+    conditions,
+    readable,
+    section_of,
+    stored_in,
+    summary,
+    why_stuck,
+)
 from holdoff.core.masking import described
 from holdoff.core.state import State, StateError
 from holdoff.drivers.reconciler import records
