@@ -99,8 +99,8 @@ def test_a_silent_node_fires_its_alert_and_costs_a_gang_none_of_its_own_retries(
     assert (result.decision.failure.code, result.decision.failure.place) == ("pod:NodeLost", silent)
     for name in ("gang", "lone"):
         assert (namespace.status(name)["reason"], namespace.status(name)["place"]) == ("NodeLost", silent)
+    assert [value for name, value in scrape().items() if silent in name] == [2]
     series = [{"series": name, "values": f"{value}x5"} for name, value in scrape().items()]
-    assert any(silent in each["series"] and each["values"] == "2.0x5" for each in series)
     assert_firing(tmp_path, series, {1: [], 3: ["NodeLost"]})
 
     namespace.request("DELETE", f"{namespace.pods_path}/{cut_off['metadata']['name']}?gracePeriodSeconds=0")
