@@ -428,4 +428,4 @@ def test_a_definition_and_a_role_of_the_first_release_are_enough(namespace, node
     assert one.reconcile(key).decision.rule == "aborted"
     assert one.run(one.store.load(key)).state.decision.rule == "aborted"
     assert "prunes status.holdoff.reviveSeen" in caplog.text
-    assert {resource for _, resource in asked} == {"elders", "pods"}
+    assert {resource for _, resource in asked} == {"elders", "pods", "leases"}  # a pause is looked for, if allowed

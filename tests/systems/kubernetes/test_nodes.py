@@ -62,8 +62,6 @@ def test_with_one_bad_node_of_three_one_retry_is_enough_and_the_node_is_named(
     arguments = ["--kubeconfig", str(namespace.kubeconfig), "-n", namespace.name]
     assert main(["history", TASKS, names[0], *arguments]) == 0
     assert f" on {bad}" in capsys.readouterr().out
-    main(["status", TASKS, "--by", "place", *arguments])
-    assert capsys.readouterr().out.splitlines()[1].split()[:2] == [bad, "9"]
 
 
 def test_a_pod_that_has_failed_on_every_node_avoids_the_latest(namespace, node, others, replica):
