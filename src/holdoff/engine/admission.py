@@ -268,6 +268,8 @@ class Admission:
             self.lock.defer(self._host.report.held_back, self.policy.name, gate, self.request)
             since = now
         self._places[key], watchers_of(gate)[self.request] = (gate, since), None
+        if len(self._gates) == 1:  # there is nothing to give back, and nobody to tell
+            return answer
         passed = [other for other, _ in self._permits if other.role == "limiter"]
         if pending:  # tokens are kept for one round trip, so that others can make theirs meanwhile
             self._give_back(None, lambda other, permit: other.role == "limiter" or _is_lasting(other, permit))

@@ -27,6 +27,8 @@ def is_retry(request: Request) -> bool:
 
 def _route_of(request: Request) -> Hashable:
     """Equal for requests that wait for the same things. A call inside an attempt may borrow its slot, so it differs."""
+    if len(request.gates) < 2:
+        return ()
     gates = [id(gate) for gate in request.gates if gate.role in WAITED_FOR]
     return (*gates, request.outer) if len(gates) > 1 else ()
 
@@ -65,11 +67,13 @@ class _Lane(ByTicket["Place"]):
 
     def enter(self, place: "Place") -> None:
         """Put a place in it, or take note of a change to one that is."""
-        self._withhold()
-        if place.ticket not in self:
-            self.add(place.ticket, place)
-            self.wanted += place.tokens
-        self._offer()
+        if place.ticket in self or not self or place.ticket < (head := self.oldest()).ticket:
+            self._withhold()
+            self._add(place)
+            self._offer()
+        else:
+            self._add(place)
+            self.sort.wanted += 0.0 if head.is_away else place.tokens
 
     def discard(self, place: "Place") -> None:
         self._withhold()
@@ -79,6 +83,11 @@ class _Lane(ByTicket["Place"]):
         self._offer()
         if not self and self.sort.lanes.get(self.route) is self:
             del self.sort.lanes[self.route]
+
+    def _add(self, place: "Place") -> None:
+        if place.ticket not in self:
+            self.add(place.ticket, place)
+            self.wanted += place.tokens
 
     def _withhold(self) -> None:
         if self and (ticket := self.oldest().ticket) in self.sort:

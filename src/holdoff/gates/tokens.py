@@ -146,18 +146,23 @@ class Tokens(Permit):
 
     def _take_in_turn(self, request: Request, n: float, now: float) -> Answer:
         line = self.line
-        if (place := line.get(request)) is not None and place.is_away:
+        if (place := line.get(request)) is None:
+            place = line.join(request, n, now)
+        elif place.is_away:
             place.overtaken += self.last_served > place.ticket
             self.claims.pop(request, None)
-        place = line.join(request, n, now)
+            line.join(request, n, now)
         if (head := place.head).is_away:
             head.due = min(head.due, now) if head.request.woken else head.due  # as when it is given a slot
             if head.due < now - ABSENT_SECONDS:
                 self.leave(head.request, now)
                 head = place.head
         claimed, soonest = self._claimed(place.ticket, self.balance - n, now) if self.claims else (0.0, 0.0)
-        if self.holds(n) and not claimed and (line.is_turn(place, now) or (self.unclaimed and not head.is_away)):
-            return self._serve(line, request, n, now)
+        if self.holds(n) and not claimed:
+            if place is line.first():
+                return self._serve(line, request, n)
+            if line.is_turn(place, now) or (self.unclaimed and not head.is_away):
+                return self._serve_past_absent(line, request, n, now)
         seconds = max((claimed + line.ahead_of(place) + n - self.balance) / self.rate, soonest, INSTANT)
         if head.is_away and head.due < math.inf:
             seconds += max(0.0, head.due - now)
@@ -181,18 +186,21 @@ class Tokens(Permit):
         if (first := self.line.first()) is not None and not self.unclaimed:
             is_turn = is_turn and request in pollers and first.lets_by(pollers[request], now)
         if is_turn and self.holds(needed) and not claimed:
-            return self._serve(pollers, request, n, now)
+            return self._serve_past_absent(pollers, request, n, now)
         place = pollers.join(request, n, now)
         ahead = claimed + self.line.wanted + pollers.ahead_of(place)
         return pollers.come_back(place, max((ahead + needed - self.balance) / self.rate, soonest), now)
 
-    def _serve(self, line: Line, request: Request, n: float, now: float) -> Permit:
+    def _serve_past_absent(self, line: Line, request: Request, n: float, now: float) -> Permit:
+        self._serve(line, request, n)
+        self.line.drop_absent(now)
+        self.pollers.drop_absent(now)
+        self.move_up()
+        return self
+
+    def _serve(self, line: Line, request: Request, n: float) -> Permit:
         self.balance, self.unclaimed, self.last_served = self.balance - n, False, request.ticket or math.inf
-        is_out_of_turn = line.get(request) is not self.line.first() or line is self.pollers
         line.serve(request, n)
-        if is_out_of_turn:
-            self.line.drop_absent(now)
-            self.pollers.drop_absent(now)
         self.move_up()
         return self
 
