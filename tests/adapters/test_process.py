@@ -152,8 +152,35 @@ def test_discard_kills_a_stubborn_child_and_all_that_it_started(child):
 
 
 def test_what_a_child_leaves_behind_ends_with_it(child):
-    assert child("setsid sleep 100 & echo $! > pids").launch().ended().phase == "succeeded"
+    job = child("setsid sleep 100 & echo $! > pids", grace=0.05).launch()
+    assert job.ended().phase == "succeeded"
+    job.discard(1)
     assert not is_alive(pids()[0])
+
+
+def test_a_success_is_seen_at_once_and_its_helpers_are_left_to_finish(child):
+    job = child("(until [ -e go ]; do sleep 0.02; done; echo all > written) &", grace="1h").launch()
+    try:
+        assert job.ended().phase == "succeeded"
+        assert not asyncio.run(job.launcher.discard(job.key, through=1))
+    finally:
+        Path("go").touch()
+    job.discard(1)
+    assert lines_of("written") == ["all"]
+
+
+def test_a_pattern_sees_the_end_of_the_output_and_nothing_shows_it(child):
+    job = child("echo early; seq 5000; echo hunter2 is out of memory >&2; exit 1", log=lambda key: "log").launch()
+    failure = job.ended().failure
+    assert ("out of memory" in failure.message, "early" in failure.message, str(failure)) == (True, False, "exit:1")
+    assert (len(lines_of("log")), (job.folder / "1.json").stat().st_mode & 0o077) == (5002, 0)
+
+
+def test_a_child_that_hangs_has_failed_even_if_it_then_exits_with_0(child):
+    job = child("trap 'exit 0' TERM; while :; do sleep 0.02; done", hang_after=0.2).launch()
+    assert job.ended().failure == Failure("timeout:progress", "no sign of life for 200ms")
+    job.discard(1)
+    assert not asyncio.run(job.launcher.list_attempts(job.key))[0].succeeded
 
 
 def test_a_killed_keeper_takes_its_children_along(child):

@@ -6,6 +6,7 @@ import pty
 import resource
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -120,27 +121,113 @@ def test_a_file_on_standard_input_is_rewound_to_where_it_stood(start):
     Path("input").write_text("header\nbody\n")
     with open("input", "rb", buffering=0) as file:
         file.readline()
-        supervisor = start("p", "cat; exit 3", stdin=file, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-        output, said = supervisor.communicate()
-    assert (output, b"warning" in said) == (b"body\nbody\n", False)
+        supervisor = start("p", "cat; exit 3", stdin=file, stdout=subprocess.PIPE)
+        assert supervisor.communicate()[0] == b"body\nbody\n"
 
 
-def test_a_pipe_on_standard_input_gets_one_warning_before_the_first_retry(start):
-    script = "cat >&2; echo ran >&2; exit 3"
-    supervisor = start("p --progress-text ran", script, stdin=subprocess.PIPE, stderr=subprocess.PIPE)
-    said = supervisor.communicate(b"input\n")[1].decode().splitlines()
-    said = [line.partition(", which")[0] for line in said if "policy p" not in line]
-    assert said == ["input", "ran", "holdoff: warning: standard input is a pipe or socket", "ran", "ran", "ran"]
+@contextlib.contextmanager
+def stream(kind):
+    """The ends to read and to write."""
+    ends = os.pipe() if kind == "pipe" else [end.detach() for end in socket.socketpair()]
+    with open(ends[0], "rb", buffering=0) as reading, open(ends[1], "wb", buffering=0) as writing:
+        yield reading, writing
+
+
+@pytest.mark.parametrize("kind", ["pipe", "socket"])
+@pytest.mark.parametrize("written", ["before", "meanwhile"])
+def test_no_retry_follows_an_attempt_that_read_a_stream(start, kind, written):
+    with stream(kind) as (reading, writing):
+        if written == "before":
+            writing.write(b"row\n")
+        script = COUNT + "[ $HOLDOFF_ATTEMPT = 2 ] || { read row; exit 3; }"
+        supervisor = start("p", script, stdin=reading, stderr=subprocess.PIPE)
+        runs(1)
+        if written == "meanwhile":
+            writing.write(b"row\n")
+        said = supervisor.communicate()[1].decode()
+    assert (supervisor.returncode, len(runs())) == (3, 1)
+    assert ("rule input_consumed" in said, "--no-rewind" in said, "retry in" in said) == (True, True, False)
+
+
+@pytest.mark.parametrize(("kind", "writer"), [("pipe", "stays"), ("pipe", "has gone"), ("socket", "has gone")])
+def test_a_stream_that_no_attempt_read_allows_retries_and_is_left_whole(start, kind, writer):
+    with stream(kind) as (reading, writing):
+        writing.write(b"for the next command\n")
+        if writer == "has gone":
+            writing.close()
+        assert start("p", "exit $((2 - HOLDOFF_ATTEMPT))", stdin=reading).wait() == 0
+        assert reading.read(100) == b"for the next command\n"
+
+
+def test_without_rewinding_a_retry_reads_on(start):
+    script = "read row; echo $row; exit $((2 - HOLDOFF_ATTEMPT))"
+    supervisor = start("p --no-rewind", script, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert (supervisor.communicate(b"1\n2\n")[0], supervisor.returncode) == (b"1\n2\n", 0)
+
+
+@pytest.mark.parametrize(("retries", "status"), [(0, 137), (1, 0)])
+def test_retries_needs_no_policy_and_reads_no_file(retries, status):
+    Path("retry.toml").write_text("not TOML")
+    script = COUNT + "[ $HOLDOFF_ATTEMPT = 2 ] || kill -KILL $$"
+    assert (run(f"--retries {retries}", script), len(runs())) == (status, retries + 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "script"),
+    [("", f"{NOTIFY}; exec sleep 100"), ("--progress-text up", "echo up; while :; do echo noise; sleep 0.02; done")],
+    ids=["silent", "prints something else"],
+)
+def test_a_hang_is_a_failure(options, script, capfd):
+    assert run(f"--retries 0 --hang-after 500ms {options}", script) == 128 + signal.SIGTERM
+    assert "timeout:progress (no sign of life for 500ms)" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("text", "status"), [("Out of memory", 0), ("no such file", 1)])
+def test_a_pattern_matches_what_the_command_printed_and_it_is_not_stored(text, status):
+    Path("retry.toml").write_text('[policy.p]\ntotal = 1\nbackoff = 0\nclassify.user = ["exit:1 ~ out of memory"]')
+    assert run("p --state s", f"[ $HOLDOFF_ATTEMPT = 2 ] || {{ echo hunter2: {text} >&2; exit 1; }}") == status
+    assert not any(b"hunter2" in file.read_bytes() for file in Path().rglob("*") if file.is_file())
+
+
+def test_the_command_keeps_its_terminal_unless_its_output_must_be_read(start):
+    with contextlib.ExitStack() as stack:
+        _, terminal = (stack.enter_context(open(end, "wb")) for end in pty.openpty())
+        assert [
+            start(f"--retries 0 {more}", "[ -t 1 ]", stdout=terminal).wait() for more in ("", "--hang-after 1h")
+        ] == [0, 1]
+
+
+def test_it_exits_only_when_the_helpers_of_a_success_have_finished():
+    assert run("p --grace 1m", "(sleep 0.2; echo all > written) &") == 0
+    assert lines_of("written") == ["all"]
+
+
+def test_with_no_state_the_command_does_not_outlive_holdoff(start, tmp_path):
+    supervisor = start("p", COUNT + WAIT, env=os.environ | {"TMPDIR": str(tmp_path)})
+    (command,) = runs(1)
+    supervisor.kill()
+    wait_until(lambda: not is_alive(command))
+
+
+def test_status_and_history_read_the_state_and_nothing_else_changes_it(capfd):
+    run("p --state s", "exit 3")
+    before = Path("s").read_bytes()
+    capfd.readouterr()
+    assert [main(["status", "s"]), main(["history", "s", "command"])] == [0, 0]
+    assert capfd.readouterr().out.count("exit:3") == 3
+    for command in ("revive s command", "pause s", "prune s --older-than 0"):
+        assert (main(command.split()), "see its --revive" in capfd.readouterr().err) == (2, True)
+    assert Path("s").read_bytes() == before
 
 
 @pytest.mark.parametrize("source", ["a terminal", "/dev/null", "closed"])
-def test_input_that_no_attempt_can_drain_gets_no_warning(start, source):
+def test_input_that_no_attempt_can_drain_allows_a_retry(start, source):
     with contextlib.ExitStack() as stack:
         _, terminal = (stack.enter_context(open(end, "rb")) for end in pty.openpty())
         before = ["sh", "-c", 'exec "$@" <&-', "sh"] if source == "closed" else []
         stdin = terminal if source == "a terminal" else subprocess.DEVNULL
         supervisor = start("p", COUNT + "exit 3", before, stdin=stdin, stderr=subprocess.PIPE)
-        assert b"warning" not in supervisor.communicate()[1]
+        assert b"standard input" not in supervisor.communicate()[1]
     assert (supervisor.returncode, len(runs())) == (3, 2)
 
 
@@ -319,7 +406,11 @@ def test_a_disk_that_fills_loses_neither_the_child_nor_its_failure(start):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("", "required: POLICY"),
+        ("-- touch runs", "give either a POLICY or --retries N"),
+        ("p --retries 1 -- touch runs", "give either a POLICY or --retries N"),
+        ("--retries many -- touch runs", "--retries: "),
+        ("--retries 1 --config retry.toml -- touch runs", "--config is for a POLICY"),
+        ("p --hang-after 0 -- touch runs", "--hang-after: "),
         ("p", "give the command to run after --"),
         ("p touch runs", "give the command to run after --"),
         ("p --stat3 -- touch runs", "unrecognized arguments: --stat3"),

@@ -31,7 +31,7 @@ from holdoff.core import values
 from holdoff.core.failure import Failure
 from holdoff.core.state import StateError
 from holdoff.drivers.reconciler.ports import Incarnation, KeyAttempts, Observation
-from holdoff.readers.process import read_exit
+from holdoff.readers.process import read_exit, with_output
 
 __all__ = ["ProcessLauncher"]
 
@@ -39,14 +39,22 @@ Text = str | os.PathLike[str]
 
 _OWNER_VERSION = 1
 _KEEPER_GONE = Failure("launch:gone", "its keeper was killed, or the machine has restarted")
+_RECORD_FIELDS: dict[str, Any] = {
+    "returncode": int,
+    "progress_at": int | float,
+    "finished_at": int | float,
+    "silent_for": int | float,
+    "output": str,
+}
 
 
 class ProcessLauncher:
     """Runs `command`, or `command(key)`, with no shell. What it knows is in `directory`, which replicas share.
 
     A child makes progress by sending sd_notify's `READY=1`, by printing `progress_text`, or by staying up for
-    `progress_after`. A discarded one gets SIGTERM, and SIGKILL after `grace`. Output is appended to the file
-    `log(key)`, or else goes where the controller's does. `env` is added to the controller's environment.
+    `progress_after`. One that is discarded, or shows no sign of life for `hang_after`, gets SIGTERM, and SIGKILL after
+    `grace`. Output is appended to the file `log(key)`, or else goes where the controller's does.
+    `env` is added to the controller's environment.
     A key whose live attempt has another `machine` or `directory` is refused.
     """
 
@@ -59,6 +67,7 @@ class ProcessLauncher:
         *,
         progress_after: values.Duration | None = None,
         progress_text: str | None = None,
+        hang_after: values.Duration | None = None,
         grace: values.Duration = 10.0,
         log: Callable[[str], Text] | None = None,
         env: Mapping[str, str] | None = None,
@@ -76,9 +85,12 @@ class ProcessLauncher:
         self._env = {_text(name): _text(value) for name, value in (env or {}).items()}
         if bad := [name for name in self._env if "=" in name]:
             raise values.SettingError("env", f"{values.shown(bad[0])} is not a variable's name")
-        self._settings = {
+        self._settings: dict[str, Any] = {
             "progress_after": values.named("progress_after", values.optional_duration)(progress_after),
             "progress_text": progress_text,
+            "hang_after": values.named("hang_after", values.timeout)(hang_after),
+            "reads_output": True,
+            "stops_with": None,  # a process whose end stops the child
             "grace": values.named("grace", values.duration)(grace),
             "cwd": None if cwd is None else os.path.abspath(_text(cwd)),
         }
@@ -178,7 +190,7 @@ class ProcessLauncher:
             record = folder.read(attempt)  # it may have ended in between
         if record is None:
             return None
-        failure = _KEEPER_GONE if record["returncode"] is None else read_exit(record["returncode"])
+        failure = _failure_in(record)
         return Observation("failed" if failure else "succeeded", failure, record["progress_at"], record["finished_at"])
 
     def _discard(self, key: str, through: int | None) -> bool:
@@ -202,8 +214,7 @@ class ProcessLauncher:
             if through is not None and through > folder.fence():
                 folder.raise_fence(through)
             alive = [n for n in set(to_remove().values()) if folder.send(n, bytes([process_keeper.STOP]))]
-            # A keeper that has written the exit status is on its own way out, and need not be waited for.
-            if any(folder.returncode(n) is None for n in alive):
+            if not all(map(folder.is_over, alive)):
                 return False
             for file in to_remove():
                 self._remove(file)
@@ -246,8 +257,11 @@ class KeyFolder:
         """Do this before stopping the attempts, since one that exits with 0 when it is told to has not succeeded."""
         fence, files = self.fence(), self.files()
         going = [n for file, n in files.items() if file.suffix == ".json" and fence < n <= through]
-        succeeded = self.returncode(max(going)) == 0 if going else self._success(fence) in files
+        succeeded = self._has_succeeded(max(going)) if going else self._success(fence) in files
         (self._success(through) if succeeded else self.path / f"{through}.discarded").touch()
+
+    def _has_succeeded(self, attempt: int) -> bool:
+        return bool(record := self._readable(attempt)) and _failure_in(record) is None
 
     def _success(self, through: int) -> Path:
         return self.path / f"{through}.succeeded.discarded"
@@ -316,7 +330,8 @@ class KeyFolder:
             record: dict[str, Any] = json.loads(path.read_bytes())
             if record["version"] != process_keeper.RECORD_VERSION:
                 raise ValueError(f"it has version {values.shown(record['version'])}; upgrade holdoff to read it")
-            for name, kind in (("returncode", int), ("progress_at", int | float), ("finished_at", int | float)):
+            record = {"silent_for": None, "output": None} | record
+            for name, kind in _RECORD_FIELDS.items():
                 if not (record[name] is None or isinstance(record[name], kind)):
                     raise ValueError(f"{name} is {values.shown(record[name])}")
         except FileNotFoundError:
@@ -326,11 +341,19 @@ class KeyFolder:
         return record
 
     def returncode(self, attempt: int) -> int | None:
-        """The attempt's return code, or None. A damaged record gives None, so that it cannot block a discard."""
+        return self._readable(attempt).get("returncode")
+
+    def is_over(self, attempt: int) -> bool:
+        """Whether nothing of the attempt runs. Its keeper is then on its own way out, and need not be waited for."""
+        record = self._readable(attempt)
+        return record.get("returncode") is not None and not record.get("has_helpers")
+
+    def _readable(self, attempt: int) -> dict[str, Any]:
+        """A damaged record is taken for none, so that it cannot block a discard."""
         try:
-            return (self.read(attempt) or {}).get("returncode")
+            return self.read(attempt) or {}
         except StateError:
-            return None
+            return {}
 
     def send(self, attempt: int, request: bytes) -> bool:
         """Send a request to the attempt's keeper. False if there is none."""
@@ -360,6 +383,15 @@ class KeyFolder:
             except (BlockingIOError, FileNotFoundError):  # the second: its holder has removed the folder
                 held = False
             yield lock if held else None
+
+
+def _failure_in(record: dict[str, Any]) -> Failure | None:
+    """How an attempt failed, once its keeper has ended."""
+    if record["returncode"] is None:
+        return _KEEPER_GONE
+    if record["silent_for"] is not None:
+        return Failure("timeout:progress", f"no sign of life for {values.spell(record['silent_for'])}")
+    return with_output(read_exit(record["returncode"]), record["output"])
 
 
 def _this_machine() -> str:

@@ -10,6 +10,7 @@ number. It is alive exactly as long as that pipe has a reader.
 import contextlib
 import fcntl
 import json
+import math
 import os
 import select
 import signal
@@ -28,6 +29,9 @@ STOP = 0
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)  # go to the whole group, as from a terminal
 
 _PR_SET_CHILD_SUBREAPER = 36
+_TAIL = 4096  # bytes of each stream, which patterns see if the child fails
+_HELPERS_AFTER_FAILURE = 1.0  # seconds: enough for a `tee`, and no long delay for the retry
+_LOOK_FOR_PARENT = 0.2  # seconds
 _LONGEST_SOCKET_DIRECTORY = 60  # a socket's whole path must fit in about 100 bytes
 
 
@@ -41,7 +45,10 @@ class Keeper:
         self.utc_offset = time.time() - time.monotonic()  # fixed, so that a clock that jumps changes no duration
         self.progress_at: float | None = None  # the output's threads set this too
         self.kill_at: float | None = None
+        self.is_discarded = self.was_signalled = False
         self.copiers: list[threading.Thread] = []
+        self.tails: dict[int, bytes] = {}  # the end of what was copied to each descriptor
+        self.writing_since: dict[int, float] = {}  # for each descriptor that a copier is writing to
         self.requests = os.open(spec["requests"], os.O_RDWR | os.O_NONBLOCK)
         # Signals arrive as bytes on the same pipe as requests do.
         signal.set_wakeup_fd(self.requests, warn_on_full_buffer=False)
@@ -54,16 +61,20 @@ class Keeper:
         self.adopts_orphans = adopt_orphans()
         death_pipe = os.pipe()
         stdout = stderr = None
-        if spec["progress_text"]:
+        if spec["reads_output"]:
             stdout = subprocess.PIPE
             stderr = subprocess.STDOUT if os.path.sameopenfile(1, 2) else subprocess.PIPE  # keeps their order
         self.write_record()  # first: from here on, the attempt is never started again
-        self.launched_at = self.now()
+        self.launched_at = self.alive_at = self.now()
+        env = spec["env"] | {"NOTIFY_SOCKET": self.notify.getsockname()}
+        if spec["hang_after"] is not None:
+            env["WATCHDOG_USEC"] = str(int(spec["hang_after"] * 1e6))
+            env.pop("WATCHDOG_PID", None)  # if systemd set it, it names another process
         try:
             self.child = subprocess.Popen(
                 spec["command"],
                 cwd=spec["cwd"],
-                env=spec["env"] | {"NOTIFY_SOCKET": self.notify.getsockname()},
+                env=env,
                 stdout=stdout,
                 stderr=stderr,
                 process_group=0,
@@ -83,17 +94,28 @@ class Keeper:
             if self.kill_at is not None and self.now() >= self.kill_at:
                 self.send(signal.SIGKILL)
                 self.kill_at = None
+            if self.now() >= self.hangs_at():
+                self.record["silent_for"] = self.spec["hang_after"]
+                self.stop()
+            if not self.is_discarded and self.spec["stops_with"] not in (None, os.getppid()):
+                self.discard()
             if self.progress() != self.record["progress_at"]:
                 self.record["progress_at"] = self.progress()
                 with contextlib.suppress(OSError):  # it is written again with the exit status
                     self.write_record()
             self.serve(self.seconds_to_next_timer())
         self.child.returncode, finished_at = returncode, self.now()
+        if not self.is_discarded:
+            self.kill_at = None
+        self.record |= {"progress_at": self.progress(finished_at), "finished_at": finished_at, "returncode": returncode}
+        self.wait_for_helpers()
         self.kill_descendants()
         while any(copier.is_alive() for copier in self.copiers) and (self.kill_at is None or self.now() < self.kill_at):
             self.serve(0.01)
         self.serve(0)
-        self.record |= {"progress_at": self.progress(finished_at), "finished_at": finished_at, "returncode": returncode}
+        self.record["progress_at"] = self.progress(finished_at)
+        if returncode > 0 and self.tails:
+            self.record["output"] = b"\n".join(self.tails.copy().values()).decode(errors="replace")
         while True:
             try:
                 return self.write_record()
@@ -102,23 +124,60 @@ class Keeper:
                     return None
                 self.serve(0.2)
 
+    def wait_for_helpers(self) -> None:
+        """Give what the child left running, such as a `tee` or a `gzip`, time to finish its work."""
+        was_stopped = self.is_discarded or self.was_signalled or "silent_for" in self.record
+        has_succeeded, grace = self.child.returncode == 0 and not was_stopped, self.spec["grace"]
+        until = self.now() + (grace if has_succeeded else min(grace, _HELPERS_AFTER_FAILURE))
+        if has_succeeded and self.has_descendants():
+            with contextlib.suppress(OSError):
+                self.write_record(has_helpers=True)  # now, so that no abort or time-out hides the success
+        while self.has_descendants() and not (has_succeeded and self.was_signalled):
+            if self.now() >= until:
+                if has_succeeded:
+                    said = f"holdoff: killing what the command left running, {grace:g}s after it succeeded\n"
+                    with contextlib.suppress(OSError):
+                        if select.select([], [2], [], 0)[1]:
+                            os.write(2, said.encode())
+                return
+            self.serve(0.05)
+
     def serve(self, timeout: float | None) -> None:
         """Wait up to `timeout`, then handle the requests, signals and sd_notify messages that have come."""
         select.select([self.requests, self.notify.fileno()], [], [], timeout)
         with contextlib.suppress(BlockingIOError):
             while True:
-                if b"READY=1" in self.notify.recv(4096).splitlines():
+                if b"READY=1" in (lines := self.notify.recv(4096).splitlines()):
                     self.note_progress()
+                elif b"WATCHDOG=1" in lines:
+                    self.alive_at = self.now()
         with contextlib.suppress(BlockingIOError):
             for request in os.read(self.requests, 256):
-                if request == STOP and self.kill_at is None:
-                    self.kill_at = self.now() + self.spec["grace"]
-                    self.send(signal.SIGTERM)
-                elif request not in (STOP, signal.SIGCHLD):
+                if request == STOP:
+                    self.discard()
+                elif request != signal.SIGCHLD:
+                    self.was_signalled |= request in ENDING_SIGNALS
                     self.send(request)
 
+    def discard(self) -> None:
+        self.is_discarded = True
+        self.stop()
+
+    def stop(self) -> None:
+        if self.kill_at is None:
+            self.kill_at = self.now() + self.spec["grace"]
+            self.send(signal.SIGTERM)
+
+    def hangs_at(self) -> float:
+        """When the child counts as hung. The time that it waits for a slow reader of its output does not count."""
+        if self.spec["hang_after"] is None or self.is_discarded or "silent_for" in self.record:
+            return math.inf
+        blocked_for = self.now() - min(self.writing_since.copy().values(), default=self.now())
+        return float(self.alive_at + self.spec["hang_after"] + blocked_for)
+
     def seconds_to_next_timer(self) -> float:
-        timers = [self.now() + 3600, self.kill_at]
+        timers = [self.now() + (_LOOK_FOR_PARENT if self.spec["stops_with"] else 3600), self.kill_at]
+        timers.append(max(self.hangs_at(), self.now() + 0.05))  # it keeps moving while output is blocked
         if self.record["progress_at"] is None and self.spec["progress_after"] is not None:
             timers.append(self.launched_at + self.spec["progress_after"])
         return max(0.0, min(at for at in timers if at is not None) - self.now())
@@ -131,21 +190,33 @@ class Keeper:
         return min((at for at in times if at is not None), default=None)
 
     def note_progress(self) -> None:
+        self.alive_at = self.now()
         if self.progress_at is None:
             self.progress_at = self.now()
             os.write(self.requests, bytes([signal.SIGCHLD]))  # wakes the main thread
 
     def copy(self, stream: IO[bytes], target: int) -> None:
         """Pass output on, and look for the text. If nobody reads it any more, the child gets a broken pipe too."""
-        text, tail = os.fsencode(self.spec["progress_text"]), b""
+        text, tail = os.fsencode(self.spec["progress_text"] or ""), b""
         with stream, contextlib.suppress(OSError):
             while chunk := os.read(stream.fileno(), 65536):
-                if self.progress_at is None and text in (tail := tail[-len(text) :] + chunk):
+                if not text:
+                    self.alive_at = self.now()
+                elif text in tail[max(0, len(tail) + 1 - len(text)) :] + chunk:
                     self.note_progress()
-                while chunk:
-                    select.select([], [target], [])  # someone else may have made it non-blocking
-                    with contextlib.suppress(BlockingIOError):
-                        chunk = chunk[os.write(target, chunk) :]
+                tail = self.tails[target] = (tail + chunk)[-max(_TAIL, len(text)) :]
+                self.pass_on(chunk, target)
+
+    def pass_on(self, chunk: bytes, target: int) -> None:
+        began = self.writing_since[target] = self.now()
+        try:
+            while chunk:
+                select.select([], [target], [])  # someone else may have made it non-blocking
+                with contextlib.suppress(BlockingIOError):
+                    chunk = chunk[os.write(target, chunk) :]
+        finally:
+            self.alive_at = min(self.now(), self.alive_at + self.now() - began)
+            del self.writing_since[target]
 
     def send(self, number: int) -> None:
         if self.child.returncode is None:
@@ -160,6 +231,16 @@ class Keeper:
             if pid in (0, self.child.pid):
                 return os.waitstatus_to_exitcode(status) if pid else None
 
+    def has_descendants(self) -> bool:
+        try:
+            if not self.adopts_orphans:
+                os.killpg(self.child.pid, 0)
+            while self.adopts_orphans and os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except OSError:
+            return False
+        return True
+
     def kill_descendants(self) -> None:
         if not self.adopts_orphans:
             with contextlib.suppress(OSError):
@@ -173,10 +254,12 @@ class Keeper:
                             os.kill(orphan, signal.SIGKILL)
                     self.serve(0.1)
 
-    def write_record(self) -> None:
+    def write_record(self, **more: object) -> None:
         path = self.spec["record"]
         with open(f"{path}.tmp", "w", encoding="ascii") as file:
-            file.write(json.dumps(self.record) + "\n")
+            if "output" in self.record:
+                os.fchmod(file.fileno(), 0o600)  # it may hold a secret
+            file.write(json.dumps(self.record | more) + "\n")
             file.flush()
             os.fsync(file.fileno())
         os.replace(f"{path}.tmp", path)

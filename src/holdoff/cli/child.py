@@ -1,6 +1,5 @@
 """The launcher of `holdoff run`: one command, whose attempts share our standard input."""
 
-import errno
 import hashlib
 import os
 from collections.abc import Sequence
@@ -8,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from holdoff.adapters.process import KeyFolder, ProcessLauncher
-from holdoff.cli.common import print_error
-from holdoff.cli.state_file import replace_file
+from holdoff.cli.standard_input import StandardInput
+from holdoff.cli.state_file import KEY, replace_file
 from holdoff.drivers.reconciler.ports import Observation
-
-KEY = "command"  # the same whatever the command, so that a changed one still finds the child of the old
 
 
 class HungUp(Exception):
@@ -27,12 +24,24 @@ class Child(ProcessLauncher):
     status: int | None = None  # of the last attempt that was discarded, as a shell would give it
     hung_up = 0  # the last attempt that was sent SIGHUP
 
-    def __init__(self, directory: str, command: Sequence[str], **settings: Any) -> None:
+    def __init__(
+        self,
+        directory: str,
+        command: Sequence[str],
+        stdin: StandardInput,
+        *,
+        matches_output: bool,
+        outlives_us: bool,
+        **settings: Any,
+    ) -> None:
         super().__init__(directory, command, **settings)
+        # Through a pipe, the command would no longer see a terminal.
+        self._settings["reads_output"] = bool(matches_output or settings["progress_text"] or settings["hang_after"])
+        self._settings["stops_with"] = None if outlives_us else os.getpid()
         self.local_to = None  # the directory goes wherever the state file goes, and the two have one lock
         self.place = ""  # whoever reads its messages is on this machine
         self.command = _CommandRecord(directory, command)
-        self._input = _StandardInput()
+        self._input = stdin
 
     @property
     def folder(self) -> KeyFolder:
@@ -85,28 +94,3 @@ class _CommandRecord:
             return self._path.read_text("ascii", "replace").strip()
         except FileNotFoundError:
             return None
-
-
-class _StandardInput:
-    """Rewinds descriptor 0 before each retry, since every attempt shares it and so its position."""
-
-    def __init__(self) -> None:
-        self._start: int | None = None
-        self._needs_warning = False
-        self._is_used = False
-        try:
-            self._start = os.lseek(0, 0, os.SEEK_CUR)  # not 0: a shell may have read some of the file
-        except OSError as error:
-            self._needs_warning = error.errno == errno.ESPIPE and not os.isatty(0)
-
-    def prepare(self) -> None:
-        """Call before each attempt starts."""
-        if self._is_used and self._start is not None:
-            os.lseek(0, self._start, os.SEEK_SET)
-        elif self._is_used and self._needs_warning:
-            self._needs_warning = False
-            print_error(
-                "warning: standard input is a pipe or socket, which cannot be rewound, so a retry gets only what"
-                " earlier attempts left unread; give it a file with < FILE, or nothing with < /dev/null"
-            )
-        self._is_used = True

@@ -2,22 +2,33 @@
 
 import argparse
 import io
+import math
 import sys
 
 from holdoff.core.masking import printable
+from holdoff.core.values import spell
 
 
 def print_error(message: str) -> None:
     print(f"holdoff: {printable(message)}", file=sys.stderr)
 
 
-def add_policy_argument(parser: argparse.ArgumentParser) -> None:
+def span(seconds: float) -> str:
+    """A duration, to the nearest second."""
+    return spell(max(0, math.floor(seconds + 0.5)))
+
+
+def add_policy_argument(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
     policy_help = "the name of a policy in the --config file, or of one shipped with holdoff, such as grpc"
-    parser.add_argument("policy", metavar="POLICY", help=policy_help)
+    parser.add_argument("policy", metavar="POLICY", help=policy_help).required = required
 
 
 def add_config_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="the policy file (default: $HOLDOFF_CONFIG, if it is set)")
+
+
+def add_dry_run_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="show what would change, without changing it")
 
 
 def add_cluster_options(options: argparse._ActionsContainer) -> None:

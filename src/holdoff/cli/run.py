@@ -2,7 +2,10 @@
 
 The policy sees a failure as exit:N or signal:NAME. Progress resets the policy's count of
 consecutive failures: the command reports it with sd_notify's READY=1, or you define it with the
---progress options. Output passes through, and a file on standard input is rewound for each retry.
+--progress options. With --retries N in place of a policy, any failure is retried up to N times.
+
+Output passes through. A file on standard input is rewound for each retry. A pipe cannot be, so
+holdoff gives up if the command may have read from one, unless you add --no-rewind.
 
 SIGINT, SIGTERM and SIGQUIT are forwarded to the command, and stop the retries. SIGHUP, SIGUSR1,
 SIGUSR2 and SIGWINCH are forwarded too.
@@ -11,8 +14,9 @@ The exit status is that of the last attempt (128 plus the signal's number if it 
 125 for holdoff's own errors. After a SIGINT, holdoff dies of that signal too, unless the command
 catches it and exits with a status of its own.
 
-Example:
+Examples:
 
+  holdoff run --retries 3 --hang-after 5m -- ./backup.sh
   holdoff run flyte-backend --state server.json --progress-text listening -- ./server --port 8080
 """
 
@@ -33,14 +37,19 @@ from holdoff.cli.common import add_config_option, add_policy_argument, print_err
 from holdoff.cli.state_file import read_state, refuse_dash
 from holdoff.config.load import load
 from holdoff.core import values
+from holdoff.core.backoff import Backoff
+from holdoff.core.classify import Classify, matcher_of
 from holdoff.core.decision import DONE, GIVE_UP
+from holdoff.core.policy import Policy
+from holdoff.rules.limits import TotalLimit
 
 BAD_INPUT = 125
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "holdoff run POLICY [options] -- COMMAND [ARGUMENT ...]"
-    add_policy_argument(parser)
+    parser.usage = "holdoff run (POLICY | --retries N) [options] -- COMMAND [ARGUMENT ...]"
+    add_policy_argument(parser, required=False)
+    parser.add_argument("--retries", metavar="N", help="instead of a policy, retry any failure up to N times")
     add_config_option(parser)
     parser.add_argument(
         "--state", metavar="FILE", help="save the retry counts in this file, so that a later run continues from them"
@@ -52,11 +61,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--progress-after", metavar="DURATION", help="count it as progress when the command stays up this long"
     )
+    hang_help = "stop the command and count a failure when, for this long, it prints nothing (or not --progress-text)"
+    parser.add_argument("--hang-after", metavar="DURATION", help=hang_help)
+    rewind_help = "let each retry read standard input from where the last attempt stopped"
+    parser.add_argument("--no-rewind", action="store_true", help=rewind_help)
     parser.add_argument(
         "--grace",
         metavar="DURATION",
         default="10s",
-        help="the wait between SIGTERM and SIGKILL after a time-out (default: 10s)",
+        help="the wait between SIGTERM and SIGKILL, and for what a successful command leaves running (default: 10s)",
     )
     _take_command_after_dashes(parser)
 
@@ -65,14 +78,17 @@ def run(args: argparse.Namespace) -> int:
     if os.name != "posix":
         raise ValueError("holdoff run needs Linux or another POSIX system")
     from holdoff.cli.child import Child
+    from holdoff.cli.standard_input import InputConsumed, StandardInput
     from holdoff.cli.supervisor import Supervisor
 
-    policy = load(args.config).policy(args.policy)
+    policy = _policy(args)
     if "hedge" in policy.gates and not getattr(policy.gates["hedge"], "optional", False):
         raise ValueError(
             f"policy {policy.name} has a hedge, but a command is never run twice at once; set hedge = false"
         )
-    settings = {name: vars(args)[name] for name in ("progress_text", "progress_after", "grace")}
+    settings = {name: vars(args)[name] for name in ("progress_text", "progress_after", "hang_after", "grace")}
+    patterns = matcher_of(policy.classify).patterns
+    settings["matches_output"] = any(each.text and each.namespace == "exit" for each in patterns)
     if shutil.which(args.argv[0]) is None:  # now, so that a slip is not stored as a give-up
         raise FileNotFoundError(errno.ENOENT, "command not found, or not executable", args.argv[0])
     if args.state is None and args.revive:
@@ -86,13 +102,16 @@ def run(args: argparse.Namespace) -> int:
         elif not path or os.path.exists(path):
             read_state(path)  # nothing is created beside a file that is not a record
         directory = os.path.realpath(path) + ".d"
+        stdin = stack.enter_context(StandardInput(rewinds=not args.no_rewind))
         try:
-            child = Child(directory, args.argv, **settings)
+            child = Child(directory, args.argv, stdin, outlives_us=args.state is not None, **settings)
         except values.SettingError as error:
             raise ValueError(f"--{error.setting.replace('_', '-')}: {error.problem}") from None
         stack.enter_context(_sole_supervisor(path, directory))
         stack.enter_context(_decisions_on_stderr())
-        supervisor = Supervisor(policy, path, child, revive=args.revive)
+        supervisor = Supervisor(
+            policy.replace(guard := InputConsumed(stdin.may_have_lost_data)), path, child, revive=args.revive
+        )
         earlier = supervisor.state.decision
         asyncio.run(supervisor.run())
         decision = supervisor.state.decision
@@ -100,6 +119,11 @@ def run(args: argparse.Namespace) -> int:
 
     if earlier.final:
         print_error(f"nothing was started, as this work has ended: {decision}")
+    elif decision.rule == guard.name:
+        print_error(
+            "a retry would lack what the command may have read from standard input. To allow one, give it a file"
+            " with < FILE or nothing with < /dev/null, or add --no-rewind if it can go on from where it stopped"
+        )
     if done_by_another:
         print_error(f"the success in {args.state} is that of a different command, and this one was not run")
     if args.state and (earlier.final or done_by_another or decision.action is GIVE_UP):
@@ -113,6 +137,18 @@ def run(args: argparse.Namespace) -> int:
     if decision.action is not GIVE_UP:
         return child.status or 0
     return child.status or BAD_INPUT  # never 0, though a child may answer a time-out's SIGTERM with that
+
+
+def _policy(args: argparse.Namespace) -> Policy:
+    if (args.policy is None) == (args.retries is None):
+        raise ValueError("give either a POLICY or --retries N")
+    if args.policy is not None:
+        return load(args.config).policy(args.policy)
+    if args.config is not None:
+        raise ValueError("--config is for a POLICY, and --retries needs none")
+    limit = TotalLimit(values.named("--retries", values.count)(args.retries))
+    any_failure = Classify(transient=["exit:*", "signal:*", "timeout:*", "launch:gone"])
+    return Policy(any_failure, limit, Backoff(initial=1, max=30), name="retries")
 
 
 def _take_command_after_dashes(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,8 @@ import shutil
 from holdoff.cli.common import standard_input
 from holdoff.core.state import MAX_RECORD_SIZE, State, StateError
 
+KEY = "command"  # the same whatever the command, so that a changed one still finds the child of the old
+
 
 def read_piped_state() -> State:
     with standard_input() as file:

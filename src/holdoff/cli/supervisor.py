@@ -8,9 +8,9 @@ import signal
 import attrs
 
 from holdoff.adapters.process_keeper import ENDING_SIGNALS
-from holdoff.cli.child import KEY, Child, HungUp
+from holdoff.cli.child import Child, HungUp
 from holdoff.cli.common import print_error
-from holdoff.cli.state_file import read_state, write_state
+from holdoff.cli.state_file import KEY, read_state, write_state
 from holdoff.core.policy import Policy
 from holdoff.core.state import State
 from holdoff.drivers.reconciler.ports import Stored

@@ -4,7 +4,11 @@ import os
 import signal
 from typing import Any
 
-from holdoff.core.failure import Failure
+import attrs
+
+from holdoff.core.failure import Body, Failure
+
+_TAIL = 16_384
 
 
 def read_exit(returncode: int, *, where: str = "") -> Failure | None:
@@ -20,7 +24,17 @@ def read_exit(returncode: int, *, where: str = "") -> Failure | None:
     return Failure(f"signal:{name}", f"killed by signal {-returncode}", where=where)
 
 
+def with_output(failure: Failure | None, *outputs: object) -> Failure | None:
+    """An `exit:N` with the end of what the process printed, which patterns match and nothing shows or stores."""
+    tails = [each[-_TAIL:] for each in outputs if each and isinstance(each, str | bytes)]
+    if failure is None or failure.message or not tails:
+        return failure
+    text = "\n".join(each if isinstance(each, str) else each.decode(errors="replace") for each in tails)
+    return attrs.evolve(failure, message=Body(text))
+
+
 def read_called_process_error(error: Any) -> Failure | None:
     # Only the program is named: its arguments may hold a secret.
     program = error.cmd[0] if isinstance(error.cmd, list | tuple) and error.cmd else ""
-    return read_exit(error.returncode, where=os.path.basename(str(program)))
+    failure = read_exit(error.returncode, where=os.path.basename(str(program)))
+    return with_output(failure, error.stdout, error.stderr)
