@@ -10,7 +10,7 @@ import platform
 import sys
 from pathlib import Path
 
-from benchmarks import adapters, adaptive, calls, growth, hedging, http_clients, pools, simulate
+from benchmarks import adapters, adaptive, calls, growth, hedging, http_clients, pools, simulate, status
 
 TRIES = 3  # a group that fails is measured again, since a burst of other work can slow one contender alone
 CHARTED = [f"{work}, {mode}" for work in ("bare success", "retry") for mode in ("sync", "async")]
@@ -34,6 +34,7 @@ def groups(short):
         "waiting": (growth.measure_waiting, few, many),
         "simulate": (simulate.measure, short),
         "reconcile": (growth.measure_reconciling,),
+        "status": (status.measure, short),
         "window": (growth.measure_window, rounds),
         "masking": (growth.measure_masking,),
         "errors": (calls.measure_errors, rounds),

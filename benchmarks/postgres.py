@@ -17,6 +17,7 @@ import psycopg
 
 import holdoff
 from benchmarks.measuring import MARGIN
+from benchmarks.status import WITH_PEAK_MEMORY
 from holdoff.adapters.postgres import PostgresStore
 from holdoff.drivers.reconciler.loop import ROUTINE_LOOKS
 from holdoff.testing import MemoryLauncher, MemoryStore
@@ -26,14 +27,6 @@ POLICY = holdoff.load(env={"HOLDOFF_POLICY__FLYTE_BACKEND__BACKOFF": "0"}).polic
 RUNNING = holdoff.Observation("running", started_at=time.time())
 KILLED = holdoff.Failure("pod:Evicted", "The node was low on resource: memory.", cause=holdoff.Failure("signal:KILL"))
 IDLE = 10  # seconds of each measurement
-# The peak of a child includes its parent's memory at the fork, so the command reads its own.
-STATUS = """
-import sys
-from holdoff.cli import main
-status = main(sys.argv[1:])
-print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=sys.stderr)
-sys.exit(status)
-"""
 # The least that any listing does.
 BARE_LISTING = """
 import json, sys, psycopg
@@ -139,7 +132,7 @@ def listing(program, *arguments, lines):
 
 def status(url, *options, lines):
     """Its seconds and its megabytes."""
-    seconds, kilobytes = listing(STATUS, "status", url, *options, lines=lines)
+    seconds, kilobytes = listing(WITH_PEAK_MEMORY, "status", url, *options, lines=lines)
     return seconds, int(kilobytes) / 1000
 
 

@@ -1,13 +1,14 @@
-"""What `status`, `history`, `revive` and `abort` do on any store. Each store's own tests supply the fixture `desk`."""
+"""What the shell's commands do on any store. Each store's own tests supply the fixture `desk`."""
 
 import asyncio
 import json
 
+import attrs
 import pytest
 
 import holdoff
-from holdoff import Failure, Reconciler
-from holdoff.cli import main
+from holdoff import ConcurrencyLimit, Failure, Reconciler
+from holdoff.cli import main, prune
 from holdoff.testing import MemoryLauncher
 
 POLICIES = """
@@ -173,15 +174,136 @@ class ShellCases:
         desk.play("done", None)
         desk.play("job", OOM)
         assert desk.rows("abort", "job", "done", "--reason", "wrong bucket", status=1) == [
-            "job: aborted",
+            "job: asked to abort",
             "done: not aborted, as its phase is done",
         ]
+        assert "job stopping 1 0s 1 (total) - asked to abort: wrong bucket; system" in desk.rows("status", "job")[1]
         desk.look("job")
         assert [(row["phase"], row.get("reason")) for row in desk.json("status")] == [
             ("done", None),
             ("aborted", "wrong bucket"),
         ]
         assert desk.replay("job", "patient")[-1]["rule"] == "aborted"
+
+    def test_a_pause_holds_what_is_due_across_a_restart_until_it_is_resumed(self, desk):
+        desk.play("flaky", OOM)
+        desk.add("fresh")
+        assert desk.rows("pause")[0].endswith("paused until `holdoff resume`")
+        assert [row["phase"] for row in desk.json("status")] == ["waiting", "held"]
+        desk.clock.advance("1d")
+        desk.reconciler = Reconciler(desk.policy, store=desk.store, launcher=desk.launcher)
+        assert [desk.look(name).held_by for name in desk.keys] == ["pause", "pause"]
+        *_, fresh, counts, pause = desk.rows("status")
+        assert (fresh, counts) == ("fresh held 0 - - due held back by a pause", "2 keys: 2 held")
+        assert pause.endswith("paused until `holdoff resume`")
+        assert [row["resumed"] for _ in range(2) for row in desk.json("resume")] == [True, False]
+        assert [desk.look(name).phase for name in desk.keys] == ["pending", "pending"]
+        assert [row["failures"] for row in desk.json("status")] == [1, 0]
+
+    def test_a_second_pause_replaces_the_first_and_may_end_by_itself(self, desk):
+        desk.add("job")
+        for length in [["--for", "1m"], [], ["--for", "10m"]]:
+            desk.shell("pause", *length)
+        desk.clock.advance("9m")
+        assert desk.json("status")[0]["paused_until"] == desk.clock.utc() + 60
+        assert (desk.look("job").phase, desk.rows("status")[-1].endswith("paused for 1m")) == ("held", True)
+        desk.clock.advance("1m")
+        assert (desk.look("job").phase, desk.rows("status")[-1]) == ("pending", "1 key: 1 pending")
+
+    def test_a_held_key_says_which_gate_holds_it(self, desk):
+        policy = desk.policy.replace(ConcurrencyLimit(1))
+        desk.reconciler = Reconciler(policy, store=desk.store, launcher=desk.launcher)
+        for name in ("first", "second"):
+            desk.add(name)
+            desk.look(name)
+        assert desk.rows("status", "second")[1] == "second held 0 - - due held back by the gate concurrency"
+        assert desk.json("status", "second")[0]["held_by"] == "concurrency"
+
+    def test_retry_ends_the_wait_and_keeps_the_counts(self, desk):
+        desk.play("ended", OOM, OOM, OOM)
+        for name, failure in {"a": OOM, "b": PULL, "c": PULL}.items():
+            desk.play(name, failure)
+        assert desk.rows("retry", "--code", "signal:KILL", "--dry-run") == ["a: would be retried"]
+        assert desk.look("a").phase == "waiting"
+        assert desk.rows("retry", "--code", "signal:KILL") == ["a: due now"]
+        assert desk.rows("retry", "b", "ended", status=1) == [
+            "b: due now",
+            "ended: not retried, as its phase is gave_up",
+        ]
+        assert [desk.look(name).phase for name in "abc"] == ["pending", "pending", "waiting"]
+        desk.play("a", OOM)
+        assert (desk.stored("a").state.decision.attempts, desk.stored("a").state.decision.delay) == (2, 120)
+
+    def test_abort_by_code_spares_work_that_has_recovered_or_ended(self, desk):
+        desk.play("ended", OOM, OOM, OOM)
+        desk.play("recovered", OOM)
+        desk.clock.advance("1m")
+        desk.look("recovered")
+        desk.launcher.progress(desk.keys["recovered"])
+        desk.look("recovered")
+        desk.clock.advance("1h")
+        desk.play("failing", OOM)
+        desk.play("other", PULL)
+        assert desk.rows("abort", "--code", "pod:OOMKilled") == ["failing: asked to abort"]
+        assert desk.look("failing").decision.rule == "aborted"
+        assert (desk.shell("abort", "--code", "pod:OOMKilled", status=1), "no key is failing" in desk.errors) == (
+            "",
+            True,
+        )
+
+    def test_groups_name_the_bad_node_even_once_its_work_has_succeeded_elsewhere(self, desk):
+        oom_on_b, pull_on_a, pull_on_b = (
+            attrs.evolve(*each[:1], place=each[1]) for each in [(OOM, "b"), (PULL, "a"), (PULL, "b")]
+        )
+        desk.play("moved", oom_on_b, None)
+        desk.play("nowhere", PULL)
+        desk.play("wanders", pull_on_a, pull_on_b, pull_on_b)
+        desk.play("well", None)
+        assert desk.rows("status", "--by", "place") == [
+            "PLACE KEYS FAILURES NOW LATEST",
+            "b 2 3 1 gave_up, 1 done wanders, 10s ago: pod:ImagePullBackOff on b",
+            "- 1 1 1 waiting nowhere, 3m40s ago: pod:ImagePullBackOff",
+            "a 1 1 1 gave_up wanders, 3m30s ago: pod:ImagePullBackOff on a",
+            "4 keys: 1 waiting, 1 gave_up, 2 done",
+        ]
+        by_cause = [(row["cause"], row["keys"], row["failures"]) for row in desk.json("status", "--by", "cause")]
+        assert by_cause == [("pod:ImagePullBackOff", 2, 4), ("pod:OOMKilled", 1, 1)]
+        assert desk.json("status", "--by", "place", "--failing")[0]["phases"] == {"gave_up": 1}
+        assert "pod:OOMKilled on b" in desk.rows("history", "moved")[1]
+
+    def test_prune_removes_only_what_ended_long_ago_and_has_been_cleaned_up(self, desk, monkeypatch):
+        async def stays(key, *, through):
+            return False
+
+        monkeypatch.setattr(prune, "_BATCH", 1)
+        desk.write("damaged", "{")
+        desk.play("done", None)
+        desk.play("failed", OOM, OOM, OOM)
+        desk.play("retrying", OOM)
+        with monkeypatch.context() as patch:
+            patch.setattr(desk.launcher, "discard", stays)
+            desk.play("stopping", None)
+        desk.clock.advance("2d")
+        desk.play("young", None)
+        kept = "2 keys; kept 1 damaged, 1 not cleaned up yet"
+        assert desk.rows("prune", "--older-than", "1d", "--dry-run", status=1)[-1] == f"would remove {kept}"
+        assert desk.rows("prune", "--older-than", "1d", status=1) == [
+            "done: removed",
+            "failed: removed",
+            f"removed {kept}",
+        ]
+        desk.look("stopping")
+        assert [row["key"] for row in desk.json("prune", "--older-than", "1d", status=1)] == [desk.keys["stopping"]]
+        assert [name for name in desk.keys if desk.stored(name)] == ["damaged", "retrying", "young"]
+
+    def test_prune_keeps_a_key_that_is_revived_after_it_was_listed(self, desk, monkeypatch):
+        async def revive_first(*arguments, remove=prune._remove):
+            await asyncio.to_thread(main, ["revive", desk.arguments[0], "job", *desk.arguments[1:]])
+            return await remove(*arguments)
+
+        desk.play("job", OOM, OOM, OOM)
+        monkeypatch.setattr(prune, "_remove", revive_first)
+        assert desk.rows("prune", "--older-than", "0") == ["job: revived", "removed 0 keys"]
 
     def test_one_mistyped_key_changes_nothing(self, desk):
         desk.play("job", OOM)
@@ -206,13 +328,18 @@ def check_a_running_controller_acts(store, *arguments):
                 await asyncio.sleep(0.01)
 
     async def control():
-        policy = holdoff.load().policy("flyte-backend")
-        running = asyncio.create_task(Reconciler(policy, store=store, launcher=launcher, poll="1h").run())
+        reconciler = Reconciler(holdoff.load().policy("flyte-backend"), store=store, launcher=launcher, poll="1h")
+        running = asyncio.create_task(reconciler.run())
         await store.add("job")
         await reaches([1])
         for command, alive in [("abort", []), ("revive", [2]), ("abort", [])]:
             assert await asyncio.to_thread(main, [command, *arguments, "job"]) == 0
             await reaches(alive)
+        assert await asyncio.to_thread(main, ["pause", *arguments]) == 0
+        assert await asyncio.to_thread(main, ["revive", *arguments, "job"]) == 0
+        assert (await reconciler.reconcile("job")).held_by == "pause"
+        assert await asyncio.to_thread(main, ["resume", *arguments]) == 0
+        await reaches([3])
         await store.delete("job")
         async with asyncio.timeout(60):
             while "job" in launcher._discarded:

@@ -1,7 +1,8 @@
-"""`status`, `history`, `revive` and `abort` on SQLite, and what does not depend on the store."""
+"""The shell's commands on SQLite, and what does not depend on the store."""
 
 import asyncio
 import contextlib
+import json
 import os
 import sqlite3
 
@@ -9,11 +10,13 @@ import pytest
 
 from holdoff import Backoff, Classify, Deadline, Failure, Policy, Reconciler, TokenBucket
 from holdoff.adapters.sqlite import SqliteStore
-from holdoff.cli import main
+from holdoff.analysis import groups
+from holdoff.cli import main, status
+from holdoff.cli.stores.view import View
 from tests.cli.shell_cases import OOM, POLICIES, ShellCases, check_a_running_controller_acts, plain_desk
 from tests.support import SAMPLES
 
-COMMANDS = [["status"], ["history", "job"], ["revive", "job"], ["abort", "job"]]
+COMMANDS = [["status"], ["history", "job"], ["revive", "job"], ["pause"], ["prune", "--older-than", "0"]]
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +51,7 @@ def test_a_mistyped_store_is_an_error_and_is_never_created(command, store, capsy
 def test_another_file_is_left_as_it_is(tmp_path, content, capsys):
     (tmp_path / "notes").write_bytes(content)
     assert main(["status", "notes"]) == 2
-    assert "The file was left as it is" in capsys.readouterr().err
+    assert "is neither a SQLite database nor" in capsys.readouterr().err
     assert (os.listdir(), (tmp_path / "notes").read_bytes()) == (["notes"], content)
 
 
@@ -78,6 +81,9 @@ def test_no_password_reaches_an_error(desk, arguments, capsys):
         (["revive"], "give either keys or --code"),
         (["revive", "job", "--code", "*"], "give either keys or --code"),
         (["revive", "--code", "503"], "did you mean 'http:503'"),
+        (["retry"], "give either keys or --code"),
+        (["pause", "--for", "0"], "--for: "),
+        (["prune", "--older-than", "a while"], "--older-than: 'a while' is not a duration"),
         (["status", "-n", "batch"], "--namespace is for a Kubernetes store"),
         (["status", "--table", "jobs"], "--table is for a PostgreSQL store"),
     ],
@@ -110,6 +116,71 @@ def test_a_record_that_is_not_text_hides_no_other(desk):
     with contextlib.closing(sqlite3.connect("jobs.db", isolation_level=None)) as db:
         db.execute("UPDATE records SET data = CAST(x'7bff7d' AS TEXT) WHERE key = 'b'")
     assert [row["phase"] for row in desk.json("status", status=1)] == ["new", "damaged", "new"]
+
+
+@pytest.mark.parametrize("stored_as", ["TEXT", "BLOB"])
+def test_keys_that_are_not_text_hide_no_other_on_any_page(desk, stored_as):
+    desk.run(desk.store.add("a", "z"))
+    with contextlib.closing(sqlite3.connect("jobs.db")) as db, db:
+        rows = [(b"caf\xe9%d" % n,) for n in range(1100)]
+        db.executemany(f"INSERT INTO records VALUES (CAST(? AS {stored_as}), NULL, '1')", rows)
+    *_, counts = rows = desk.rows("status", status=1)
+    assert counts == "1,102 keys: 2 new, 1,100 damaged"
+    assert "caf%E90 damaged - - - - its key is not UTF-8 text" in rows
+    assert desk.run(desk.store.keys()) == ["a", "z"]
+    desk.shell("history", "caf%E90", status=1)
+
+
+@pytest.mark.parametrize(
+    ("key", "shown"),
+    [
+        ("山田\u3000太郎", "山田%E3%80%80太郎"),
+        ("100%\n", "100%25%0A"),
+        (" two  gaps ", "%20two%20 gaps%20"),
+        ("--json", "%2D-json"),
+        ("plain key%20", "plain key%20"),
+    ],
+)
+def test_a_key_that_is_copied_from_status_is_found(desk, key, shown):
+    desk.add(key)
+    assert desk.shell("status").splitlines()[1].split("  ")[0] == shown
+    assert desk.json("abort", shown)[0]["key"] == key
+
+
+def test_watch_lists_again_and_outlasts_a_store_that_is_away(desk, monkeypatch):
+    async def away(view):
+        raise ConnectionError("the server is away")
+
+    async def rest(seconds):
+        rests.append(seconds)
+        monkeypatch.setattr(View, "pauses", away if len(rests) == 1 else pauses)
+        await desk.store.add(f"key-{len(rests)}")
+        desk.clock.advance(seconds)
+        if len(rests) == 3:
+            raise ValueError("enough")
+
+    rests, pauses = [], View.pauses
+    monkeypatch.setattr(status, "_rest", rest)
+    desk.add("job")
+    rows = list(map(json.loads, desk.shell("status", "--watch", "--json", status=2).splitlines()))
+    assert [row["key"] for row in rows] == ["job", "job", "key-1", "key-2"]
+    assert (len({row["listed_at"] for row in rows}), "the server is away" in desk.errors) == (2, True)
+
+
+def test_groups_past_the_limit_share_a_row(desk, monkeypatch):
+    monkeypatch.setattr(groups, "MOST_GROUPS", 1)
+    for name in "abc":
+        desk.play(name, Failure(f"own:{name}"))
+    assert [(row["cause"], row["keys"]) for row in desk.json("status", "--by", "cause")] == [
+        ("(others)", 2),
+        ("own:a", 1),
+    ]
+
+
+def test_prune_keeps_a_record_of_unknown_age_unless_any_age_will_do(desk):
+    desk.write("old", (SAMPLES / "state-v1-given-up.json").read_text())
+    assert desk.rows("prune", "--older-than", "1s") == ["removed 0 keys; kept 1 of unknown age"]
+    assert desk.rows("prune", "--older-than", "0") == ["old: removed", "removed 1 key"]
 
 
 def test_a_version_1_record_is_shown_and_gains_a_history(desk):

@@ -25,8 +25,12 @@ _COMMANDS = {
     "run": "run a command, and restart it under a policy when it fails",
     "status": "list a reconciler's work: what is retrying, since when, and why",
     "history": "show the recent attempts of one piece of a reconciler's work",
+    "pause": "hold back every launch, while running attempts go on",
+    "resume": "end a pause",
+    "retry": "end the wait before a retry",
     "revive": "restart work that a reconciler has given up on",
     "abort": "make a reconciler give up on a piece of work",
+    "prune": "remove the records of work that ended long ago",
     "free-pods": "remove holdoff's finalizer from pods when no operator is left to do it",
 }
 

@@ -1,34 +1,33 @@
-"""Make a reconciler give up on work. The controller stops any running attempt. `holdoff revive` undoes this.
+"""Ask a reconciler to give up on work. `holdoff revive` undoes this.
 
-The exit status is 1 if a key does not exist, has already ended, or has a damaged record.
+The controller looks at the attempt first. If that has succeeded, the work is done, and otherwise it is stopped.
+The exit status is 1 if a key does not exist or has already ended, if a stored record is damaged,
+or if no key matches --code.
 
-Example:
+Examples:
 
   holdoff abort jobs.db nightly-export --reason "it writes to the wrong bucket"
+  holdoff abort tasks.holdoff.example.com --code pod:ImagePullBackOff --dry-run
 """
 
 import argparse
+import functools
 
-from holdoff import clock
-from holdoff.cli.changing import Changer, add_change_arguments
-from holdoff.cli.stores.opening import add_store_arguments, with_store
-from holdoff.cli.stores.view import View
+from holdoff.cli import changing
+from holdoff.core.state import State
 from holdoff.drivers.reconciler import records
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_store_arguments(parser)
-    parser.add_argument("keys", metavar="KEY", nargs="+", help="the keys of the work to give up on")
-    add_change_arguments(parser)
+    changing.add_arguments(parser, "abort")
+    changing.add_reason_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    return with_store(args, _abort)
+    ask = functools.partial(records.abort_requested, reason=args.reason)
+    return changing.run(args, changing.Change("aborted", "asked to abort", ask, _is_failing, "is failing on"))
 
 
-async def _abort(view: View, args: argparse.Namespace) -> int:
-    changer = Changer(
-        view, args, "aborted", lambda state: records.abort_requested(state, clock.current.utc(), args.reason)
-    )
-    await changer.change_all(args.keys)
-    return changer.status
+def _is_failing(state: State, now: float) -> bool:
+    """Work that has recovered still has its last failure, and must not be chosen by it."""
+    return records.failing_since(state, now) is not None and records.abort_request(state) is None

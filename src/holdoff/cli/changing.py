@@ -1,72 +1,119 @@
-"""What `revive` and `abort` share: changing records by compare and swap, and saying what became of each."""
+"""What `retry`, `revive` and `abort` share: choosing keys, changing their records, and saying what became of each."""
 
 import argparse
 import json
 from collections.abc import Callable
+from typing import NamedTuple
 
-from holdoff.analysis.status import phase_of
-from holdoff.cli.common import print_error
-from holdoff.cli.stores.opening import FINDING
+from holdoff import clock
+from holdoff.cli.common import add_dry_run_option, print_error
+from holdoff.cli.stores.opening import FINDING, add_optional_keys, add_store_arguments, with_store
 from holdoff.cli.stores.view import NoSuchKey, View
+from holdoff.core import pattern, values
+from holdoff.core.classify import Classify, matcher_of
 from holdoff.core.masking import printable
 from holdoff.core.state import State, StateError
 from holdoff.drivers.reconciler import records
+from holdoff.drivers.reconciler.phases import phase_of
 
 
-class Changer:
-    """Applies `change` to keys, and reports each with `verb`. `change` returns its argument if it does not apply."""
+class Change(NamedTuple):
+    verb: str  # as in "not revived"
+    outcome: str  # what is said of a key that was changed
+    apply: Callable[[State, float], State]  # given the time. It returns the same state if it does not apply.
+    suits: Callable[[State, float], bool]  # whether --code may choose the key
+    suited: str  # that in words, as in "no key has given up on exit:1"
 
-    def __init__(self, view: View, args: argparse.Namespace, verb: str, change: Callable[[State], State]) -> None:
-        self._view, self._verb, self._change = view, verb, change
-        self._is_json, self._is_dry_run = args.json, args.dry_run
-        self.status = 0
 
-    async def change_all(self, typed: list[str]) -> None:
-        """Change these keys. All are looked up first, so that nothing changes if one is mistyped."""
+def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    add_store_arguments(parser)
+    add_optional_keys(parser, "keys", metavar="KEY", nargs="+", default=[], help=f"the keys of the work to {command}")
+    code_help = f"instead of keys, {command} all work whose last failure matches, such as http:5xx; may be repeated"
+    parser.add_argument("--code", metavar="PATTERN", action="append", help=code_help)
+    add_dry_run_option(parser)
+
+
+def add_reason_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--reason", metavar="TEXT", default="", help="a note to keep in the key's history")
+
+
+def run(args: argparse.Namespace, change: Change) -> int:
+    if bool(args.keys) == bool(args.code):
+        raise ValueError("give either keys or --code PATTERN")
+    return with_store(args, _Changer(change, args).run)
+
+
+class _Changer:
+    def __init__(self, change: Change, args: argparse.Namespace) -> None:
+        self._change, self._args, self._status = change, args, 0
+        self._patterns = [values.named("--code", pattern.parse)(text) for text in args.code or ()]
+        self._matcher = matcher_of(Classify(custom={"chosen": self._patterns})) if self._patterns else None
+
+    async def run(self, view: View, args: argparse.Namespace) -> int:
+        await (self._by_key(view) if args.keys else self._by_code(view))
+        return self._status
+
+    async def _by_key(self, view: View) -> None:
+        """All keys are looked up first, so that nothing changes if one is mistyped."""
         keys = []
-        for each in typed:
+        for typed in self._args.keys:
             try:
-                keys.append((await self._view.find(each))[0])
+                keys.append((await view.find(typed)).key)
             except NoSuchKey as error:
-                print_error(f"{error}, so nothing was {self._verb}")
-                self.status = FINDING
-        for key in () if self.status else dict.fromkeys(keys):
-            await self.change(key)
+                print_error(f"{error}, so nothing was {self._change.verb}")
+                self._status = FINDING
+        for key in () if self._status else dict.fromkeys(keys):
+            await self._update(view, key)
 
-    async def change(self, key: str) -> None:
+    async def _by_code(self, view: View) -> None:
+        has_match = False
+        async for key, record, *_ in view.records():
+            if isinstance(record, StateError):
+                self._pass_over_damaged(view, key, record)
+            elif self._is_chosen(record):
+                has_match = True
+                await self._update(view, key)
+        if not has_match:
+            print_error(f"no key {self._change.suited} {' or '.join(self._args.code)}")
+            self._status = FINDING
+
+    def _is_chosen(self, state: State) -> bool:
+        if self._matcher is None:
+            return True
+        if not self._change.suits(state, clock.current.utc()):
+            return False
+        links = state.decision.failure.chain() if state.decision.failure else ()
+        return "*" in map(str, self._patterns) or any(self._matcher.kind(link) == "chosen" for link in links)
+
+    async def _update(self, view: View, key: str) -> None:
+        verb, is_dry_run = self._change.verb, self._args.dry_run
         was, applies = "deleted", False
 
         def change(state: State) -> State:
             nonlocal was, applies
-            after = self._change(state)
+            # Chosen again, since the key may have changed since it was listed.
+            after = self._change.apply(state, clock.current.utc()) if self._is_chosen(state) else state
             was, applies = phase_of(state), after is not state
-            return state if self._is_dry_run else after
+            return state if is_dry_run else after
 
         try:
-            is_changed = await records.update(self._view.store, key, change)
+            is_changed = await records.update(view.store, key, change)
         except StateError as error:
-            return self.pass_over_damaged(key, error)
-        if applies and not (is_changed or self._is_dry_run):
+            return self._pass_over_damaged(view, key, error)
+        if applies and not (is_changed or is_dry_run):
             was, applies = "deleted", False  # between the load and the save
-        if not applies:
-            self.status = FINDING
-        said = f"not {self._verb}, as its phase is {was}"
         if applies:
-            said = f"would be {self._verb}" if self._is_dry_run else self._verb
-        return self._say(key, said, {self._verb: applies, "was": was})
-
-    def pass_over_damaged(self, key: str, error: StateError) -> None:
-        self.status = FINDING
-        problem = str(error).removeprefix(f"key {key!r}: ")
-        self._say(key, f"not {self._verb}: {problem}", {self._verb: False, "was": "damaged", "error": problem})
-
-    def _say(self, key: str, text: str, fields: dict[str, object]) -> None:
-        if self._is_json:
-            print(json.dumps({"key": key, **fields, **({"dry_run": True} if self._is_dry_run else {})}))
+            said = f"would be {verb}" if is_dry_run else self._change.outcome
         else:
-            print(printable(f"{self._view.short(key)}: {text}"))
+            said, self._status = f"not {verb}, as its phase is {was}", FINDING
+        return self._say(view, key, said, {verb: applies, "was": was})
 
+    def _pass_over_damaged(self, view: View, key: str, error: StateError) -> None:
+        verb, problem, self._status = self._change.verb, str(error).removeprefix(f"key {key!r}: "), FINDING
+        self._say(view, key, f"not {verb}: {problem}", {verb: False, "was": "damaged", "error": problem})
 
-def add_change_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--reason", metavar="TEXT", default="", help="a note to keep in the key's history")
-    parser.add_argument("--dry-run", action="store_true", help="show what would change, without changing it")
+    def _say(self, view: View, key: str, text: str, fields: dict[str, object]) -> None:
+        if self._args.json:
+            print(json.dumps({"key": key, **fields, **({"dry_run": True} if self._args.dry_run else {})}))
+        else:
+            print(printable(f"{view.short(key)}: {text}"))

@@ -15,7 +15,7 @@ import warnings
 from datetime import UTC, datetime
 
 from holdoff import clock
-from holdoff.analysis import past, status
+from holdoff.analysis import past
 from holdoff.cli.common import print_error
 from holdoff.cli.stores.opening import FINDING, add_store_arguments, with_store
 from holdoff.cli.stores.view import View
@@ -23,6 +23,7 @@ from holdoff.cli.table import Table
 from holdoff.core.history import HistoryEntry
 from holdoff.core.state import State, StateError
 from holdoff.core.values import shown, spell
+from holdoff.drivers.reconciler.phases import phase_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _show(view: View, args: argparse.Namespace) -> int:
-    _, state, _ = await view.find(args.key)
+    state = (await view.find(args.key)).record
     if isinstance(state, StateError):
         print_error(f"key {shown(args.key)}: {state}")
         return FINDING
@@ -59,7 +60,7 @@ def _print_table(state: State) -> None:
         table.add(_time(entry.at), attempt, _event(entry), _lasted(entry.started_at, entry.at), _decided(entry), why)
     if past.is_live(state) and state.started_at is not None:
         lasted = _lasted(state.started_at, clock.current.utc())
-        table.add(_time(state.started_at), str(state.attempt), status.phase_of(state), lasted, "-", "")
+        table.add(_time(state.started_at), str(state.attempt), phase_of(state), lasted, "-", "")
     table.flush()
     if not entries:
         print(f"The last decision: {state.decision}" if past.is_partial(state) else "No attempt has ended yet.")

@@ -1,4 +1,4 @@
-"""`status`, `history`, `revive` and `abort` on the real API server, with only the operator's rights."""
+"""The shell's commands on the real API server, with the operator's rights and those that the manual adds."""
 
 import asyncio
 import json
@@ -20,14 +20,30 @@ def no_other_cluster(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def desk(namespace, clock, capsys, tmp_path):
+def on_call(namespace):
+    rules = [
+        {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["create", "patch", "list", "delete"]},
+        {"apiGroups": ["holdoff.example.com"], "resources": ["tasks"], "verbs": ["delete"]},
+    ]
+    roles = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace.name}/roles"
+    rules += namespace.request("GET", f"{roles}/task-operator")["rules"]
+    namespace.request("PATCH", f"{roles}/task-operator", {"rules": rules})
+    until(lambda: namespace.cluster.serves(leases_of(namespace), namespace.token), "the role is in force")
+    return [TASKS, "--kubeconfig", str(namespace.kubeconfig), "-n", namespace.name]
+
+
+def leases_of(namespace):
+    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace.name}/leases"
+
+
+@pytest.fixture
+def desk(namespace, on_call, clock, capsys, tmp_path):
     def add(name):
         return key_of(namespace.add_task(name))
 
     with asyncio.Runner() as runner:
         client = runner.run(namespace.client())
-        arguments = [TASKS, "--kubeconfig", str(namespace.kubeconfig), "-n", namespace.name]
-        yield Desk(ResourceStore(client, API_VERSION, "tasks"), arguments, runner.run, add, clock, capsys, tmp_path)
+        yield Desk(ResourceStore(client, API_VERSION, "tasks"), on_call, runner.run, add, clock, capsys, tmp_path)
         runner.run(client.close())
 
 
@@ -48,6 +64,49 @@ def test_the_operator_acts_on_the_shell(namespace, operators):
     assert main(["revive", *arguments]) == 0
     assert until(live, "another pod runs") != first
     assert namespace.reaches("job", "running")["attempts"] == 2
+
+
+def test_a_pause_outlasts_the_operator_and_pods_are_drained_during_it(namespace, cluster, node, operators, capsys):
+    admin = [TASKS, "--kubeconfig", str(cluster.kubeconfig), "-n", namespace.name]
+    namespace.add_task("job")
+    first = operators.start()
+    namespace.reaches("job", "running")
+    assert main(["pause", *admin]) == 0
+    first.kill()
+    namespace.request("DELETE", f"{leases_of(namespace)}/task-operator")
+    operators.start()
+    name = namespace.pod("job")["metadata"]["name"]
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    namespace.request("POST", f"{namespace.pods_path}/{name}/eviction", eviction)
+    until(lambda: namespace.status("job").get("reason") == "Paused", "its retry is held")
+    assert (namespace.status("job")["phase"], namespace.pods(), node.created("job")) == ("held", [], [1])
+    capsys.readouterr()
+    assert main(["status", *admin, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out).items() >= {"phase": "held", "held_by": "pause"}.items()
+    assert main(["resume", *admin]) == 0
+    assert namespace.reaches("job", "running")["attempts"] == 2
+
+
+def test_all_namespaces_are_paused_and_resumed_together(desk, namespace, cluster):
+    desk.add("job")
+    desk.arguments = [TASKS, "--kubeconfig", str(cluster.kubeconfig), "-A"]
+    try:
+        paused = {row["namespace"] for row in desk.json("pause")}
+        assert (paused >= {namespace.name, "default"}, desk.look("job").held_by) == (True, "pause")
+    finally:
+        resumed = {row["namespace"] for row in desk.json("resume")}
+    assert (resumed >= paused, desk.look("job").phase) == (True, "pending")
+
+
+def test_a_role_that_cannot_see_a_pause_warns_and_goes_on(desk, namespace, caplog):
+    desk.add("job")
+    role = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace.name}/roles/task-operator"
+    rules = [rule for rule in namespace.request("GET", role)["rules"] if "leases" not in rule["resources"]]
+    namespace.request("PATCH", role, {"rules": rules})
+    until(lambda: not namespace.cluster.serves(leases_of(namespace), namespace.token), "the role is in force")
+    assert (desk.look("job").phase, caplog.text.count("`holdoff pause` has no effect")) == ("pending", 1)
+    assert (desk.rows("status")[-1], "a pause would not be shown" in desk.errors) == ("1 key: 1 pending", True)
+    assert (desk.shell("pause", status=2), "http:403" in desk.errors) == ("", True)
 
 
 def test_status_says_why_the_operator_finds_a_task_stuck(desk, namespace, operators):

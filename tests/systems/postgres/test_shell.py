@@ -1,4 +1,4 @@
-"""`status`, `history`, `revive` and `abort` on PostgreSQL."""
+"""The shell's commands on PostgreSQL."""
 
 import pytest
 

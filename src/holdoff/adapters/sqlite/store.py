@@ -66,17 +66,18 @@ class SqliteStore:
         return [key for (key, _), is_deleted in zip(rows, deleted, strict=True) if is_deleted]
 
     async def keys(self) -> list[str]:
-        """All keys, ended ones included, in order."""
-        return [key for (key,) in await self._read("SELECT key FROM records ORDER BY key")]
+        """All keys, ended ones included, in order. One that another program wrote, and is not text, is left out."""
+        return [key for (key,) in await self._read("SELECT key FROM records ORDER BY key") if isinstance(key, str)]
 
     async def records(self) -> AsyncGenerator[tuple[str, Stored], None]:
-        """Each key with its record, in order, and in constant memory."""
-        query = f"SELECT key, data, version FROM records {{}} ORDER BY key LIMIT {_PAGE}"
+        """Each key with its record, in order, and in constant memory. A key that is not text comes as bytes."""
+        query = f"SELECT key, data, version, typeof(key) FROM records {{}} ORDER BY key LIMIT {_PAGE}"
         page = await self._read(query.format(""))
         while page:
-            for key, data, version in page:
+            for key, data, version, _ in page:
                 yield key, Stored(data, version)
-            page = await self._read(query.format("WHERE key > ?"), page[-1][0])
+            last, *_, stored_as = page[-1]  # bytes would be bound as a blob, which sorts after all text
+            page = await self._read(query.format(f"WHERE key > CAST(? AS {stored_as})"), last)
 
     async def load(self, key: str) -> Stored | None:
         """Loads that wait at the same time share a query."""
@@ -198,7 +199,7 @@ class _Follower:
         self.look_at_pause(db)
         # The data counts too, since a person who mends a record may leave its version as it was.
         rows: dict[str, int | None] = {
-            row[0]: hash(row) for row in db.execute("SELECT key, data, version FROM records")
+            row[0]: hash(row) for row in db.execute("SELECT key, data, version FROM records") if isinstance(row[0], str)
         }
         for key in {key for key, _ in rows.items() ^ self._rows.items()}:
             self.report(key)

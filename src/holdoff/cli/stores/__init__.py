@@ -1,1 +1,1 @@
-"""The stores that `status`, `history`, `revive` and `abort` work on."""
+"""The stores that `status` and the commands beside it work on."""

@@ -4,13 +4,14 @@ import argparse
 import contextlib
 import json
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from holdoff import extras
-from holdoff.adapters.kubernetes import ResourceStore, key_of
+from holdoff.adapters.kubernetes import Api, Pauses, ResourceStore, key_of
+from holdoff.analysis.status import Listed, Stuck
 from holdoff.cli.stores.kubeconfig import find_cluster
-from holdoff.cli.stores.view import Listed, NoSuchKey, View, read
+from holdoff.cli.stores.view import NoSuchKey, View, read
 from holdoff.core import values
 from holdoff.core.failure import FailureError
 from holdoff.core.masking import described, for_log
@@ -38,7 +39,7 @@ async def opened(args: argparse.Namespace) -> AsyncIterator[View]:
             api_version, plural = await _discover(client, args.store)
             yield Resources(client, api_version, plural, None if args.all_namespaces else args.namespace or usual)
     except FailureError as error:
-        raise OSError(f"the API server refused: {error.failure}") from None
+        raise OSError(_refused(error)) from None
     except (aiohttp.ClientError, TimeoutError) as error:
         raise ConnectionError(f"no answer from {for_log(str(cluster.host))}: {described(error)}") from None
 
@@ -49,6 +50,7 @@ class Resources(View):
     def __init__(self, client: ApiClient, api_version: str, plural: str, namespace: str | None) -> None:
         super().__init__(ResourceStore(client, api_version, plural, events=True))
         self._client, self._api_version, self._plural, self._namespace = client, api_version, plural, namespace
+        self._pauses = Pauses(Api(client), api_version, plural)
 
     async def records(self) -> AsyncIterator[Listed]:
         query = {"limit": str(PAGE)}
@@ -79,6 +81,40 @@ class Resources(View):
         namespace, name, _ = key.split("/")
         return name if namespace == self._namespace else f"{namespace}/{name}"
 
+    def scope_of(self, key: str) -> str:
+        return key.partition("/")[0]
+
+    async def pauses(self) -> dict[str, float]:
+        try:
+            return await self._pauses.listed(self._namespace)
+        except FailureError as error:
+            raise (PermissionError if error.failure.code == "http:403" else OSError)(_refused(error)) from None
+
+    async def scopes(self) -> list[str]:
+        if self._namespace:
+            return [self._namespace]
+        found, _ = await Api(self._client).listing("/api/v1/namespaces")
+        return [each["metadata"]["name"] for each in found if "deletionTimestamp" not in each["metadata"]]
+
+    async def pause(self, scope: str, until: float) -> None:
+        await self._pauses.begin(scope, until)
+
+    async def resume(self, scope: str) -> None:
+        await self._pauses.end(scope)
+
+    async def delete_unchanged(self, versions: Mapping[str, str]) -> list[str]:
+        deleted = []
+        for key, version in versions.items():
+            namespace, name, uid = key.split("/")
+            options = {"preconditions": {"uid": uid, "resourceVersion": version}}
+            try:
+                await Api(self._client).request("DELETE", f"{self._path(namespace)}/{name}", options)
+                deleted.append(key)
+            except FailureError as error:
+                if error.failure.code not in ("http:404", "http:409"):
+                    raise
+        return deleted
+
     async def _require_namespace(self) -> None:
         """Raise if the namespace does not exist. The server lists it as empty, which would look like good news."""
         with contextlib.suppress(PermissionError):
@@ -89,16 +125,20 @@ class Resources(View):
         return f"/apis/{self._api_version}{f'/namespaces/{namespace}' if namespace else ''}/{self._plural}"
 
 
+def _refused(error: FailureError) -> str:
+    return f"the API server refused: {error.failure}"
+
+
 def _listed(body: Json) -> Listed:
     section = (body.get("status") or {}).get("holdoff") or {}
     if not isinstance(data := section.get("record"), str):
-        return key_of(body), StateError("status.holdoff has lost its record") if section else State(), None
-    record, stuck = read(Stored(data, "")), section.get("reason")
-    if stuck and isinstance(record, State):
+        return Listed(key_of(body), StateError("status.holdoff has lost its record") if section else State())
+    record, stuck = read(Stored(data, "")), None
+    if section.get("reason") not in (None, "", "Paused") and isinstance(record, State):  # a pause is read at its source
         # The message ends with the standing decision, which the record gives too.
         detail = str(section.get("message") or "").partition(str(record.decision))[0].removesuffix("; ")
-        stuck = f"{stuck}: {detail}" if detail else stuck
-    return key_of(body), record, stuck
+        stuck = Stuck(str(section["reason"]), detail, str(section.get("place") or ""))
+    return Listed(key_of(body), record, body["metadata"]["resourceVersion"], stuck)
 
 
 async def _discover(client: ApiClient, typed: str) -> tuple[str, str]:

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from holdoff.cli.common import add_cluster_options, print_error
+from holdoff.cli.stores.run_state import RunState
 from holdoff.cli.stores.view import NoSuchKey, View
 from holdoff.core.masking import masked
 
@@ -67,6 +68,8 @@ async def _opened(args: argparse.Namespace) -> AsyncIterator[View]:
         table = {} if args.table is None else {"table": args.table}
         async with PostgresStore(args.store, create=False, **table) as store:
             yield View(store)
+    elif sort == "`holdoff run`":
+        yield View(RunState(args.store))
     else:
         from holdoff.adapters.sqlite import SqliteStore
 
@@ -78,7 +81,7 @@ def _sort_of(store: str) -> str:
     if store.startswith(("postgresql://", "postgres://")):
         return "PostgreSQL"
     if os.path.isfile(store):
-        return "SQLite"
+        return _sort_of_file(store)
     if os.path.exists(store):
         raise ValueError(f"{store} is not a file. STORE is {_FORMS}")
     if _RESOURCE_TYPE.fullmatch(store) and not store.endswith(_FILE_ENDINGS):
@@ -86,3 +89,15 @@ def _sort_of(store: str) -> str:
     # A mistyped URL may hide its password from any mask, so none of it is repeated.
     name = "it" if re.search("[@=]|:/", store) else repr(masked(store))
     raise ValueError(f"there is no such store: {name} is not {_FORMS}")
+
+
+def _sort_of_file(path: str) -> str:
+    with open(path, "rb") as file:
+        start = file.read(64)
+    if start.startswith(b"SQLite format 3"):
+        return "SQLite"
+    if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"version"', start):
+        return "`holdoff run`"
+    raise ValueError(
+        f"{path} is neither a SQLite database nor the state of a `holdoff run`. The file was left as it is"
+    )

@@ -1,14 +1,17 @@
 """A store as a person sees it: every key, and keys by the names that people type."""
 
-from collections.abc import AsyncIterator
+import re
+import sys
+import urllib.parse
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
+from holdoff.analysis.status import Listed
 from holdoff.core import values
 from holdoff.core.state import State, StateError
 from holdoff.drivers.reconciler.ports import Store, Stored
 
-Record = State | StateError
-Listed = tuple[str, Record, str | None]  # a key, its record, and why its controller says that it is stuck
+_LOST_IN_COPYING = re.compile(r"\A[ -]| \Z| (?= )")
 
 
 class NoSuchKey(LookupError):
@@ -17,29 +20,68 @@ class NoSuchKey(LookupError):
 
 
 class View:
-    """The view of a store that has `records()`, and whose keys people type exactly as they are stored."""
+    """The view of a store with the methods of `SqliteStore`.
+
+    A pause has a *scope*, which is a namespace on Kubernetes. Here the only one is "", the whole store.
+    """
 
     def __init__(self, store: Any) -> None:
         self.store: Store = store
-        self._records = getattr(store, "records", None)
+        self._whole = store
 
     async def records(self) -> AsyncIterator[Listed]:
-        assert self._records is not None
-        async for key, stored in self._records():
-            yield key, read(stored), None
+        async for key, stored in self._whole.records():
+            if isinstance(key, str):
+                yield Listed(key, read(stored), stored.version)
+            else:
+                yield Listed(key.decode(errors="surrogateescape"), StateError("its key is not UTF-8 text"))
 
     async def find(self, typed: str) -> Listed:
-        if (stored := await self.store.load(typed)) is None:
-            raise NoSuchKey(typed, "the store")
-        return typed, read(stored), None
+        """The key that is stored exactly so, or else the one that `short` shows so."""
+        for key in dict.fromkeys([typed, urllib.parse.unquote(typed, errors="surrogateescape")]):
+            if key.encode(errors="replace").decode() == key and (stored := await self.store.load(key)):
+                return Listed(key, read(stored), stored.version)
+        raise NoSuchKey(typed, "the store")
 
     def short(self, key: str) -> str:
-        """The key as a person would type it."""
-        return key
+        """The key as a person would type it. What could not be copied from a terminal is written as in a URL."""
+        if _can_be_shown(key) and not _LOST_IN_COPYING.search(key):
+            return key or "''"
+        shown = "".join(each if each != "%" and _can_be_shown(each) else _escaped(each) for each in key)
+        return _LOST_IN_COPYING.sub(lambda match: _escaped(match[0]), shown)
+
+    def scope_of(self, key: str) -> str:
+        return ""
+
+    async def pauses(self) -> dict[str, float]:
+        """When each pause ends, by scope. One may have passed."""
+        return {} if (until := await self._whole.paused_until()) is None else {"": until}
+
+    async def scopes(self) -> list[str]:
+        return [""]
+
+    async def pause(self, scope: str, until: float) -> None:
+        await self._whole.pause(until=until)
+
+    async def resume(self, scope: str) -> None:
+        await self._whole.resume()
+
+    async def delete_unchanged(self, versions: Mapping[str, str]) -> list[str]:
+        """Remove the keys whose records still have these versions, and return them."""
+        return list(await self._whole.delete_unchanged(versions))
 
 
-def read(stored: Stored) -> Record:
+def read(stored: Stored) -> State | StateError:
     try:
         return stored.state
     except StateError as error:
         return error
+
+
+def _can_be_shown(text: str) -> bool:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.isprintable() and (text.isascii() or text.encode(encoding, "replace").decode(encoding) == text)
+
+
+def _escaped(character: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in character.encode(errors="surrogateescape"))

@@ -1,0 +1,77 @@
+"""Remove the records of work that ended long ago, and has been cleaned up. On Kubernetes this deletes the objects.
+
+A key that is removed is forgotten: if it is added again, its work runs again.
+The exit status is 1 if a stored record is damaged. Such a record is kept.
+
+Example:
+
+  holdoff prune jobs.db --older-than 30d --dry-run
+"""
+
+import argparse
+import json
+from collections import Counter
+
+from holdoff import clock
+from holdoff.analysis import status, words
+from holdoff.cli.common import add_dry_run_option
+from holdoff.cli.stores.opening import FINDING, add_store_arguments, with_store
+from holdoff.cli.stores.view import View
+from holdoff.core import values
+from holdoff.core.state import State, StateError
+from holdoff.drivers.reconciler.phases import phase_of
+
+_BATCH = 500
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_arguments(parser)
+    parser.add_argument("--older-than", metavar="DURATION", required=True, help="how long ago the work must have ended")
+    add_dry_run_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    args.older_than = values.named("--older-than", values.duration)(args.older_than)
+    return with_store(args, _prune)
+
+
+async def _prune(view: View, args: argparse.Namespace) -> int:
+    now, removed, kept, batch = clock.current.utc(), 0, Counter[str](), list[status.Listed]()
+    async for listed in view.records():
+        if isinstance(state := listed.record, StateError):
+            kept["damaged"] += 1
+        elif not state.decision.final or not _may_be_old(state, now - args.older_than):
+            continue
+        elif not status.is_cleaned_up(state):
+            kept["not cleaned up yet"] += 1
+        elif status.ended_at(state) is None and args.older_than:
+            kept["of unknown age"] += 1
+        else:
+            batch.append(listed)
+        if len(batch) >= _BATCH:
+            removed, batch = removed + await _remove(view, args, batch), []
+    removed += await _remove(view, args, batch)
+    if not args.json:
+        said = f"{'would remove' if args.dry_run else 'removed'} {words.counted(removed, 'key')}"
+        print(said + ("; kept " + ", ".join(f"{count:,} {why}" for why, count in kept.items()) if kept else ""))
+    return FINDING if kept["damaged"] else 0
+
+
+def _may_be_old(state: State, cutoff: float) -> bool:
+    return (ended_at := status.ended_at(state)) is None or ended_at <= cutoff
+
+
+async def _remove(view: View, args: argparse.Namespace, batch: list[status.Listed]) -> int:
+    """A key that has been revived since it was listed has another version, and stays."""
+    versions = {listed.key: listed.version for listed in batch}
+    gone = set(versions if args.dry_run or not batch else await view.delete_unchanged(versions))
+    for key, record, *_ in batch:
+        if key in gone and args.json:
+            print(
+                json.dumps(
+                    {"key": key, "removed": True, "was": phase_of(record)} | ({"dry_run": True} if args.dry_run else {})
+                )
+            )
+        elif key in gone:
+            print(f"{view.short(key)}: {'would be removed' if args.dry_run else 'removed'}")
+    return len(gone)

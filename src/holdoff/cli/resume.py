@@ -1,0 +1,34 @@
+"""End a pause. Work that fell due during it is launched at once, as fast as the policy's gates allow.
+
+Example:
+
+  holdoff resume jobs.db
+"""
+
+import argparse
+import json
+
+from holdoff import clock
+from holdoff.cli.pause import in_scope, scope_fields
+from holdoff.cli.stores.opening import add_store_arguments, with_store
+from holdoff.cli.stores.view import View
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    return with_store(args, _resume)
+
+
+async def _resume(view: View, args: argparse.Namespace) -> int:
+    was_paused = False
+    for scope, until in sorted((await view.pauses()).items()):
+        await view.resume(scope)
+        if until > clock.current.utc():
+            was_paused = True
+            print(json.dumps({**scope_fields(scope), "resumed": True}) if args.json else in_scope(scope, "resumed"))
+    if not was_paused:
+        print(json.dumps({"resumed": False}) if args.json else "there was no pause")
+    return 0
