@@ -7,6 +7,7 @@ import json
 import logging
 import pickle
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -111,7 +112,7 @@ def test_threads_are_held_back_and_then_let_go(caplog, monkeypatch):
     all_have_failed = threading.Barrier(40, timeout=PATIENCE)
 
     def get():
-        attempts.append(None)
+        attempts.append(threading.get_ident())
         if not is_up.is_set():
             raise ConnectionError
         return "ok"
@@ -125,11 +126,11 @@ def test_threads_are_held_back_and_then_let_go(caplog, monkeypatch):
     monkeypatch.setattr(caplog.handler, "emit", lambda record: "holding" in record.getMessage() and is_holding.set())
     with ThreadPoolExecutor(40) as pool:
         futures = [pool.submit(call) for _ in range(40)]
-        was_holding, sent = is_holding.wait(PATIENCE), len(attempts)
+        was_holding, sent = is_holding.wait(PATIENCE), Counter(attempts.copy())
         is_up.set()
     assert [future.result() for future in futures] == ["ok"] * 40
     assert was_holding
-    assert sent < 100
+    assert list(sent.values()).count(1) >= 20  # the calls that have made no retry
 
 
 @virtual

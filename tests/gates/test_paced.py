@@ -83,10 +83,15 @@ async def test_a_fan_out_with_random_failures_does_as_well_as_plain_retries(cloc
     assert await Service(clock, fails, failing, takes).called(300) == plain
 
 
-@pytest.mark.parametrize("count", [5, 100])
+@pytest.mark.parametrize("every", [0, 0.002, 0.02, 0.2])
+@pytest.mark.parametrize("failures", [1, 2, 3])
+@pytest.mark.parametrize("count", [5, 200])
 @virtual
-async def test_calls_that_all_succeed_at_their_third_attempt(clock, count):
-    assert await Service(clock, lambda call, attempt: attempt < 3 and ConnectionError).called(count) == 0
+async def test_calls_that_each_fail_at_first_all_succeed(clock, count, failures, every):
+    """As when what has just been created takes a moment to be seen. First attempts then tell nothing."""
+    service = Service(clock, lambda call, attempt: attempt <= failures and ConnectionError)
+    assert await service.called(count, every=every) == 0
+    assert max(service.waited.values()) < 5
 
 
 @virtual
@@ -130,7 +135,7 @@ async def test_a_held_retry_leaves_its_slot_to_new_calls(clock):
 async def test_within_ends_the_wait(clock):
     with holdoff.within(1):
         await (service := Service(clock, until(clock, 1000))).called(100)
-    assert (clock.now(), Counter(holdoff.why(each).rule for each in service.errors.values())["within"]) == (1, 100)
+    assert (clock.now(), Counter(holdoff.why(each).rule for each in service.errors.values())["within"]) == (1, 99)
 
 
 @virtual

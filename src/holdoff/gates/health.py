@@ -13,8 +13,6 @@ _BRISK = 0.15  # seconds, which are never unusually long for a success
 _UP, _UNKNOWN, _DOWN = 0.35, 0.3, 0.2  # shares of attempts that succeed
 _SAMPLE = 20  # about how many attempts that share is taken over
 _PROBE_GAP = 4.0  # seconds, while failures are slow or new calls serve as probes
-# The tokens for the success of a first attempt and of a retry: usually, after slow failures, and if it took long.
-_EARNED, _EARNED_WARILY, _EARNED_LATE = (0.4, 2.0), (0.05, 1.05), (0.0, 0.5)
 
 
 class Health:
@@ -41,11 +39,14 @@ class Health:
         if self.share < down:
             self.down_at = now
 
-    def earnings(self, took: float, now: float) -> tuple[float, float]:
+    def earnings(self, attempt: int, took: float, now: float) -> float:
+        """The tokens for a success. A retry's usually earns all that its call has spent, and one more."""
         is_slow = self.is_slow(now)
         if took > max(_BRISK, (2 if is_slow else 3) * self.usual):  # the server's queue is growing
-            return _EARNED_LATE
-        return _EARNED_WARILY if is_slow else _EARNED
+            return 0.0 if attempt == 1 else 0.5
+        if is_slow:
+            return 0.05 if attempt == 1 else 1.05
+        return 0.4 if attempt == 1 else attempt
 
     def is_slow(self, now: float) -> bool:
         return now - self.slow_at < MEMORY
@@ -53,8 +54,9 @@ class Health:
     def is_up(self, now: float) -> bool:
         return self.share >= _UP and not (self.is_slow(now) and now - self.down_at < MEMORY)
 
-    def hangs_in_part(self, now: float) -> bool:
-        return self.is_slow(now) and self.share >= _DOWN
+    @property
+    def works_in_part(self) -> bool:
+        return self.share >= _DOWN
 
     def is_overloaded(self, now: float) -> bool:
         """Whether new calls keep coming, fail slowly, and have yet to succeed again."""
@@ -80,10 +82,10 @@ class Health:
             until = latest if self.succeeded_at >= lately else soonest
         elif was_down and self.succeeded_at < min(since, lately) and not has_hope:
             until = soonest
-        elif self.share > 1 / _EARNED[1]:  # retries earn more than they cost, so the line drains
+        elif self.share > 0.5:  # retries earn more than they cost, so the line drains
             return latest, False
-        else:
-            return min(latest, since + MOST_PATIENCE), False
+        else:  # it may never drain, and with no new calls there is little to protect
+            return min(latest, since + (MOST_PATIENCE if self._has_arrivals(now) else LEAST_PATIENCE)), False
         if was_down and max(self.succeeded_at, self.failed_at) < end:  # it may have come back unseen
             return latest if self.started_at >= end else until, False
         return until, was_down and max(self.crowded_at, self.arrived_at) >= since - MEMORY  # a few calls are no storm

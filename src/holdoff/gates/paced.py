@@ -53,6 +53,7 @@ class PacedBudget(Gate):
     _line: OrderedDict[Request, float] = attrs.field(init=False, repr=False, factory=OrderedDict)  # and since when
     _served: set[Request] = attrs.field(init=False, repr=False, factory=set)  # given a token, and yet to come for it
     _running: OrderedDict[Request, None] = attrs.field(init=False, repr=False, factory=OrderedDict)  # oldest first
+    _furthest: int = attrs.field(init=False, repr=False, default=1)  # the highest attempt number since a success
     _first_asked_at: float = attrs.field(init=False, repr=False, default=inf)
     _is_holding: bool = attrs.field(init=False, repr=False, default=False)  # as last reported
 
@@ -89,6 +90,8 @@ class PacedBudget(Gate):
         last, health = request.last, self._health
         if request.attempt == 1 or request.is_copy or (last is not None and last.is_healthy):
             return True
+        if request.attempt > self._furthest and not health.is_slow(now):
+            return True  # one call follows its policy to the end, in case it is only late attempts that succeed
         if self._line:
             return False
         is_alone = last is not None and health.failed_at <= last.at and not (self._running or self._served)
@@ -98,14 +101,16 @@ class PacedBudget(Gate):
     def _join(self, request: Request, now: float) -> None:
         last, health = request.last, self._health
         if self.is_idle(now) and now - health.started_at >= MEMORY:
-            self._spent = 0.0
+            self._spent, self._furthest = 0.0, 1
         self._line[request] = now
         if len(self._line) > self.burst:
             health.crowded_at = now
         timed_out = last is not None and is_time_out(last.failure)
         if last is not None and last.at > health.failed_at:  # its attempt began before there was a budget
             health.failed(timed_out or last.at - self._first_asked_at > QUICK, len(self._running), last.at)
-        if health.hangs_in_part(now) and not timed_out:  # so it is likelier to succeed than those that did
+        # If a part of the service hangs, a quick failure came from another. Otherwise a late attempt has more hope.
+        goes_first = (health.works_in_part and not timed_out) if health.is_slow(now) else request.attempt > 2
+        if goes_first:
             self._line.move_to_end(request, last=False)
 
     def _hold(self, request: Request, now: float) -> Answer:
@@ -130,8 +135,6 @@ class PacedBudget(Gate):
         line = self._line
         if line and self._spent > self.burst - 1 and now >= self._health.probe_at - _ROUNDING:
             self._spent, self._health.started_at = self.burst - 1, now
-            # The call that is furthest on, in case it is only a late attempt that succeeds.
-            line.move_to_end(max(line, key=lambda request: request.attempt), last=False)
         while line and self._spent <= self.burst - 1:
             self._leave(request := next(iter(line)))
             if request is asking or request.wake():
@@ -147,6 +150,7 @@ class PacedBudget(Gate):
 
     def _pass(self, request: Request, now: float, is_paid: bool = False) -> Permit:
         self._running[request], self._health.started_at = None, now
+        self._furthest = max(self._furthest, request.attempt)
         return _Pass(self, is_paid)
 
     def _hear(self, request: Request, outcome: Outcome | None, is_paid: bool, now: float) -> None:
@@ -157,7 +161,7 @@ class PacedBudget(Gate):
         if outcome is None:
             self._spent -= is_paid
         elif outcome.healthy:
-            self._spent -= health.earnings(took, now)[request.attempt > 1]
+            self._spent, self._furthest = self._spent - health.earnings(request.attempt, took, now), 1
             health.succeeded(took, bool(self._line), now)
         elif outcome.healthy is False and outcome.failure is not None:
             health.failed(is_slow := took > QUICK or is_time_out(outcome.failure), len(self._running), now)
