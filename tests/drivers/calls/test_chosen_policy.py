@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 
 import pytest
 
@@ -91,13 +92,16 @@ def test_one_that_cannot_take_the_arguments_is_refused_at_once():
         retry(lambda: policy(), retries=3)
 
 
-@pytest.mark.parametrize(("args", "kwargs"), [((), {}), (("url",), {}), (("url", 2), {}), ((), {"url": "u"})])
-def test_retry_with_no_parentheses_is_told_from_it(args, kwargs):
-    @retry
-    def fetch(url=None, timeout=None): ...
+def test_retry_with_no_parentheses_is_refused_where_it_is_written():
+    def fetch(url): ...
 
+    wrapped = functools.cache(fetch), staticmethod(fetch), classmethod(fetch), functools.partial(fetch)
+    for work in fetch, *wrapped, Flaky(), Flaky().later, ConnectionError:
+        with pytest.raises(TypeError, match=r"say what to retry.*must be a lambda"):
+            retry(work)
+
+
+@pytest.mark.parametrize(("args", "kwargs"), [((), {}), (("url",), {}), (("url", 2), {}), ((), {"url": "u"})])
+def test_a_lambda_that_is_the_work_is_refused_at_its_call(args, kwargs):
     with pytest.raises(TypeError, match="say what to retry"):
-        fetch(*args, **kwargs)
-    for not_a_choice in Flaky().later, ConnectionError:
-        with pytest.raises(TypeError, match="say what to retry"):
-            retry(not_a_choice)
+        retry(lambda url=None, timeout=None: None)(*args, **kwargs)

@@ -100,7 +100,7 @@ def retry(
 ) -> Any:
     """Decorate a function, or anything that returns an awaitable, so that it is retried under a policy.
 
-    In place of the policy, it takes a function of the call's arguments that gives one.
+    In place of the policy, it takes a lambda of the call's arguments that gives one.
 
     The short form, `retry(on=ConnectionError, retries=5)`, makes a policy with that total (3 if not given). Its
     `backoff` is a `Backoff`, a `Schedule` or the first wait, and it gives up if a server asks for more than a minute.
@@ -122,8 +122,9 @@ def retry(
     the call gives up by rule `body_consumed`. `rewind="writes"` also cuts a written file back, and `rewind=False`
     leaves them all to the function.
     """
-    if callable(policy) and (isinstance(policy, type) or inspect.isbuiltin(policy) or is_async(policy)):
-        raise TypeError(_SAY_WHAT)
+    # With no parentheses, `@retry` is given the function in place of the policy, and that is never a lambda.
+    if (callable(policy) or isinstance(policy, classmethod)) and getattr(policy, "__name__", None) != "<lambda>":
+        raise TypeError(f"{_SAY_WHAT}; a function that gives the policy must be a lambda")
     if policy is not None and (on is not None or retries is not None):
         raise TypeError("give either a policy, or on= and retries=")
     if policy is not None and backoff is not None:
@@ -175,7 +176,7 @@ def retry(
 
 
 def _unless_bare(decorate: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """`@retry` with no parentheses looks like a function that gives the policy, until its result is called."""
+    """In `retry(lambda: work())()`, the work looks like a lambda that gives the policy, until the second call."""
     if kwargs or len(args) != 1 or not (callable(args[0]) or isinstance(args[0], classmethod)):
         raise TypeError(_SAY_WHAT)
     return decorate(*args)
