@@ -126,6 +126,13 @@ def test_a_fault_that_names_no_request_is_judged_by_the_one_under_way(web, clien
     assert rule_of(work) == rule
 
 
+@pytest.mark.parametrize(("method", "rule"), [("POST", "not_idempotent"), ("GET", "total")])
+def test_so_is_a_body_that_is_cut_while_urllib3_streams_it(web, method, rule):
+    web.answer(reply(200, cut_after=1))
+    with urllib3.PoolManager() as pool:
+        assert rule_of(lambda: list(pool.request(method, web.url, preload_content=False).stream())) == rule
+
+
 @pytest.mark.parametrize("client", [*KEEP_HEADERS, with_urllib])
 def test_a_key_is_seen_when_the_reply_is_lost(web, client):
     web.answer(lose_reply)
@@ -160,6 +167,15 @@ def test_a_post_that_was_redirected_is_still_a_post(web, client):
         assert rule_of(lambda: client("GET", web.url).raise_for_status()) == "total"
 
 
+@pytest.mark.parametrize("client", [*KEEP_HEADERS, with_urllib])
+@pytest.mark.parametrize("trouble", [lose_reply, 504], ids=["lost", "status"])
+@pytest.mark.parametrize(("method", "rule"), [("POST", "not_idempotent"), ("GET", "total")])
+def test_so_it_is_however_the_next_request_fails(web, client, trouble, method, rule):
+    web.answer(SEE_OTHER, trouble)
+    assert rule_of(lambda: client(method, web.url), read_result=holdoff.read_response) == rule
+    assert [request.method for request in web.requests].count("POST") == (method == "POST")
+
+
 def test_the_request_is_found_among_causes_and_in_groups():
     wrapped = ConnectionError("the shop is down")
     wrapped.__cause__ = post_error()
@@ -172,6 +188,41 @@ def test_an_error_that_names_no_request_is_retried():
     looped.__cause__ = looped
     for error in ConnectionError(), httpx.ReadError("its request is not set"), looped:
         assert outcome(HTTP, error) == ("total", 4)
+
+
+class SdkError(Exception):
+    def __init__(self, status=None):
+        self.http_status, self.headers = status, {}
+
+
+@pytest.mark.parametrize(("status", "expected"), [(503, ("not_idempotent", 1)), (429, ("total", 4))])
+def test_a_status_with_no_method_counts_as_a_posts(status, expected):
+    assert outcome(HTTP, SdkError(status)) == expected
+    assert rule_of(lambda: httpx.Response(status), read_result=holdoff.read_response) == expected[0]
+    assert outcome(HTTP.replace(resend="any"), SdkError(status)) == ("total", 4)
+
+
+def test_the_method_of_one_in_a_group_says_nothing_of_another():
+    read = httpx.ReadError("cut", request=httpx.Request("GET", "http://shop.invalid"))
+    assert outcome(HTTP, ExceptionGroup("both", [read, SdkError(503)])) == ("not_idempotent", 1)
+    assert outcome(HTTP, ExceptionGroup("both", [read, ConnectionError()])) == ("total", 4)
+
+
+def test_a_failure_that_was_made_by_hand_is_retried():
+    assert outcome(HTTP, holdoff.FailureError(holdoff.Failure("http:503"))) == ("total", 4)
+
+
+@pytest.mark.parametrize("client", [*KEEP_HEADERS, with_urllib])
+@pytest.mark.parametrize(("method", "rule"), [("POST", "not_idempotent"), ("GET", "total")])
+def test_a_key_does_not_count_under_an_sdks_error(web, client, method, rule):
+    def sdk_call():
+        try:
+            client(method, web.url, headers={"Idempotency-Key": f"new-{len(web.requests)}"})
+        except Exception as error:
+            raise SdkError from error
+
+    web.answer(lose_reply)
+    assert rule_of(sdk_call) == rule
 
 
 @pytest.mark.parametrize("resend", ["any", None])

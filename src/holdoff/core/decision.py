@@ -26,7 +26,7 @@ _REMEDIES = {
     "client_retries": "turn the client's own retries off, as with max_retries=0, or use holdoff.adapters.botocore",
     "budget": "set budget=False, though retries can then keep an overloaded server down",
     "committed": 'set resend="any" in the policy, though nothing can retry a stream that has delivered a message',
-    "not_idempotent": 'set resend="any" in the policy, or send an Idempotency-Key header',
+    "not_idempotent": 'set resend="any" in the policy, or send an Idempotency-Key header (an SDK\'s does not count)',
     "server": "give a policy with a larger max_hint=",
 }
 

@@ -10,23 +10,31 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from holdoff.core import values
-from holdoff.core.failure import Failure
+from holdoff.core.failure import Body, Failure
 from holdoff.core.network import was_never_sent
 from holdoff.core.pattern import class_names
+from holdoff.readers.exceptions import read
 from holdoff.readers.plain import cause_of
 
 _IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY")
 
 # The clients' packages, and their classes that know a request.
-_CLIENTS = {"aiohttp", "http", "httpx", "httpx2", "requests", "urllib"}
+_CLIENTS = {"aiohttp", "http", "httpx", "httpx2", "requests", "urllib", "urllib3"}
 _REQUESTS = {
     "aiohttp.client_reqrep.ClientRequest",
     "httpx.Request",
     "httpx2.Request",
     "requests.models.PreparedRequest",
 }
-_RESPONSES = {"aiohttp.client_reqrep.ClientResponse", "httpx.Response", "httpx2.Response", "requests.models.Response"}
+_RESPONSES = {
+    "aiohttp.client_reqrep.ClientResponse",
+    "httpx.Response",
+    "httpx2.Response",
+    "requests.models.Response",
+    "urllib3.response.HTTPResponse",
+}
 _WIRE = {"http.client.HTTPConnection", "http.client.HTTPResponse"}  # under urllib and urllib3
+_NO_SDKS = _CLIENTS | {"builtins", "asyncio", "holdoff"}  # the others' time-outs and cancellations pass through clients
 
 
 class HttpRequest(NamedTuple):
@@ -74,31 +82,59 @@ _PLAIN = Resending()
 def refusal_after(last: object, failure: Failure, kind: str | None) -> str | None:
     """Under `resend="idempotent"`, the rule by which to give up on what an attempt raised or returned, or None.
 
-    Where no request is found there is nothing to refuse, since the work may be no request at all.
+    A server's answer proves that there was a request, so one whose method is not known is not idempotent. Any other
+    failure that shows no request is not refused, since the work may be no request at all.
     """
-    for request in _requests_behind(last):
+    for request in _requests_behind(last, failure):
         if rule := _PLAIN.refusal(request, kind, "idempotent"):
             return None if isinstance(last, BaseException) and was_never_sent(failure) else rule
     return None
 
 
-def _requests_behind(last: object) -> Iterator[HttpRequest]:
-    """The requests that a response names, or an error, its causes and the members of a group."""
-    unread, seen = [(last, False)], set()
+def _requests_behind(last: object, failure: Failure) -> Iterator[HttpRequest]:
+    """The requests that a response names, or an error and its causes, or each member of a group among those."""
+    unread: list[Any] = [last]
+    seen: set[int] = set()
     while unread:
-        thing, is_known = unread.pop()  # known from an error that this one caused
-        if thing is None or id(thing) in seen:
-            continue
-        seen.add(id(thing))
-        found = list(_requests_of(thing))
-        if isinstance(thing, BaseException):
-            found += _requests_of(_part(thing, "response", "fp"))  # the second is urllib's
-            if not (found or is_known):
-                found = _requests_under_way(thing)
-            cause = cause_of(thing)  # or else the cancellation behind a time-out, which shows where the work was
-            unread.append((thing.__cause__ if cause is None else cause, is_known or bool(found)))
-            unread += [(each, False) for each in thing.exceptions] if isinstance(thing, BaseExceptionGroup) else []
+        first = unread.pop()
+        chain = list(_chain(first, seen))
+        found = list(_requests_along(chain))
+        members = [each for link in chain if isinstance(link, BaseExceptionGroup) for each in link.exceptions]
+        if chain and not (found or members) and _is_answer(failure if first is last else read(first)):
+            found = [HttpRequest("unknown")]
+        unread += members
         yield from found
+
+
+def _requests_along(chain: list[object]) -> Iterator[HttpRequest]:
+    is_wrapped = was_traced = False
+    for link in chain:
+        found = list(_requests_of(link))
+        if isinstance(link, BaseException):
+            is_wrapped |= type(link).__module__.partition(".")[0] not in _NO_SDKS
+            found += _requests_of(_part(link, "response", "fp"))  # the second is urllib's
+            # An error names only the last request of a redirect, or none.
+            if not was_traced and (under_way := _requests_under_way(link)):
+                found, was_traced = found + under_way, True
+        # An SDK makes a new `Idempotency-Key` for each call, so one that is seen through its error does not count.
+        yield from (each._replace(header_names=()) if is_wrapped else each for each in found)
+
+
+def _chain(link: object, seen: set[int]) -> Iterator[object]:
+    """It and its causes, as far as one that has been seen."""
+    while id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        if not isinstance(link, BaseException):
+            return
+        cause = cause_of(link)  # or else the cancellation behind a time-out, which shows where the work was
+        if (link := link.__cause__ if cause is None else cause) is None:
+            return
+
+
+def _is_answer(failure: Failure) -> bool:
+    """Whether it was read from an HTTP response. One that was made by hand says only what its maker wants retried."""
+    return any(link.code.startswith("http:") and type(link.message) is Body for link in failure.chain())
 
 
 def _requests_under_way(error: BaseException) -> list[HttpRequest]:

@@ -13,6 +13,7 @@ import httpx2
 import kubernetes
 import openai
 import pytest
+import stripe
 from google.api_core import grpc_helpers
 from google.auth.credentials import AnonymousCredentials
 from google.cloud import storage
@@ -138,6 +139,15 @@ def test_retrying_on_openais_class_keeps_to_its_hint(web, target, clock):
     web.answer(as_json(429, {}, **{"retry-after-ms": "20000", "Retry-After": "50"}), as_json(200, {}))
     holdoff.retry(on=openai.RateLimitError)(CLIENTS["openai"])(target)
     assert 20 <= clock.now() <= 22
+
+
+@pytest.mark.parametrize("trouble", [as_json(500, {"error": {}}), lose_reply], ids=["status", "lost"])
+def test_stripes_post_is_not_sent_again_under_a_new_key(web, trouble, clock):
+    web.answer(trouble)
+    client = stripe.StripeClient("made-up", base_addresses={"api": web.url}, max_network_retries=0)
+    with pytest.raises(stripe.StripeError) as raised:
+        holdoff.call(CONFIG.policy("http"), client.v1.customers.create)
+    assert (holdoff.why(raised.value).rule, len(web.requests)) == ("not_idempotent", 1)
 
 
 @pytest.mark.parametrize("client", ["openai", "openai async", "anthropic"])
