@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from math import inf
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from holdoff import loops, telemetry
@@ -121,10 +122,27 @@ def check_functions(**arguments: object) -> None:
             raise TypeError(f"{name} cannot be async")
 
 
-def check_hooks(**arguments: object) -> None:
-    for name, hook in arguments.items():
+def check_hooks(*takes: str, **hooks: Any) -> None:
+    """Refuse one that is no function, or cannot be called with `takes`, since its first call may be in an outage."""
+    for name, hook in hooks.items():
         if hook and not callable(hook):
             raise TypeError(f"{name}: expected a function, not {type(hook).__name__}")
+        if hook and takes and not can_take(hook, len(takes)):
+            raise TypeError(f"{name}: expected a function that takes ({', '.join(takes)})")
+
+
+def can_take(function: Any, count: int) -> bool:
+    """Whether it can be called with so many arguments."""
+    code = function.__code__ if type(function) is FunctionType else None
+    if code and (code.co_argcount, code.co_kwonlyargcount) == (count, 0):
+        return True  # a signature takes longer to build than a block of `attempts` to run
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in may have no signature
+        pass
+    return True
 
 
 def stop_of(event: Any) -> "Stop | None":

@@ -31,7 +31,13 @@ from holdoff.core.failure import Failure, FailureError, origin_of
 from holdoff.core.matcher import Matcher
 from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers import default_budget, hosts, scope
-from holdoff.drivers.arguments import await_if_needed, check_function, refuse_async_limiter, refuse_awaitable
+from holdoff.drivers.arguments import (
+    await_if_needed,
+    check_function,
+    check_hooks,
+    refuse_async_limiter,
+    refuse_awaitable,
+)
 from holdoff.drivers.default_budget import has_default_budget
 from holdoff.drivers.raising import hides_cancellation, keep_in_sight, raise_as_it_was
 from holdoff.drivers.scope import FullScope, Outer, Scope
@@ -66,6 +72,12 @@ class Options(NamedTuple):
     fallback: Callable[[Any], Any] | None = None
     stop: "Stop | None" = None
     exposes: bool = False  # whether `current_attempt` gives its attempts
+
+    def checked(self) -> "Options":
+        check_hooks("error", "decision", on_retry=self.on_retry, on_give_up=self.on_give_up)
+        check_hooks("error", recover=self.recover)
+        check_hooks("value", read_result=self.read_result, settle=self.settle)
+        return self
 
 
 class Run(Execution):

@@ -54,8 +54,8 @@ def retrying_channel(
     options = list(options or ())
     if any(name == _OWN_RETRIES and value for name, value in options):
         raise ValueError(f"{_OWN_RETRIES} would multiply gRPC's own retries with the policy's; leave it out")
+    retries = Retries(policy_for, Options(on_retry, on_give_up, recover).checked())
     channel = open_channel(*args, options=[*options, (_OWN_RETRIES, 0)], **kwargs)
-    retries = Retries(policy_for, Options(on_retry, on_give_up, recover))
     if isinstance(channel, grpc.aio.Channel):
         loops.need_asyncio("grpc.aio", "use a sync channel in trio.to_thread")
         return cast(C, aio_channel.Channel(channel, retries))

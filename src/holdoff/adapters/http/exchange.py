@@ -6,6 +6,7 @@ client spells a request, a response and an error. `Requests` drives the exchange
 
 import abc
 import contextlib
+import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
@@ -58,7 +59,11 @@ def accept(
     if driver.hedges:
         hedges_here(source)
     check_functions(cost=cost)
-    check_hooks(on_retry=on_retry, on_give_up=on_give_up)
+    check_hooks("request", cost=cost)
+    check_hooks("error", "decision", on_retry=on_retry, on_give_up=on_give_up)
+    for name, hook in ("on_retry", on_retry), ("on_give_up", on_give_up):
+        if driver.blocks and inspect.iscoroutinefunction(hook):
+            raise TypeError(f"{name}: {driver.name} is sync, so it cannot await an async hook")
     return Settings(source, Resending(also_methods, also_statuses), cost, on_retry, on_give_up)
 
 

@@ -165,7 +165,7 @@ def attempts(
 
 def runs(source: PolicySource, options: Options, group: Hashable, cost: float) -> Callable[[], Run]:
     """What makes each run of a block or a stream. Bad arguments are refused now, and not when the first begins."""
-    check_hooks(on_retry=options.on_retry, on_give_up=options.on_give_up)
+    check_hooks("error", "decision", on_retry=options.on_retry, on_give_up=options.on_give_up)
     cost = cost_under(source, cost)
 
     def new_run() -> Run:

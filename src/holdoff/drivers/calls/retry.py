@@ -11,7 +11,16 @@ from holdoff.core.backoff import Backoff, Delay
 from holdoff.core.classify import Classify, Patterns
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy, PolicySource
-from holdoff.drivers.arguments import Driver, check_function, check_functions, check_hooks, is_async, source_of, stop_of
+from holdoff.drivers.arguments import (
+    Driver,
+    can_take,
+    check_function,
+    check_functions,
+    check_hooks,
+    is_async,
+    source_of,
+    stop_of,
+)
 from holdoff.drivers.calls.plain import DecoratedWork, deferring_of, entered
 from holdoff.drivers.calls.work import Work, retrying, retrying_async
 from holdoff.drivers.run import Function, Hook, Options
@@ -136,9 +145,9 @@ def retry(
     if inspect.iscoroutinefunction(read_result):
         raise TypeError("read_result cannot be async; read what it needs inside the function")
     check_functions(cost=cost, settle=settle)
-    check_hooks(read_result=read_result, recover=recover, on_retry=on_retry, on_give_up=on_give_up, group=group)
-    if fallback is not None:
-        _check_fallback(fallback)
+    check_hooks(group=group)
+    if fallback is not None and not can_take(fallback, 1):
+        raise TypeError("fallback: expected a function of the last error, such as lambda error: None")
     if failover is not None:
         _check_failover(failover)
     choose = policy if callable(policy) else None
@@ -146,6 +155,7 @@ def retry(
         policy = Policy(Classify(), endless=True)  # stands in until a call chooses
     source = source_of(_short_form(on, retries, backoff, budget) if policy is None else policy)
     options = Options(on_retry, on_give_up, recover, read_result, settle, fallback, stop_of(stop), expose_attempt)
+    options.checked()
     rewinding = rewind_choice(rewind)
 
     def decorate(function: Any) -> Any:
@@ -225,16 +235,6 @@ def _short_form(
         backoff = Backoff() if backoff is None else Backoff(values.named("backoff", values.duration)(backoff))
     parts = Classify(transient=() if on is None else on), TotalLimit(3 if retries is None else retries), backoff
     return Policy(*parts, max_hint=_LONGEST_HINT, long_hint="give_up", budget=budget is None or budget)
-
-
-def _check_fallback(fallback: Any) -> None:
-    """Refuse a fallback that cannot take the error. That is done now, since it may first be called in an outage."""
-    try:
-        inspect.signature(fallback).bind("error")
-    except TypeError:
-        raise TypeError("fallback: expected a function of the last error, such as lambda error: None") from None
-    except ValueError:  # a built-in may have no signature
-        pass
 
 
 def _check_failover(failover: Any) -> None:

@@ -64,7 +64,7 @@ class RetryExecutor(Executor):
         for name, function in functions.items():
             if function is not None:
                 _check_plain(name, function)
-        options = Options(on_retry, on_give_up, recover, read_result, settle, exposes=expose_attempt)
+        options = Options(on_retry, on_give_up, recover, read_result, settle, exposes=expose_attempt).checked()
         self._job = Job(source, options, rewind_choice(rewind))
         self._group_of, self._cost_of = group, cost
         name = thread_name_prefix or f"RetryExecutor-{next(_numbers)}"

@@ -63,7 +63,10 @@ class RetryQueue(Generic[T, R]):
             source_of(policy), handler, Options(recover=recover), on_retry, on_give_up, rewind_choice(rewind)
         )
         check_functions(cost=cost)
-        check_hooks(key=key, group=group, recover=recover, on_retry=on_retry, on_give_up=on_give_up)
+        check_hooks("item", key=key, group=group, cost=cost)
+        check_hooks("error", recover=recover)
+        check_hooks("item", "error", "decision", on_retry=on_retry)
+        check_hooks("item", "error", on_give_up=on_give_up)
         self._key_of, self._group_of, self._cost_of = key, group, cost
         self._max_workers: int = values.named("workers", values.positive_count)(workers)
         self._max_size: int = values.named("max_size", values.positive_count)(max_size)
@@ -98,6 +101,8 @@ class RetryQueue(Generic[T, R]):
         on_give_up: Callable[[T, BaseException], object] | None = None,
     ) -> None:
         """Queue an item without waiting for it. `after` puts off its first attempt."""
+        if on_give_up is not None:
+            check_hooks("item", "error", on_give_up=on_give_up)
         entry, entries = self._new_entry(item, key, after), self._pool.entries
         if len(entries) >= self._max_size and not entries.has_room(entry.key):
             raise asyncio.QueueFull(f"the queue holds its max_size of {self._max_size} keys; submit waits for room")
