@@ -10,7 +10,7 @@ import platform
 import sys
 from pathlib import Path
 
-from benchmarks import adapters, adaptive, calls, growth, hedging, http_clients, pools, simulate, status
+from benchmarks import adapters, adaptive, calls, growth, hedging, http_clients, pools, reconciling, simulate, status
 
 TRIES = 3  # a group that fails is measured again, since a burst of other work can slow one contender alone
 CHARTED = [f"{work}, {mode}" for work in ("bare success", "retry") for mode in ("sync", "async")]
@@ -35,6 +35,8 @@ def groups(short):
         "simulate": (simulate.measure, short),
         "reconcile": (growth.measure_reconciling,),
         "status": (status.measure, short),
+        "batches": (reconciling.measure_batches,),
+        **({} if short else {"release": (reconciling.measure_against_release,)}),
         "window": (growth.measure_window, rounds),
         "masking": (growth.measure_masking,),
         "errors": (calls.measure_errors, rounds),
@@ -81,7 +83,7 @@ def draw(figures, path):
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--short", action="store_true", help="fewer rounds, and smaller jobs")
 parser.add_argument(
-    "--only", action="append", choices=groups(True), metavar="NAME", help="a group of rows; repeatable: %(choices)s"
+    "--only", action="append", choices=groups(False), metavar="NAME", help="a group of rows; repeatable: %(choices)s"
 )
 parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
 args = parser.parse_args()

@@ -18,6 +18,7 @@ import psycopg
 import holdoff
 from benchmarks.measuring import MARGIN
 from benchmarks.status import WITH_PEAK_MEMORY
+from benchmarks.reconciling import against_no_batches
 from holdoff.adapters.postgres import PostgresStore
 from holdoff.drivers.reconciler.loop import ROUTINE_LOOKS
 from holdoff.testing import MemoryLauncher, MemoryStore
@@ -155,6 +156,8 @@ def status_figures(url, count):
 
 
 async def figures(url, count):
+    (batches,) = against_no_batches("PostgreSQL", url)[1]
+    yield "a key through run, against no batches", batches.ratio, batches.target
     await fill(url, "holdoff_records", count)
     await fill(url, "few", count // 10)
     for figure in status_figures(url, count):

@@ -58,8 +58,8 @@ def from_dict(data: object) -> History:
 
 
 def _given(part: History | HistoryEntry) -> dict[str, Any]:
-    fields = attrs.fields(type(part))
-    return {field.name: value for field in fields if (value := getattr(part, field.name)) != field.default}
+    defaults = _DEFAULTS[type(part)]
+    return {name: value for name, value in vars(part).items() if value != defaults[name]}
 
 
 def _failure_of(entry: HistoryEntry) -> dict[str, Any]:
@@ -71,6 +71,7 @@ def _entry(data: object) -> HistoryEntry:
     return HistoryEntry(**record.read(data, _ENTRY_FIELDS, required=["event", "at", "attempt", *needs]))
 
 
+_DEFAULTS = {kind: {field.name: field.default for field in attrs.fields(kind)} for kind in (History, HistoryEntry)}
 _ENTRY_FIELDS: record.Fields = {
     "event": record.expect("an event", EVENTS.__contains__),
     "at": record.time,

@@ -15,7 +15,7 @@ from holdoff.adapters.postgres.connections import Connections
 from holdoff.adapters.postgres.leases import Lease
 from holdoff.adapters.postgres.table import Table
 from holdoff.core import record, values
-from holdoff.drivers.reconciler.ports import Stored, key_text
+from holdoff.drivers.reconciler.ports import Stored, Version, key_text
 from holdoff.drivers.reconciler.sharing import Share
 
 _PAGE = 1000
@@ -104,7 +104,9 @@ class PostgresStore:
             return False
         new = secrets.token_hex(16)
         is_saved = await self._saves.ask({"key": key, "data": data, "old": version, "new": new})
-        return is_saved or bool(await self._write(_SAVE, data, new, key, version, new))
+        if is_saved := is_saved or bool(await self._write(_SAVE, data, new, key, version, new)):
+            Version.advance(version, to=new)
+        return is_saved
 
     async def pause(self, *, until: float = math.inf) -> None:
         """Have every reconciler launch nothing until this time, in UTC seconds, or until `resume`."""
@@ -145,7 +147,7 @@ class PostgresStore:
         return Lease(self._connections, self._table, work, place)
 
     async def _load_all(self, keys: list[str]) -> list[Stored | None]:
-        def load(db: Connection) -> tuple[dict[str, list[Any]], float | None]:
+        def load(db: Connection) -> tuple[dict[str, tuple[str | None, str]], float | None]:
             ((token, until, is_standby, rows),) = db.execute(self._table.statement(_LOAD), [_json(keys)]).fetchall()
             if is_standby and self._table.will_write:  # it lags, and a key that it lacks would be taken for deleted
                 raise ReadOnly("the server is a standby")
@@ -153,7 +155,7 @@ class PostgresStore:
             return rows or {}, until
 
         rows, until = await self._connections.run(load)
-        return [Stored(row[0], row[1], paused_until=until) if (row := rows.get(key)) else None for key in keys]
+        return [row and Stored(row[0], Version(row[1]), paused_until=until) for row in map(rows.get, keys)]
 
     async def _save_unlocked(self, saves: list[dict[str, str]]) -> list[bool]:
         saved = set((await self._write(_SAVE_UNLOCKED, _json(saves)))[0][0])

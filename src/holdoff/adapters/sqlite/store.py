@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import secrets
 import sqlite3
 import threading
 import time
@@ -14,7 +15,7 @@ from holdoff.adapters import reporting
 from holdoff.adapters.batching import Batches
 from holdoff.adapters.sqlite.database import RANDOM_TEXT, Database, scalar, transaction
 from holdoff.core import record, values
-from holdoff.drivers.reconciler.ports import Stored, key_text
+from holdoff.drivers.reconciler.ports import Stored, Version, key_text
 
 T = TypeVar("T")
 
@@ -57,13 +58,13 @@ class SqliteStore:
 
     async def delete(self, key: str) -> None:
         """Remove a key and its record. Reconcile it afterwards, to discard its attempts."""
-        await self._change_rows("DELETE FROM records WHERE key = ?", [(key_text(key),)], deletes=True)
+        await self._change_rows("DELETE FROM records WHERE key = :key", [{"key": key_text(key)}], deletes=True)
 
     async def delete_unchanged(self, versions: Mapping[str, str]) -> list[str]:
         """Remove the keys whose records still have these versions, in one commit, and return them."""
-        rows = [(key_text(key), version) for key, version in versions.items()]
-        deleted = await self._change_rows("DELETE FROM records WHERE key = ? AND version = ?", rows, deletes=True)
-        return [key for (key, _), is_deleted in zip(rows, deleted, strict=True) if is_deleted]
+        rows = [{"key": key_text(key), "old": version} for key, version in versions.items()]
+        deleted = await self._change_rows("DELETE FROM records WHERE key = :key AND version = :old", rows, deletes=True)
+        return [key for key, is_deleted in zip(versions, deleted, strict=True) if is_deleted]
 
     async def keys(self) -> list[str]:
         """All keys, ended ones included, in order. One that another program wrote, and is not text, is left out."""
@@ -85,7 +86,10 @@ class SqliteStore:
 
     async def save(self, key: str, data: str, *, version: str) -> bool:
         """Saves that wait at the same time share a commit."""
-        return await self._saves.ask((key_text(key), data, version))
+        new = secrets.token_hex(12)
+        if is_saved := await self._saves.ask({"key": key_text(key), "data": data, "old": version, "new": new}):
+            Version.advance(version, to=new)
+        return is_saved
 
     async def pause(self, *, until: float = math.inf) -> None:
         """Have every reconciler launch nothing until this time, in UTC seconds, or until `resume`."""
@@ -136,20 +140,20 @@ class SqliteStore:
             return db.execute(query, keys).fetchall(), self._database.paused_until(db)
 
         rows, until = await self._database.run(read)
-        found = {key: Stored(data, version, paused_until=until) for key, data, version in rows}
-        return [found.get(key) for key in keys]
+        found = {key: (data, version) for key, data, version in rows}
+        return [row and Stored(row[0], Version(row[1]), paused_until=until) for row in map(found.get, keys)]
 
-    async def _save_all(self, saves: list[tuple[str, str, str]]) -> list[bool]:
-        update = f"UPDATE records SET data = ?, version = {RANDOM_TEXT} WHERE key = ? AND version = ?"
-        return await self._change_rows(update, [(data, key, version) for key, data, version in saves], key_at=1)
+    async def _save_all(self, saves: list[dict[str, str]]) -> list[bool]:
+        update = "UPDATE records SET data = :data, version = :new WHERE key = :key AND version = :old"
+        return await self._change_rows(update, saves)
 
-    async def _change_rows(self, statement: str, rows: list[Any], key_at: int = 0, deletes: bool = False) -> list[bool]:
+    async def _change_rows(self, statement: str, rows: list[dict[str, str]], deletes: bool = False) -> list[bool]:
         """Run a statement with each row of parameters, in one commit, and say which changed a record."""
 
         def change(db: sqlite3.Connection) -> list[bool]:
             with transaction(db):
                 changed = [db.execute(statement, row).rowcount == 1 for row in rows]
-            self._wrote([row[key_at] for row, is_changed in zip(rows, changed, strict=True) if is_changed], deletes)
+            self._wrote([row["key"] for row, is_changed in zip(rows, changed, strict=True) if is_changed], deletes)
             return changed
 
         return await self._write(change)

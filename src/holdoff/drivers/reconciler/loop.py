@@ -68,6 +68,7 @@ class ReconcileLoop:
         self._ownership: Ownership | None = None  # None if every key is ours
         self._given: set[str] = set()  # by the caller or by a lease, since their last look
         self.unfinished: set[str] = set()
+        self._elsewhere: set[str] = set()  # given by the caller, and waiting for another replica to end them
         self._busy: set[str] = set()  # in a look
         self._revivable: set[str] = set()  # they gave up
         self._changed: set[str] = set()  # in the store, since their last look began
@@ -130,14 +131,14 @@ class ReconcileLoop:
         ownership.taken_up &= held
         if gained or ownership.spans_places:
             if keys is None:
-                keys = await self._store.keys() if self._takes_any_key else list(self._given)
+                keys = await self._store.keys() if self._takes_any_key else [*self._given, *self._elsewhere]
             keys = [key for key in keys if key not in self.unfinished]
             new = [key for key in keys if share.shard_of(key) in gained]
             await self._controller.adopt(keys if ownership.spans_places else new)
             ownership.taken_up = held
             for key in new:
                 self._give(key)
-            for key in (*(keys if ownership.spans_places else ()), *ownership.passed_over(), *self._given):
+            for key in (*(keys if ownership.spans_places else ()), *ownership.passed_over(), *self._elsewhere):
                 self._record_changed(key)
         for key in [key for key in self.unfinished if not ownership.holds(key)]:
             self._record_changed(key)
@@ -160,12 +161,12 @@ class ReconcileLoop:
             self._look_again(key)
 
     def _record_changed(self, key: str) -> None:
-        if self._is_open and (key in self.unfinished or key in self._given or self._may_return(key)):
+        if self._is_open and (key in self.unfinished or key in self._elsewhere or self._may_return(key)):
             self._changed.add(key)  # even if it is unfinished: a look that is under way may end it
             self._queue.add(key)
 
     async def _any_record_changed(self) -> None:
-        for key in (*self.unfinished, *self._given):
+        for key in (*self.unfinished, *self._elsewhere):
             self._record_changed(key)
         listed = await self._store.keys() if self._takes_any_key else ()
         for key in (*listed, *self._revivable):  # one that was deleted is no longer listed
@@ -187,7 +188,9 @@ class ReconcileLoop:
                 if self._ownership is not None and not await self._is_ours(self._ownership, key):
                     self._pass_over(self._ownership, key)
                     return
-                if key not in self._given and key not in self.unfinished and not await self._is_new_work(key):
+                if key in self._elsewhere:
+                    self._elsewhere.remove(key)
+                elif key not in self._given and key not in self.unfinished and not await self._is_new_work(key):
                     return
                 for keys in (self._given, self._changed, self._revivable):
                     keys.discard(key)
@@ -233,7 +236,7 @@ class ReconcileLoop:
         if self._takes_any_key:
             ownership.pass_over(key)
         else:
-            self._given.add(key)
+            self._elsewhere.add(key)
             self._queue.add(key, after=self._patience().paused or self._controller.poll)
 
     def _patience(self) -> Patience:

@@ -51,6 +51,17 @@ def only_our_own_cancels() -> Iterator[None]:
         raise RuntimeError("something that it awaited was cancelled") from error
 
 
+class Version(str):
+    """A version on which a store that wins a save notes the next, which spares the reconciler a load."""
+
+    next: "Version | None" = None
+
+    @staticmethod
+    def advance(version: str, to: str) -> None:
+        if isinstance(version, Version):
+            version.next = Version(to)
+
+
 @attrs.frozen
 class Stored:
     """A key's record, as a store holds it."""

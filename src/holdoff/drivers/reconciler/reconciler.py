@@ -35,6 +35,7 @@ from holdoff.drivers.reconciler.ports import (
     Store,
     Stored,
     Unwanted,
+    Version,
     changes_of,
     key_text,
     only_our_own_cancels,
@@ -197,11 +198,15 @@ class Reconciler:
         return result
 
     async def _rounds(self, key: str, patience: Patience) -> tuple[Policy | None, State, Reconciled]:
-        policy = None
+        policy, saved = None, None
         for _ in range(records.ROUNDS):
-            if (stored := await self._incarnations.load(key)) is None:
+            if saved is not None:
+                (stored, state), saved = saved, None
+            elif (loaded := await self._incarnations.load(key)) is not None:
+                stored, state = loaded, state_of(key, loaded)
+            else:
                 return None, State(), await self._cleaned_up(key, NOTHING, await self._incarnations.clear_deleted(key))
-            if (state := state_of(key, stored)).decision.final:
+            if state.decision.final:
                 if (result := await self._wind_up(key, stored, state)) is None:
                     continue
                 return None, state, result
@@ -212,7 +217,7 @@ class Reconciler:
                 )
                 if isinstance(outcome, Reconciled):
                     return policy, state, outcome
-                await self._save(policy, key, stored, state, outcome)
+                saved = await self._save(policy, key, stored, state, outcome)
             except BaseException:
                 if state.started < state.attempt:  # no launch is on record, so the next look passes the gates again
                     self._gates.release(key)
@@ -500,9 +505,12 @@ class Reconciler:
     def _noted(self, policy: Policy, before: State, after: State) -> State:
         return records.with_history(before, after, self._now(), policy, kept=self._kept)
 
-    async def _save(self, policy: Policy, key: str, stored: Stored, before: State, after: State) -> bool:
-        if not await self._store.save(key, after.to_json(), version=stored.version):
-            return False
+    async def _save(
+        self, policy: Policy, key: str, stored: Stored, before: State, after: State
+    ) -> tuple[Stored, State] | None:
+        """The record as it now is, or None if it must be loaded. It always is before a launch, for the pause."""
+        if not await self._store.save(key, data := after.to_json(), version=stored.version):
+            return None
         # Only the replica whose write won reports it, so each decision is reported at most once.
         decision = after.decision
         counted = decision.attempts > before.decision.attempts
@@ -513,7 +521,8 @@ class Reconciler:
         elif counted:
             telemetry.retried(policy.name, decision, key)
             clocks.current.note_wait(decision.delay or 0.0)
-        return True
+        version = stored.version.next if isinstance(stored.version, Version) else None
+        return (Stored(data, version), after) if version and after.started >= after.attempt else None
 
 
 def _may_run_at(state: State, place: str | None) -> bool:

@@ -21,6 +21,7 @@ ROUNDS = 50  # saves and conflicts in one call, so that one key cannot keep its 
 KEPT = 25  # entries of history: more than the 21 attempts that flyte-backend's total allows
 RECOVERED_AFTER = 600.0  # seconds of progress, as in the kubelet's crash-loop backoff
 _FAILURE_BYTES, _REASON_BYTES, _REASON_LENGTH = 500, 600, 200
+_OVER: dict[str, Any] = dict.fromkeys(["retries_left", "nearest_rule", "deadline_at", "abort_reason"])
 
 
 def state_of(key: str, stored: Stored) -> State:
@@ -127,12 +128,10 @@ def with_history(
     history = _history_of(before, now)
     if (entry := _entry(before, after, now, reason)) is not None:
         history = _with_entry(history, entry, max(KEPT, len(history.entries)) if kept is None else kept)
-    history = attrs.evolve(history, held_by=None, is_stopping=after.decision.action is GIVE_UP)
-    if after.decision.final or policy is None:
-        history = attrs.evolve(history, retries_left=None, nearest_rule=None, deadline_at=None, abort_reason=None)
-    else:
-        history = _with_standing(history, after, policy, now)
-    return attrs.evolve(after, history=attrs.evolve(history, policy=policy.name) if policy else history)
+    changes = _OVER if after.decision.final or policy is None else _standing(history, after, policy, now)
+    name, is_stopping = policy.name if policy else history.policy, after.decision.action is GIVE_UP
+    history = attrs.evolve(history, held_by=None, is_stopping=is_stopping, policy=name, **changes)
+    return attrs.evolve(after, history=history)
 
 
 def failing_since(state: State, now: float) -> float | None:
@@ -161,7 +160,7 @@ def _history_of(state: State, now: float) -> History:
 
 def _entry(before: State, after: State, now: float, reason: str) -> HistoryEntry | None:
     decision, n = after.decision, before.attempt
-    said = _bounded(reason) or None
+    said = (reason and _bounded(reason)) or None
     if before.decision.final:
         return HistoryEntry("revived", now, n, reason=said)
     if decision.action is DONE:
@@ -230,11 +229,11 @@ def _cycle(history: History, state: State) -> Cycle:
     return Cycle(took + (last.delay or 0.0), _ran_for(last) if has_run else None)
 
 
-def _with_standing(history: History, state: State, policy: Policy, now: float) -> History:
+def _standing(history: History, state: State, policy: Policy, now: float) -> dict[str, Any]:
     kind = state.decision.kind
     rules = (rule for rule in policy.rules if isinstance(rule, CountLimit) and (kind is None or rule.sees(kind)))
     cycle = _cycle(history, state)
     lefts = ((retries_left(rule, state, now, cycle), rule.name) for rule in rules)
     left, rule = min(((left, name) for left, name in lefts if left is not None), default=(None, None))
     deadline = plan_of(policy).cutoff(kind, state.since)
-    return attrs.evolve(history, retries_left=left, nearest_rule=rule, deadline_at=deadline if deadline < inf else None)
+    return {"retries_left": left, "nearest_rule": rule, "deadline_at": deadline if deadline < inf else None}
