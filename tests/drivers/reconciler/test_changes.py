@@ -288,3 +288,24 @@ async def test_a_key_that_is_added_again_while_its_name_is_freed_is_run(clock):
         await controller.store.add("a")
         await asyncio.sleep(10)
         assert (await controller.store.load("a")).state.started == 1
+
+
+def test_a_paused_key_rests_while_only_the_store_reports(clock):
+    async def main():
+        await store.add("job")
+        await store.pause()
+        policy = Policy(Classify(transient="UNAVAILABLE"), TotalLimit(1))
+        running = asyncio.create_task(Reconciler(policy, store=store, launcher=launcher).run(["job"]))
+        await asyncio.sleep(5)
+        loads = store.loads
+        await asyncio.sleep(600)
+        assert store.loads == loads
+        await store.resume()
+        store.report(None)
+        await asyncio.sleep(0.1)
+        assert launcher.launched == [("job", 1)]
+        running.cancel()
+        await asyncio.wait([running])
+
+    store, launcher = Store(), MemoryLauncher()
+    clock.run(main())

@@ -9,6 +9,7 @@ import pytest
 from aiolimiter import AsyncLimiter
 
 from holdoff import CircuitBreaker, ConcurrencyLimit, Deadline, GrpcBudget, Reconciler, RetryBudget, State, TokenBucket
+from holdoff.gates.protocol import Gate, Permit, Wait
 from holdoff.testing import MemoryLauncher, MemoryStore
 from tests.drivers.reconciler.rig import DOWN, Rig
 from tests.support import policy
@@ -203,5 +204,22 @@ def test_keys_that_wait_for_slots_take_those_that_a_higher_limit_gives(clock):
             limit.limit = 5
             await asyncio.sleep(0.1)
             assert len(launcher.launched) == 5
+
+    clock.run(main())
+
+
+def test_a_slot_goes_on_to_the_next_key_if_an_earlier_gate_now_holds_the_one_that_is_woken(clock):
+    class Ban(Gate):
+        role, banned = "ban", None
+
+        def admit(self, request, now):
+            return Wait(3600, in_line=True, scope=request.key) if request.key == self.banned else Permit()
+
+    async def main():
+        async with backlog(ConcurrencyLimit(1), Ban()) as (_, launcher):
+            Ban.banned = "job-1"
+            launcher.end("job-0")
+            await asyncio.sleep(2)
+            assert launcher.launched == [("job-0", 1), ("job-2", 1)]
 
     clock.run(main())

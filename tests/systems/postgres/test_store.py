@@ -130,7 +130,9 @@ def test_only_the_owner_upgrades_a_table_and_its_other_roles_go_on(store, url, s
     run(app.close())
 
 
-def test_what_a_person_writes_is_reported_and_gets_a_new_version(store, sql):
+def test_what_a_person_writes_is_reported_and_gets_a_new_version(store, sql, monkeypatch):
+    monkeypatch.setattr("holdoff.adapters.postgres.changes._ECHO_WITHIN", 60)  # so that it never turns to polling
+
     async def main():
         async with contextlib.aclosing(store.changes()) as changes:
             assert await anext(changes) is None

@@ -21,7 +21,7 @@ ReadOnly = psycopg.errors.ReadOnlySqlTransaction
 LOST_A_RACE = (psycopg.errors.SerializationFailure, psycopg.errors.DeadlockDetected)
 
 # A listener only ever reads, so without these it would not notice for hours that its server's machine has gone.
-_KEEPALIVES = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
+_KEEPALIVES = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3, "tcp_user_timeout": 25_000}
 _MALFORMED = (
     "that is not a PostgreSQL URL like postgresql://USER:PASSWORD@HOST:PORT/DATABASE, or it has an unknown option."
     " In a password, percent-encode @ / ? & % and spaces"

@@ -5,7 +5,6 @@ import itertools
 import threading
 import time
 import uuid
-from collections import defaultdict
 from typing import Any
 
 from holdoff import telemetry
@@ -61,27 +60,32 @@ class Follower:
                 return
 
     def _poll(self, db: Connection, report: Report, closed: threading.Event) -> None:
-        """The server sums up the rows in buckets, and only those of a bucket whose sum has changed are read."""
         known: dict[int, dict[str, int]] = {}
-        sums: dict[int, Any] = {}
-        store, pause = None, 0.0
+        last_store, pause = None, 0.0
         while not closed.wait(pause):
             began = time.monotonic()
-            now = dict(self._rows(db, f"SELECT {_BUCKET}, sum({_DIGEST}) FROM {{records}} GROUP BY 1"))
-            found: defaultdict[int, dict[str, int]] = defaultdict(dict)
-            if changed := list({bucket for bucket, _ in now.items() ^ sums.items()}):
-                query = f"SELECT {_BUCKET}, key, {_DIGEST} FROM {{records}} WHERE {_BUCKET} = ANY(%s)"
-                for bucket, key, digest in self._rows(db, query, changed):
-                    found[bucket][key] = digest
-            for bucket in changed:
-                for key in dict(found[bucket].items() ^ known.get(bucket, {}).items()) if store else ():
-                    report(key)
-                known[bucket], sums[bucket] = found[bucket], sum(found[bucket].values())
-                if not found[bucket]:
-                    del known[bucket], sums[bucket]
-            if store != (store := self._rows(db, "SELECT max(token), max(paused_until) FROM {store}")):
+            changed = self._compare(db, known)
+            store = self._rows(db, "SELECT max(token), max(paused_until) FROM {store}")
+            for key in changed if last_store else ():
+                report(key)
+            if store != last_store:
                 report(None)
-            pause = max(_LOOK_EVERY, 10 * (time.monotonic() - began))  # a large table is read less often
+            last_store, pause = store, max(_LOOK_EVERY, 10 * (time.monotonic() - began))  # a large table less often
+
+    def _compare(self, db: Connection, known: dict[int, dict[str, int]]) -> list[str]:
+        """Bring `known`, the digest of each key by bucket, up to date, and return the keys that differed.
+
+        The server sums the digests up, and only the rows of a bucket whose sum is not the known one are read.
+        """
+        sums = dict(self._rows(db, f"SELECT {_BUCKET}, sum({_DIGEST}) FROM {{records}} GROUP BY 1"))
+        stale = [bucket for bucket in {*sums, *known} if sums.get(bucket, 0) != sum(known.get(bucket, {}).values())]
+        found: dict[int, dict[str, int]] = {bucket: {} for bucket in stale}
+        query = f"SELECT {_BUCKET}, key, {_DIGEST} FROM {{records}} WHERE {_BUCKET} = ANY(%s)"
+        for bucket, key, digest in self._rows(db, query, stale) if stale else ():
+            found[bucket][key] = digest
+        changed = [key for bucket in stale for key in dict(found[bucket].items() ^ known.get(bucket, {}).items())]
+        known.update(found)
+        return changed
 
     def _rows(self, db: Connection, query: str, *parameters: object) -> list[Any]:
         return db.execute(self._table.statement(query), parameters).fetchall()

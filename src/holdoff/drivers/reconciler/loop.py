@@ -58,7 +58,7 @@ class ReconcileLoop:
         workers: int,
         on_end: Callable[[str, Decision], object] | None,
     ) -> None:
-        self._controller, self._store, self._on_end = controller, store, on_end
+        self._controller, self._store, self._workers, self._on_end = controller, store, workers, on_end
         self._records, self._attempts = _Feed("store", store), _Feed("launcher", launcher)
         self._queue: RetryQueue[str, None] = RetryQueue(
             _CONTROLLER_ERRORS, self._handle, workers, on_retry=_warn, on_give_up=self._leave_alone
@@ -81,7 +81,7 @@ class ReconcileLoop:
             if isinstance(keys, list):
                 self._ownership = share_of(self._store, None if for_ever else keys, self._place)
                 if self._ownership is None:
-                    await self._controller.adopt(keys)
+                    await self._adopt(keys)
                 else:
                     await stack.enter_async_context(self._ownership.share.kept(self._busy))
             await stack.enter_async_context(self._queue)
@@ -113,6 +113,11 @@ class ReconcileLoop:
                 task.cancel()
             await asyncio.wait(tasks)
 
+    async def _adopt(self, keys: list[str]) -> None:
+        """Side by side, so that a store can batch the loads."""
+        parts = min(self._workers, len(keys))
+        await asyncio.gather(*(self._controller.adopt(keys[part::parts]) for part in range(parts)))
+
     async def _follow_lease(self, ownership: Ownership) -> None:
         while True:
             await ownership.share.changed.wait()
@@ -134,7 +139,7 @@ class ReconcileLoop:
                 keys = await self._store.keys() if self._takes_any_key else [*self._given, *self._elsewhere]
             keys = [key for key in keys if key not in self.unfinished]
             new = [key for key in keys if share.shard_of(key) in gained]
-            await self._controller.adopt(keys if ownership.spans_places else new)
+            await self._adopt(keys if ownership.spans_places else new)
             ownership.taken_up = held
             for key in new:
                 self._give(key)
