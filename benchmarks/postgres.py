@@ -17,8 +17,8 @@ import psycopg
 
 import holdoff
 from benchmarks.measuring import MARGIN
-from benchmarks.status import WITH_PEAK_MEMORY
 from benchmarks.reconciling import against_no_batches
+from benchmarks.status import WITH_PEAK_MEMORY
 from holdoff.adapters.postgres import PostgresStore
 from holdoff.drivers.reconciler.loop import ROUTINE_LOOKS
 from holdoff.testing import MemoryLauncher, MemoryStore

@@ -47,7 +47,7 @@ def measure_against_release():
     figures, ratios = {}, []
     with _release() as released, tempfile.TemporaryDirectory() as folder, _postgres() as server:
         for name, store in ("SQLite", folder), ("PostgreSQL", server.url()):
-            costs = race(store, {"holdoff": (TOP / "src", 5000, 20), RELEASE: (released, 5000, 20)}, rounds=3)
+            costs = race(store, {"holdoff": (TOP / "src", 3000, 20), RELEASE: (released, 3000, 20)}, rounds=3)
             figures[f"a key through run on {name}, beside the release (wall)"] = costs
             ratios.append(Ratio(f"a key through run on {name} (wall)", RELEASE, costs["holdoff"] / costs[RELEASE], 0.4))
     return figures, ratios

@@ -154,7 +154,13 @@ class Gatekeeper:
 async def admit_or_rest(
     gates: Gatekeeper, key: Hashable, attempt: int, group: Hashable, cost: float, policy: Policy, rest: float
 ) -> float:
-    """As `admit_async`. A caller that is sure to answer `on_wake` gives `rest`, and may wait that long for a slot."""
+    """As `admit_async`. A caller that is sure to answer `on_wake` gives `rest`, and may wait that long for a slot.
+
+    An attempt that has passed the gates does not pay again, if its launch had to wait for a save.
+    """
+    known = gates._admissions.get(key)
+    if known is not None and known.started and not known.request.running and known.request.attempt == attempt:
+        return 0.0
     admission = gates._take(key, attempt, group, cost, policy)
     last_gate, rested = admission.gate, admission.request.rests
     admission.request.rests = rested or rest > 0

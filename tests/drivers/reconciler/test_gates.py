@@ -223,3 +223,15 @@ def test_a_slot_goes_on_to_the_next_key_if_an_earlier_gate_now_holds_the_one_tha
             assert launcher.launched == [("job-0", 1), ("job-2", 1)]
 
     clock.run(main())
+
+
+def test_a_key_is_claimed_only_once_it_has_passed_the_gates_and_pays_once(clock):
+    async def main():
+        await store.add("job", "held")
+        reconciler = Reconciler(policy(TokenBucket("1/h")), store=store, launcher=launcher)
+        assert [(await reconciler.reconcile(key)).phase for key in ("job", "held")] == ["pending", "held"]
+        assert [(await store.load(key)).state.history.claimed_by for key in ("job", "held")] == ["here", None]
+
+    store, launcher = MemoryStore(), MemoryLauncher()
+    launcher.local_to = "here"
+    clock.run(main())

@@ -134,6 +134,18 @@ def test_runs_of_the_same_keys_share_them_and_runs_of_other_keys_do_not_wait(sto
     assert sql("SELECT * FROM holdoff_records_leases") == []
 
 
+def test_a_machine_that_joins_takes_its_part_of_the_backlog(store, url, quick_leases):
+    async def main():
+        await store.add(*KEYS)
+        async with Replica(url, Backend(), ConcurrencyLimit(3), place="here"):
+            while sum([bool(stored.data) async for _, stored in store.records()]) < len(KEYS):
+                await asyncio.sleep(0.05)
+            async with Replica(url, there := Backend(), ConcurrencyLimit(3), place="there"):
+                await until(lambda: len(there.launched) == 3)
+
+    run(main())
+
+
 def test_a_replica_adds_its_slots_and_the_attempts_of_one_that_leaves_keep_theirs(store, url, quick_leases):
     def alive():
         return [key for key in KEYS if backend.alive(key)]

@@ -61,12 +61,13 @@ class Follower:
 
     def _poll(self, db: Connection, report: Report, closed: threading.Event) -> None:
         known: dict[int, dict[str, int]] = {}
-        last_store, pause = None, 0.0
+        last_store: list[Any] | None = None
+        pause = 0.0
         while not closed.wait(pause):
             began = time.monotonic()
             changed = self._compare(db, known)
             store = self._rows(db, "SELECT max(token), max(paused_until) FROM {store}")
-            for key in changed if last_store else ():
+            for key in changed if last_store is not None else []:
                 report(key)
             if store != last_store:
                 report(None)

@@ -352,8 +352,6 @@ class Reconciler:
             rest = min(max(self._poll, patience.paused), paused_until - now, left if left > 0 else inf)
             held = Reconciled(standing, rest, "held", "pause")
             return self._once_noted(state, held, by=records.held_by(state))  # a pause is noted once, in the store
-        if self._place and not claims.is_current(state):
-            return claims.claimed(state, self._place, now)
         group, cost, last_gate = self._group_of(key), self._cost_of(key), self._gates.held_by(key)
         if wait := await admit_or_rest(self._gates, key, standing.attempts + 1, group, cost, policy, patience.for_slot):
             gate = self._gates.held_by(key)
@@ -362,6 +360,8 @@ class Reconciler:
             return self._once_noted(
                 state, Reconciled(standing, left if 0 < left < wait else wait, "held", gate), by=noted
             )
+        if self._place and not claims.is_current(state):  # only now, so that any machine with room may take the key
+            return claims.claimed(state, self._place, now)
         limit = asyncio.timeout(policy.attempt_timeout)
         try:
             async with limit:
