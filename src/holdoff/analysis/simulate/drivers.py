@@ -5,11 +5,13 @@ import math
 from collections import deque
 from collections.abc import Callable
 
+from holdoff.analysis.simulate.budgets import DefaultBudgets
 from holdoff.analysis.simulate.models import ROUNDING, Behaviour
 from holdoff.analysis.simulate.world import Client, World
 from holdoff.core.decision import DONE
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy
+from holdoff.drivers.default_budget import has_default_budget
 from holdoff.engine.execution import BACK_OFF, START, Execution
 from holdoff.engine.race import Race, Send, is_hedged
 from holdoff.engine.scheduler import Scheduler
@@ -24,6 +26,8 @@ class Calls:
 
     def __init__(self, world: World, policy: Policy) -> None:
         self._world, self._policy, self._events = world, policy, world.events
+        is_paced = world.host.has_caller and has_default_budget(policy)
+        self._budgets = DefaultBudgets(policy, world.host.now) if is_paced else None
 
     def arrive(self, client: Client) -> None:
         client.execution = Execution(self._policy, self._world.host, client, client.group)
@@ -35,6 +39,9 @@ class Calls:
 
     def _advance(self, client: Client) -> None:
         execution, now = client.execution, self._events.now
+        # A change of gates would cost it any place that it has in a line.
+        if self._budgets and not (execution.admission and execution.admission.gate):
+            execution.source = self._budgets.paced(client.group) or execution.source
         step = execution.next(now)
         if isinstance(step, (Wait, Refusal)):
             return self._hold(client, step)
@@ -44,8 +51,12 @@ class Calls:
         if step is START:
             return self._send(client)
         if step is BACK_OFF:
+            if self._budgets and execution.number == 1:
+                self._budgets.enter(client.group, client.index)
             return self._back_off(client, now + execution.state.delay)
         assert execution.decision is not None
+        if self._budgets:
+            self._budgets.leave(client.group, client.index)
         if succeeded := execution.decision.action is DONE:
             self._world.tally.took.append(now - self._world.model.arrivals[client.index])
         self._ended(client, succeeded)

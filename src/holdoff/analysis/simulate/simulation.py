@@ -18,10 +18,8 @@ from holdoff.analysis.simulate.world import Client, Tally, World
 from holdoff.core import values
 from holdoff.core.classify import Classify
 from holdoff.core.gate import label, rank
-from holdoff.core.policy import Policy, PolicySource, with_gates
+from holdoff.core.policy import Policy, PolicySource
 from holdoff.drivers.arguments import cost_under, source_of
-from holdoff.drivers.default_budget import has_default_budget
-from holdoff.gates.paced import PacedBudget
 
 _INTERVALS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 7 * 86400, 30 * 86400)
 _MOST_INTERVALS = 240
@@ -64,8 +62,6 @@ def simulate(
 def run(policy: Policy, workload: Workload, seed: int, on_progress: Callable[[float], object]) -> World:
     model = _model(workload, policy.classify, seed)
     has_caller = isinstance(workload, Traffic) or (isinstance(workload, Outage) and workload.driver == "call")
-    if has_caller and has_default_budget(policy):
-        policy = with_gates(policy, [*policy.gates.values(), PacedBudget(per_group=workload.groups > 1)])
     world = World(policy, model, Random(seed).random, has_caller)
     world.cost = cost_under(policy, workload.cost)
     events, tally, arrivals, processes = world.events, world.tally, tuple(model.arrivals), dict[int, Calls]()
@@ -145,6 +141,8 @@ def _result(world: World, workload: Workload, interval: int, intervals: int) -> 
     places = sorted(policy.gates, key=rank)
     labels = {place: label(policy.gates[place]) for place in places}
     opened = {"breaker": tally.opened[labels["breaker"]]} if "breaker" in labels else {}
+    is_held_by_default = "budget" not in labels and tally.held["budget"]
+    default_budget = {"budget": GateUse(tally.held["budget"], False, None)} if is_held_by_default else {}
     return Result(
         attempts=attempts,
         amplification=attempts / clients,
@@ -159,7 +157,8 @@ def _result(world: World, workload: Workload, interval: int, intervals: int) -> 
         gates={
             name: GateUse(tally.held[name], bool(world.shared[place]), opened.get(place))
             for place, name in labels.items()
-        },
+        }
+        | default_budget,
         errors={setting: str(failure) for setting, failure in model.failures.items()},
         kinds={setting: policy.classify.kind(failure) for setting, failure in model.failures.items()},
         load=by_interval(tally.sent),
