@@ -105,9 +105,9 @@ def test_a_method_config_counts_for_each_name(load):
 @pytest.mark.parametrize(
     ("first", "line", "allowed", "words"),
     [
-        (BASE, 'rules.r{n} = {{ type = "total", retries = 1 }}\n', 99, "at most 100 rules, gates and custom kinds"),
-        (BASE, 'classify.custom.k{n} = "exit:{n}"\n', 99, "at most 100 rules, gates and custom kinds"),
-        (BASE, 'gates.g{n} = {{ type = "limiter", rate = 1 }}\n', 99, "at most 100 rules, gates and custom kinds"),
+        (BASE, 'rules.r{n} = {{ type = "total", retries = 1 }}\n', 199, "at most 200 rules, gates and custom kinds"),
+        (BASE, 'classify.custom.k{n} = "exit:{n}"\n', 199, "at most 200 rules, gates and custom kinds"),
+        (BASE, 'gates.g{n} = {{ type = "limiter", rate = 1 }}\n', 199, "at most 200 rules, gates and custom kinds"),
         ("[limiter]\n", "g{n} = 1\n", 1000, r"at most 1,000 \[limiter.NAME\] tables"),
         ('[policy]\np0.extends = "grpc"\n', 'p{next}.extends = "p{n}"\n', 31, "more than 32 policies extend"),
     ],

@@ -10,7 +10,7 @@ MAX_EXTENDS = 32
 MAX_POLICIES = 5000
 MAX_NAMED_GATES = 1000  # in each section
 MAX_VARIABLES = 1000
-MAX_PARTS = 100  # the rules, gates and custom kinds of one policy
+MAX_PARTS = 200  # the rules, gates and custom kinds of one policy
 MAX_VALUES = 100_000  # with each policy written out in full
 _CHARACTERS_IN_A_VALUE = 20
 

@@ -45,7 +45,7 @@ def test_too_many_patterns_for_one_code_are_refused():
 
 
 def test_a_policy_from_python_has_the_limit_of_one_from_a_file():
-    rules = [TotalLimit(3, name=f"r{number}") for number in range(100)]
+    rules = [TotalLimit(3, name=f"r{number}") for number in range(200)]
     assert holdoff.check(Policy(Classify(), *rules)).max_attempts == 4
-    with pytest.raises(ValueError, match="101 rules and custom kinds, and at most 100"):
+    with pytest.raises(ValueError, match="201 rules and custom kinds, and at most 200"):
         holdoff.check(Policy(Classify(custom={"odd": "service:odd"}), *rules))
