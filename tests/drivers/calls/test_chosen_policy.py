@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
+import operator
 
 import pytest
 
@@ -92,16 +92,23 @@ def test_one_that_cannot_take_the_arguments_is_refused_at_once():
         retry(lambda: policy(), retries=3)
 
 
-def test_retry_with_no_parentheses_is_refused_where_it_is_written():
-    def fetch(url): ...
+def test_any_function_can_give_it(clock):
+    def policy_of(client):
+        return client.policy
 
-    wrapped = functools.cache(fetch), staticmethod(fetch), classmethod(fetch), functools.partial(fetch)
-    for work in fetch, *wrapped, Flaky(), Flaky().later, ConnectionError:
-        with pytest.raises(TypeError, match=r"say what to retry.*must be a lambda"):
+    for choose in policy_of, operator.attrgetter("policy"):
+        assert retry(choose)(lambda client: client.work())(Client(policy(), ConnectionError, "ok")) == "ok"
+
+
+def test_retry_with_no_parentheses_is_refused_where_it_is_written_if_that_can_be_told():
+    def fetch(): ...
+
+    for work in fetch, staticmethod(fetch), classmethod(fetch), Flaky().later, ConnectionError:
+        with pytest.raises(TypeError, match="say what to retry"):
             retry(work)
 
 
 @pytest.mark.parametrize(("args", "kwargs"), [((), {}), (("url",), {}), (("url", 2), {}), ((), {"url": "u"})])
-def test_a_lambda_that_is_the_work_is_refused_at_its_call(args, kwargs):
+def test_and_otherwise_it_is_refused_at_its_call(args, kwargs):
     with pytest.raises(TypeError, match="say what to retry"):
         retry(lambda url=None, timeout=None: None)(*args, **kwargs)

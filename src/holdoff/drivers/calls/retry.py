@@ -109,7 +109,7 @@ def retry(
 ) -> Any:
     """Decorate a function, or anything that returns an awaitable, so that it is retried under a policy.
 
-    In place of the policy, it takes a lambda of the call's arguments that gives one.
+    In place of the policy, it takes a function of the call's arguments that gives one.
 
     The short form, `retry(on=ConnectionError, retries=5)`, makes a policy with that total (3 if not given). Its
     `backoff` is a `Backoff`, a `Schedule` or the first wait, and it gives up if a server asks for more than a minute.
@@ -131,9 +131,8 @@ def retry(
     the call gives up by rule `body_consumed`. `rewind="writes"` also cuts a written file back, and `rewind=False`
     leaves them all to the function.
     """
-    # With no parentheses, `@retry` is given the function in place of the policy, and that is never a lambda.
-    if (callable(policy) or isinstance(policy, classmethod)) and getattr(policy, "__name__", None) != "<lambda>":
-        raise TypeError(f"{_SAY_WHAT}; a function that gives the policy must be a lambda")
+    if _is_the_work(policy):
+        raise TypeError(_SAY_WHAT)
     if policy is not None and (on is not None or retries is not None):
         raise TypeError("give either a policy, or on= and retries=")
     if policy is not None and backoff is not None:
@@ -185,8 +184,18 @@ def retry(
     return decorate if choose is None else functools.partial(_unless_bare, decorate)
 
 
+def _is_the_work(given: Any) -> bool:
+    """Whether `@retry` has no parentheses, and so was given what cannot be a function that gives the policy."""
+    if isinstance(given, type | staticmethod | classmethod) or inspect.isbuiltin(given):
+        return True
+    has_nothing_to_go_by = (
+        inspect.isfunction(given) and given.__name__ != "<lambda>" and not inspect.signature(given).parameters
+    )
+    return callable(given) and (is_async(given) or has_nothing_to_go_by)
+
+
 def _unless_bare(decorate: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """In `retry(lambda: work())()`, the work looks like a lambda that gives the policy, until the second call."""
+    """Any other work looks like such a function until it is called."""
     if kwargs or len(args) != 1 or not (callable(args[0]) or isinstance(args[0], classmethod)):
         raise TypeError(_SAY_WHAT)
     return decorate(*args)
