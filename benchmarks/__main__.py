@@ -10,7 +10,19 @@ import platform
 import sys
 from pathlib import Path
 
-from benchmarks import adapters, adaptive, calls, growth, hedging, http_clients, pools, reconciling, simulate, status
+from benchmarks import (
+    adapters,
+    adaptive,
+    calls,
+    growth,
+    hedging,
+    http_clients,
+    outcomes,
+    pools,
+    reconciling,
+    simulate,
+    status,
+)
 
 TRIES = 3  # a group that fails is measured again, since a burst of other work can slow one contender alone
 CHARTED = [f"{work}, {mode}" for work in ("bare success", "retry") for mode in ("sync", "async")]
@@ -20,6 +32,7 @@ def groups(short):
     """Each group's name, function and arguments, in the order in which they are measured."""
     rounds, few, many = (7, 20_000, 200_000) if short else (25, 100_000, 1_000_000)
     return {
+        "outcomes": (outcomes.measure, short),
         "success": (calls.measure_success, rounds),
         "gates": (calls.measure_gates, rounds),
         "live": (calls.measure_live, rounds),
@@ -91,12 +104,13 @@ args = parser.parse_args()
 gc.freeze()  # so that no batch pays to look through what the peers and clients imported
 figures, ratios = measure(group for name, group in groups(args.short).items() if not args.only or name in args.only)
 
-print("Microseconds of CPU, unless it says otherwise")
+if figures:
+    print("Microseconds of CPU, unless it says otherwise")
 for work, costs in figures.items():
     print(f"  {work}: " + ", ".join(f"{name} {cost:,.2f}" for name, cost in costs.items()))
 print(f"\n{'Work':<52}{'Against':<18}{'Ratio':>6}{'Target':>8}")
 for row in ratios:
-    target = f"{row.target:.2f}" if row.target else ""
+    target = f"{row.target:.2f}" if row.target is not None else ""
     print(f"{row.work:<52}{row.against:<18}{row.ratio:>6.2f}{target:>8}  {row.verdict}")
 
 args.out.mkdir(parents=True, exist_ok=True)
