@@ -91,7 +91,7 @@ async def test_calls_that_each_fail_at_first_all_succeed(clock, count, failures,
     """As when what has just been created takes a moment to be seen. First attempts then tell nothing."""
     service = Service(clock, lambda call, attempt: attempt <= failures and ConnectionError)
     assert await service.called(count, every=every) == 0
-    assert max(service.waited.values()) < 5
+    assert max(service.waited.values()) < 6
 
 
 @virtual

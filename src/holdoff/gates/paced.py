@@ -13,7 +13,7 @@ import attrs
 
 from holdoff.core import values
 from holdoff.gates.adapting import is_time_out
-from holdoff.gates.health import MEMORY, QUICK, Health
+from holdoff.gates.health import LEAST_PATIENCE, MEMORY, QUICK, Health
 from holdoff.gates.protocol import Answer, Gate, Outcome, Permit, Refusal, Request, Wait
 
 _HOLDING = Refusal(reason="holding")
@@ -90,13 +90,17 @@ class PacedBudget(Gate):
         last, health = request.last, self._health
         if request.attempt == 1 or request.is_copy or (last is not None and last.is_healthy):
             return True
-        if request.attempt > self._furthest and not health.is_slow(now):
-            return True  # one call follows its policy to the end, in case it is only late attempts that succeed
+        if self._leads(request, now) and (last is None or last.backoffs_end(now) > now):
+            return True
         if self._line:
             return False
         is_alone = last is not None and health.failed_at <= last.at and not (self._running or self._served)
         # Spread over enough processes, each call of a storm is alone much of the time.
         return health.is_up(now) or (is_alone and not health.is_overloaded(now))
+
+    def _leads(self, request: Request, now: float) -> bool:
+        """One call makes all its attempts, in case it is only late ones that succeed."""
+        return request.attempt > self._furthest and not self._health.is_slow(now)
 
     def _join(self, request: Request, now: float) -> None:
         last, health = request.last, self._health
@@ -121,6 +125,8 @@ class PacedBudget(Gate):
         # An attempt that outlasts any quick failure is likely to succeed.
         has_hope = bool(self._running) and now - next(iter(self._running)).started_at > QUICK
         until, gives_up = self._health.outlook(since, end, has_hope, now)
+        if end <= since and self._leads(request, now):  # its last retry outwaits a blip, but not the other calls
+            until, gives_up = min(until, end + LEAST_PATIENCE / 2), False
         if now >= until - _ROUNDING:
             self._leave(request)
             return _HOLDING if gives_up else self._pass(request, now)
