@@ -95,6 +95,19 @@ def test_a_task_that_a_gate_holds_says_which(namespace, node, operators):
     assert "reason" not in namespace.reaches("second", "done")
 
 
+def test_a_new_operator_counts_the_live_pods_before_it_launches(namespace, node, operators):
+    namespace.add_task("z-running")
+    first = operators.start(HOLDOFF_POLICY__TASK__CONCURRENCY__LIMIT="1")
+    namespace.reaches("z-running", "running")
+    operators.kill(first)
+    for name in (names := [f"a-{number}" for number in range(25)]):  # more than its workers, and listed first
+        namespace.add_task(name)
+    operators.start(HOLDOFF_POLICY__TASK__CONCURRENCY__LIMIT="1")
+    for name in names:
+        namespace.reaches(name, "held")
+    assert len(namespace.pods()) == 1
+
+
 def test_a_full_quota_is_shown_and_spends_none_of_the_tasks_retries(namespace, node, operators):
     namespace.limit_pods(1)
     namespace.add_task("first")

@@ -11,6 +11,7 @@ from holdoff.adapters.kubernetes.keys import checked_name, is_name, key_of
 from holdoff.adapters.kubernetes.lease import Lease
 from holdoff.adapters.kubernetes.pods import keys_of_pod
 from holdoff.adapters.kubernetes.resources import Resources
+from holdoff.adapters.kubernetes.status import section_of
 from holdoff.adapters.kubernetes.store import ResourceStore, owners_of
 from holdoff.core import values
 from holdoff.drivers.reconciler.reconciler import Reconciler
@@ -96,7 +97,7 @@ class Operator:
         async def keys() -> AsyncIterator[str]:
             for event in listed:  # or each key would be read from the server
                 await event.wait()
-            await reconciler.adopt(map(key_of, resources.cache))
+            await reconciler.adopt(key_of(body) for body in resources.cache if section_of(body))
             while True:
                 yield await woken.get()
 
