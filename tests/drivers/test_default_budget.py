@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 import trio
+from aiolimiter import AsyncLimiter
 
 import holdoff
 from holdoff import Backoff, Classify, Policy, RetryBudget, TotalLimit
@@ -20,7 +21,7 @@ from holdoff.adapters.httpx import AsyncRetryTransport
 from holdoff.drivers import default_budget
 from holdoff.testing import VirtualClock
 from tests.isolation import PATIENCE
-from tests.support import Flaky, from_toml, policy, virtual
+from tests.support import Flaky, error, from_toml, policy, virtual
 
 CROWD = 100
 PLAIN = 4 * CROWD  # attempts, if none is held back
@@ -117,7 +118,7 @@ def test_threads_are_held_back_and_then_let_go(caplog, monkeypatch):
             raise ConnectionError
         return "ok"
 
-    def wait_for_the_rest(error, decision):
+    def wait_for_the_rest(_, decision):
         if decision.attempts == 1:
             all_have_failed.wait()
 
@@ -131,6 +132,66 @@ def test_threads_are_held_back_and_then_let_go(caplog, monkeypatch):
     assert [future.result() for future in futures] == ["ok"] * 40
     assert was_holding
     assert list(sent.values()).count(1) >= 20  # the calls that have made no retry
+
+
+@pytest.mark.parametrize(("hint", "busy"), [(None, 5), (5, 0)], ids=["a blocked loop", "a server's hint"])
+@virtual
+async def test_a_crowd_is_held_back_however_late_it_returns(clock, hint, busy):
+    attempts = []
+
+    @holdoff.retry(policy(wait=0.1))
+    async def get():
+        attempts.append(clock.now())
+        await asyncio.sleep(0.01)  # so that every first attempt has begun before there is a budget
+        raise error("grpc:UNAVAILABLE", retry_after=hint)
+
+    asyncio.get_running_loop().call_later(0.05, clock.advance, busy)
+    await crowd(get)
+    assert len(attempts) < 2 * CROWD
+
+
+@virtual
+async def test_new_calls_count_while_a_crowd_backs_off(clock):
+    @holdoff.retry(policy(wait=5))
+    async def get():
+        await asyncio.sleep(0.01)
+        if clock.now() < 1:
+            raise ConnectionError
+
+    storm = asyncio.ensure_future(crowd(get))
+    await asyncio.sleep(3)
+    await crowd(get)  # their successes show that the service is back
+    await storm
+    assert clock.now() == pytest.approx(5.02)
+
+
+@virtual
+async def test_calls_under_several_policies_keep_their_places_at_a_limiter(clock):
+    limiter, failed = AsyncLimiter(8, 8), set()
+    policies = [policy(limiter, wait=0.125) for _ in range(2)]
+
+    @holdoff.retry(lambda call: policies[call % 2])
+    async def get(call):
+        await asyncio.sleep(0.25)
+        if call not in failed:
+            failed.add(call)
+            raise ConnectionError
+
+    await asyncio.wait_for(asyncio.gather(*map(get, range(8))), 100)
+    assert clock.now() == pytest.approx(8.25)
+
+
+def test_a_call_inside_another_of_its_function_is_still_alone():
+    def waits(budget):
+        @holdoff.retry(policy(budget=budget))
+        def descend(depth):
+            return descend(depth - 1) if depth else Flaky(ConnectionError)()
+
+        with VirtualClock() as own, pytest.raises(ConnectionError):
+            descend(2)
+        return own.waits
+
+    assert waits(budget=True) == waits(budget=False)
 
 
 @virtual

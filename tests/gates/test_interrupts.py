@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import holdoff
-from holdoff import CircuitBreaker, ConcurrencyLimit, RetryBudget, TokenBucket
+from holdoff import CircuitBreaker, ConcurrencyLimit, PacedBudget, RetryBudget, TokenBucket
 from tests.isolation import isolated
 from tests.support import policy
 
@@ -61,6 +61,12 @@ def test_interrupted_attempts_leak_no_slot_and_no_lock(gates):
                 pass
 
     interrupt_often(call)
+
+
+@isolated
+def test_a_paced_budget_takes_no_interrupted_call_for_a_running_one():
+    interrupt_often(holdoff.retry(policy(budget := PacedBudget()))(lambda: None))
+    assert not budget._running
 
 
 @isolated

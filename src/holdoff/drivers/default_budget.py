@@ -7,13 +7,10 @@ failing at once until it is idle again. At other times a call runs as if there w
 
 import functools
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from holdoff import clock, locks
 from holdoff.core.policy import Policy, PolicySource, with_gates
-
-if TYPE_CHECKING:
-    pass
 
 Site = tuple[str, Hashable, Hashable]
 
@@ -21,14 +18,20 @@ _SWEEP_SECONDS = 1.0
 
 
 class Paced:
-    """Stands in for a policy, and adds a site's budget to it."""
+    """Stands in for one run's policy, and adds a site's budget to it."""
 
     def __init__(self, source: PolicySource, budget: "_Budget") -> None:
         self.source, self.budget = source, budget
+        self._pair = budget.latest
 
     @property
     def current(self) -> Policy:
-        return self.budget.added_to(self.source.current)
+        """The same object until a reload, since a new one could cost the run its place in a line."""
+        if not has_default_budget(policy := self.source.current):
+            return policy
+        if self._pair is None or self._pair[0] is not policy:
+            self._pair = self.budget.latest = policy, with_gates(policy, [*policy.gates.values(), self.budget.gate])
+        return self._pair[1]
 
 
 class _Budget:
@@ -36,18 +39,12 @@ class _Budget:
         from holdoff.gates.paced import PacedBudget
 
         self.gate: PacedBudget = PacedBudget().for_group(name)
-        self.clock, self.needed_at = clock.current, clock.now()
-        self._latest: tuple[Policy, Policy] | None = None  # a policy, and the same with the gate
-
-    def added_to(self, policy: Policy) -> Policy:
-        if not has_default_budget(policy):
-            return policy
-        if (latest := self._latest) is None or latest[0] is not policy:
-            latest = self._latest = policy, with_gates(policy, [*policy.gates.values(), self.gate])
-        return latest[1]
+        self.clock = clock.current
+        self.needed_until = clock.now()  # the gate knows nothing of a failed call until its backoff is over
+        self.latest: tuple[Policy, Policy] | None = None  # a policy, and the same with the gate, for runs to share
 
     def is_idle(self, now: float) -> bool:
-        return self.clock is not clock.current or (now - self.needed_at > _SWEEP_SECONDS and self.gate.is_idle(now))
+        return self.clock is not clock.current or (now - self.needed_until > _SWEEP_SECONDS and self.gate.is_idle(now))
 
 
 budgets: dict[Site, _Budget] = {}
@@ -67,12 +64,12 @@ def site_of(policy: Policy, owner: Any, group: Hashable) -> Site:
     return policy.name, (getattr(owner, "__module__", None), name) if name else id(owner), group
 
 
-def enter(site: Site, call: int, name: Hashable) -> Site:
+def enter(site: Site, call: int, name: Hashable, backoff: float) -> Site:
     """Note that a call is failing. `name` is what the log calls its site, if that has no group."""
     if _failing.setdefault(site, call) != call:
         if (budget := budgets.get(site)) is None or budget.clock is not clock.current:
             budget = budgets[site] = _Budget(name if site[2] is None else site[2])
-        budget.needed_at = clock.now()
+        budget.needed_until = max(budget.needed_until, clock.now() + backoff)
     return site
 
 

@@ -195,7 +195,10 @@ class Run(Execution):
             self.scope = FullScope(self.stop, self.limit, lenders, self)
         elif step is BACK_OFF:
             if self._failing_at is None and self.host.has_caller and has_default_budget(self.policy):
-                self._failing_at = default_budget.enter(self._site(), id(self), self.key or self.policy.name)
+                site, name = self._site(), self.key or self.policy.name
+                self._failing_at = default_budget.enter(site, id(self), name, self.state.delay)
+                if default_budget.budgets:  # it keeps the budget from now on, however late it comes back
+                    self.source = default_budget.paced(self.source, site)
         elif self.stop is not None and self._heed_stop():
             return FINISHED
         return step

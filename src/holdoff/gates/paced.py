@@ -77,6 +77,7 @@ class PacedBudget(Gate):
         if request in self._served:
             self._served.remove(request)
             self._spent -= 1
+        self._running.pop(request, None)  # an interrupt may have lost its permit
         self._leave(request)
         self._serve(now)
 
@@ -94,7 +95,8 @@ class PacedBudget(Gate):
             return True
         if self._line:
             return False
-        is_alone = last is not None and health.failed_at <= last.at and not (self._running or self._served)
+        has_company = bool(self._served) or any(each not in request.outer for each in self._running)
+        is_alone = last is not None and health.failed_at <= last.at and not has_company
         # Spread over enough processes, each call of a storm is alone much of the time.
         return health.is_up(now) or (is_alone and not health.is_overloaded(now))
 
