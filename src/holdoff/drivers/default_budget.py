@@ -6,15 +6,25 @@ failing at once until it is idle again. At other times a call runs as if there w
 """
 
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from math import inf
+from typing import Any, NamedTuple, Protocol
 
 from holdoff import clock, locks
 from holdoff.core.policy import Policy, PolicySource, with_gates
 
-Site = tuple[str, Hashable, Hashable]
-
 _SWEEP_SECONDS = 1.0
+
+
+class _Clock(Protocol):
+    @property
+    def now(self) -> Callable[[], float]: ...
+
+
+class Site(NamedTuple):
+    policy: str
+    owner: Hashable
+    group: Hashable
 
 
 class Paced:
@@ -35,21 +45,56 @@ class Paced:
 
 
 class _Budget:
-    def __init__(self, name: Hashable) -> None:
+    def __init__(self, name: Hashable, its_clock: _Clock) -> None:
         from holdoff.gates.paced import PacedBudget
 
         self.gate: PacedBudget = PacedBudget().for_group(name)
-        self.clock = clock.current
-        self.needed_until = clock.now()  # the gate knows nothing of a failed call until its backoff is over
+        self.clock = its_clock
+        self.needed_until = -inf  # the gate knows nothing of a failed call until its backoff is over
         self.latest: tuple[Policy, Policy] | None = None  # a policy, and the same with the gate, for runs to share
 
     def is_idle(self, now: float) -> bool:
-        return self.clock is not clock.current or (now - self.needed_until > _SWEEP_SECONDS and self.gate.is_idle(now))
+        return now - self.needed_until > _SWEEP_SECONDS and self.gate.is_idle(now)
 
 
-budgets: dict[Site, _Budget] = {}
-_failing: dict[Site, int] = {}  # for each site that has a failing call, the id of one
-_swept_at = 0.0
+class Budgets(dict[Site, _Budget]):
+    """The budgets of one process, real or simulated. It needs no lock: a race costs at most a new budget's counts."""
+
+    def __init__(self, current_clock: Callable[[], _Clock]) -> None:
+        self._current_clock = current_clock  # a test may change it, and no budget outlives its own
+        self._failing: dict[Site, int] = {}  # for each site that has a failing call, the id of one
+        self._swept_at = 0.0
+
+    def enter(self, site: Site, call: int, name: Hashable, backoff: float) -> None:
+        """Note that a call has begun to fail. `name` is what the log calls its site, if that has no group."""
+        if self._failing.setdefault(site, call) != call:
+            its_clock = self._current_clock()
+            if (budget := self.get(site)) is None or budget.clock is not its_clock:
+                budget = _Budget(name if site.group is None else site.group, its_clock)
+            budget.needed_until = max(budget.needed_until, its_clock.now() + backoff)
+            self[site] = budget
+
+    def leave(self, site: Site, call: int) -> None:
+        if self._failing.get(site) == call:
+            self._failing.pop(site, None)
+
+    def paced(self, source: PolicySource, site: Site) -> PolicySource:
+        """The source with its site's budget. If there is none now, it keeps any that it has."""
+        its_clock = self._current_clock()
+        if not 0 <= (now := its_clock.now()) - self._swept_at < _SWEEP_SECONDS:
+            self._swept_at = now
+            for each, kept in self.copy().items():
+                if kept.clock is not its_clock or kept.is_idle(now):
+                    self.pop(each, None)
+        if (budget := self.get(site)) is None or budget.clock is not its_clock:
+            return source
+        if isinstance(source, Paced):
+            return source if source.budget is budget else Paced(source.source, budget)
+        return Paced(source, budget)
+
+    def forget(self) -> None:
+        self.clear()
+        self._failing.clear()
 
 
 def has_default_budget(policy: Policy) -> bool:
@@ -61,36 +106,8 @@ def site_of(policy: Policy, owner: Any, group: Hashable) -> Site:
     while isinstance(owner, functools.partial):
         owner = owner.func
     name = getattr(owner, "__qualname__", None)
-    return policy.name, (getattr(owner, "__module__", None), name) if name else id(owner), group
+    return Site(policy.name, (getattr(owner, "__module__", None), name) if name else id(owner), group)
 
 
-def enter(site: Site, call: int, name: Hashable, backoff: float) -> Site:
-    """Note that a call is failing. `name` is what the log calls its site, if that has no group."""
-    if _failing.setdefault(site, call) != call:
-        if (budget := budgets.get(site)) is None or budget.clock is not clock.current:
-            budget = budgets[site] = _Budget(name if site[2] is None else site[2])
-        budget.needed_until = max(budget.needed_until, clock.now() + backoff)
-    return site
-
-
-def leave(site: Site, call: int) -> None:
-    if _failing.get(site) == call:
-        _failing.pop(site, None)
-
-
-def paced(source: PolicySource, site: Site) -> PolicySource:
-    """The source with its site's budget, if there is one now."""
-    global _swept_at
-    if not 0 <= (now := clock.now()) - _swept_at < _SWEEP_SECONDS:
-        _swept_at = now
-        for idle in [each for each, budget in budgets.copy().items() if budget.is_idle(now)]:
-            budgets.pop(idle, None)
-    if (budget := budgets.get(site)) is None or budget.clock is not clock.current:
-        return source
-    if isinstance(source, Paced):
-        return source if source.budget is budget else Paced(source.source, budget)
-    return Paced(source, budget)
-
-
-locks.after_fork(budgets.clear)
-locks.after_fork(_failing.clear)
+budgets = Budgets(lambda: clock.current)
+locks.after_fork(budgets.forget)

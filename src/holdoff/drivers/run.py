@@ -30,7 +30,7 @@ from holdoff.core.decision import DONE, GIVE_UP, Decision
 from holdoff.core.failure import Failure, FailureError, origin_of
 from holdoff.core.matcher import Matcher
 from holdoff.core.policy import Policy, PolicySource
-from holdoff.drivers import default_budget, hosts, scope
+from holdoff.drivers import hosts, scope
 from holdoff.drivers.arguments import (
     await_if_needed,
     check_function,
@@ -38,7 +38,7 @@ from holdoff.drivers.arguments import (
     refuse_async_limiter,
     refuse_awaitable,
 )
-from holdoff.drivers.default_budget import has_default_budget
+from holdoff.drivers.default_budget import Site, budgets, has_default_budget, site_of
 from holdoff.drivers.raising import hides_cancellation, keep_in_sight, raise_as_it_was
 from holdoff.drivers.scope import FullScope, Outer, Scope
 from holdoff.engine.execution import BACK_OFF, FINISHED, START, SUCCEEDED, Execution, Step
@@ -108,7 +108,7 @@ class Run(Execution):
         self.watchdog: Watchdog | None = None
         self.commit: Callable[[], bool] | None = None  # while an attempt is hedged: `TaskRace.commit`
         self.owner: object = None  # the function, or a block's policy, whose calls share a default budget
-        self._failing_at: default_budget.Site | None = None
+        self._failing_at: Site | None = None
         self._ambient = sys.exception()  # what the caller was already handling
         self._fallback = options.fallback  # None while the last failure is one that it must not answer for
         self.is_awaited &= options.fallback is None
@@ -182,8 +182,8 @@ class Run(Execution):
             if scope.current.get() and self.host.has_caller:  # a pool's work inherits where it is given
                 self.inherit(scope.outer())
             # A change of gates would cost it any place that it has in a line.
-            if default_budget.budgets and self.host.has_caller and not (self.admission and self.admission.gate):
-                self.source = default_budget.paced(self.source, self._site())
+            if budgets and self.host.has_caller and not (self.admission and self.admission.gate):
+                self.source = budgets.paced(self.source, self._site())
             if self.veto is not None and self.number:  # a client may have closed a file during the wait
                 self._heed_veto()
         if self.stop is not None and (self.number or self.admission):  # a first attempt that need not wait is made
@@ -195,10 +195,10 @@ class Run(Execution):
             self.scope = FullScope(self.stop, self.limit, lenders, self)
         elif step is BACK_OFF:
             if self._failing_at is None and self.host.has_caller and has_default_budget(self.policy):
-                site, name = self._site(), self.key or self.policy.name
-                self._failing_at = default_budget.enter(site, id(self), name, self.state.delay)
-                if default_budget.budgets:  # it keeps the budget from now on, however late it comes back
-                    self.source = default_budget.paced(self.source, site)
+                site = self._failing_at = self._site()
+                budgets.enter(site, id(self), self.key or self.policy.name, self.state.delay)
+                if budgets:  # it keeps the budget from now on, however late it comes back
+                    self.source = budgets.paced(self.source, site)
         elif self.stop is not None and self._heed_stop():
             return FINISHED
         return step
@@ -357,7 +357,7 @@ class Run(Execution):
         if self.inputs is not None:
             self.inputs.close()
         if self._failing_at is not None:
-            default_budget.leave(self._failing_at, id(self))
+            budgets.leave(self._failing_at, id(self))
             self._failing_at = None
 
     def call_hook(self, hook: Hook, decision: Decision) -> object:
@@ -367,8 +367,8 @@ class Run(Execution):
             keep_in_sight(self.last, fault)
             raise
 
-    def _site(self) -> default_budget.Site:
-        return self._failing_at or default_budget.site_of(self.policy, self.owner, self.group)
+    def _site(self) -> Site:
+        return self._failing_at or site_of(self.policy, self.owner, self.group)
 
     def _count(self, failure: Failure) -> None:
         if self.options.fallback is not None:  # it must not turn a bug into a value

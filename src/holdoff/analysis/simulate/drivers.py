@@ -5,13 +5,12 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from holdoff.analysis.simulate.budgets import DefaultBudgets
 from holdoff.analysis.simulate.models import ROUNDING, Behaviour
 from holdoff.analysis.simulate.world import Client, World
 from holdoff.core.decision import DONE
 from holdoff.core.failure import Failure
 from holdoff.core.policy import Policy
-from holdoff.drivers.default_budget import has_default_budget
+from holdoff.drivers.default_budget import Budgets, Site, has_default_budget
 from holdoff.engine.execution import BACK_OFF, START, Execution
 from holdoff.engine.race import Race, Send, is_hedged
 from holdoff.engine.scheduler import Scheduler
@@ -21,13 +20,18 @@ _COPY_OFFSET = 10**9  # added to the attempt's number for each copy, so that the
 _wait_ids = itertools.count()
 
 
+def _site_of(client: Client) -> Site:
+    """All the clients call one function."""
+    return Site("", None, client.group)
+
+
 class Calls:
     """One process, with its own copy of the policy's gates, in which each client is a call."""
 
     def __init__(self, world: World, policy: Policy) -> None:
         self._world, self._policy, self._events = world, policy, world.events
-        is_paced = world.host.has_caller and has_default_budget(policy)
-        self._budgets = DefaultBudgets(policy, world.host.now) if is_paced else None
+        self._is_paced = world.host.has_caller and has_default_budget(policy)
+        self._budgets = Budgets(lambda: world.host)
 
     def arrive(self, client: Client) -> None:
         client.execution = Execution(self._policy, self._world.host, client, client.group)
@@ -41,7 +45,7 @@ class Calls:
         execution, now = client.execution, self._events.now
         # A change of gates would cost it any place that it has in a line.
         if self._budgets and not (execution.admission and execution.admission.gate):
-            execution.source = self._budgets.paced(client.group) or execution.source
+            execution.source = self._budgets.paced(execution.source, _site_of(client))
         step = execution.next(now)
         if isinstance(step, (Wait, Refusal)):
             return self._hold(client, step)
@@ -51,12 +55,12 @@ class Calls:
         if step is START:
             return self._send(client)
         if step is BACK_OFF:
-            if self._budgets and execution.number == 1:
-                self._budgets.enter(client.group, client.index)
+            if self._is_paced and execution.number == 1:
+                self._budgets.enter(_site_of(client), client.index, None, execution.state.delay)
             return self._back_off(client, now + execution.state.delay)
         assert execution.decision is not None
-        if self._budgets:
-            self._budgets.leave(client.group, client.index)
+        if self._is_paced:
+            self._budgets.leave(_site_of(client), client.index)
         if succeeded := execution.decision.action is DONE:
             self._world.tally.took.append(now - self._world.model.arrivals[client.index])
         self._ended(client, succeeded)
