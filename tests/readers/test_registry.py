@@ -214,6 +214,19 @@ def test_an_error_that_is_kept_in_an_attribute_is_the_cause():
     assert holdoff.read(error).cause.code == "python:KeyError"
 
 
+def test_an_error_may_gain_a_note_while_it_is_read():
+    """As when several threads raise the error of one future, and each gives up on it."""
+
+    class Meddler:
+        @property
+        def __class__(self):
+            error.add_note("from another thread")
+            return Meddler
+
+    error = carrying(first=Meddler(), inner=ConnectionRefusedError())
+    assert Classify(transient="network:refused").kind(holdoff.read(error)) == "transient"
+
+
 def test_errors_that_keep_each_other_are_read_once():
     first, second = carrying(), carrying()
     first.itself, first.other, second.other = first, second, first

@@ -126,7 +126,7 @@ def _read_link(error: BaseException, cause: Failure | None, keeps_error: bool) -
 
 def _read_by_class(error: BaseException, known: ErrorClass, cause: Failure | None, keeps_error: bool) -> Failure:
     origin = Origin(known.origin.classes, error=error) if keeps_error else known.origin
-    if known.needs_reading or (error.__dict__ and not CARRIERS.isdisjoint(error.__dict__)):
+    if known.needs_reading or (error.__dict__ and not CARRIERS.isdisjoint(error.__dict__.copy())):
         if isinstance(error, FailureError):
             return _given(error.failure, origin, cause)
         if (found := _ask_readers(error, known)) is not None:

@@ -25,7 +25,7 @@ def cause_of(error: BaseException) -> BaseException | None:
         for argument in error.args:  # where requests keeps it
             if isinstance(argument, BaseException):
                 return argument
-        for kept in error.__dict__.values():  # as Azure's clients do
+        for kept in error.__dict__.copy().values():  # where Azure keeps it. Another thread may be adding a note.
             if isinstance(kept, Exception) and kept is not error:
                 return kept
         return None
