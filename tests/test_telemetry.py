@@ -6,14 +6,17 @@ import gc
 import logging
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
+from opentelemetry import metrics
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode, get_current_span
 
 import holdoff
+from holdoff import telemetry
 from holdoff.testing import MemoryLauncher, MemoryStore
 from tests.support import Flaky, Handler, error, policy, virtual
 
@@ -212,6 +215,15 @@ def test_neither_a_message_nor_a_key_can_forge_a_log_line(caplog):
     assert record.getMessage().count(r"%s %(x)s\nERROR forged") == 4
     assert vars(record)["holdoff.key"].isprintable()
     assert vars(record)["error.type"].isprintable()
+
+
+def test_no_unit_names_a_metric_differently_in_a_collector_and_in_pythons_exporter(monkeypatch):
+    """Both drop a unit in braces, and spell out seconds. Only a Collector adds `_ratio` for "1"."""
+    meter = mock.Mock()
+    monkeypatch.setattr(metrics, "get_meter", lambda name: meter)
+    telemetry._Instruments()
+    units = [call.args[2 if "observable" in call[0] else 1] for call in meter.method_calls]
+    assert {unit for unit in units if not (unit.startswith("{") and unit.endswith("}"))} == {"", "s"}
 
 
 def test_a_provider_that_is_set_after_import_and_first_use():

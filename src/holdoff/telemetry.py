@@ -99,8 +99,12 @@ class _Instruments:
             "s",
             "The longest that a key has been failing.",
         )
+        # With the unit "1", a Collector would add `_ratio` to its name for Prometheus, and Python's exporter would not.
         meter.create_observable_gauge(
-            "holdoff.keys.nearest_limit", [functools.partial(_worst, 1)], "1", "The largest share of a limit used."
+            "holdoff.keys.nearest_limit",
+            [functools.partial(_worst, 1)],
+            "{share}",
+            "The largest share of a limit used.",
         )
         meter.create_observable_gauge("holdoff.gate.limit", [_sum_limits], "", "The limit that a gate has found.")
         # The API's stand-in has None here until a provider is set, which lets the hot paths skip their metrics.
