@@ -10,7 +10,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: { name: task-operator, namespace: holdoff-system }
 ---
-# rbac.yaml says what needs each rule.
+# rbac.yaml says what needs each rule. At start, the operator checks that it has all that these two roles grant.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: { name: task-operator }
@@ -44,6 +44,17 @@ roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: task-operator 
 subjects:
   - { kind: ServiceAccount, name: task-operator, namespace: holdoff-system }
 ---
+# The replicas follow an edit without a restart. They log a bad one, and keep the last good policy.
+apiVersion: v1
+kind: ConfigMap
+metadata: { name: task-operator, namespace: holdoff-system }
+data:
+  retry.toml: |
+    [policy.task]
+    extends = "flyte-backend"
+    # How long a pod may be pending, as when no node has room for it.
+    progress_timeout = "1h"
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata: { name: task-operator, namespace: holdoff-system }
@@ -54,6 +65,7 @@ spec:
   template:
     metadata:
       labels: { app: task-operator }
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9464" }
     spec:
       serviceAccountName: task-operator
       topologySpreadConstraints:
@@ -62,12 +74,26 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: { app: task-operator }
+      volumes:
+        - { name: policy, configMap: { name: task-operator } }
       containers:
         - name: operator
           image: task-operator:local # build it from the Dockerfile here, and name your own
-          command: [kopf, run, --standalone, --all-namespaces, task_operator.py]
+          command: [kopf, run, --standalone, --all-namespaces, "--liveness=http://0.0.0.0:8080/healthz", task_operator.py]
           env:
             - { name: LEASE_NAMESPACE, value: holdoff-system }
+            - { name: HOLDOFF_CONFIG, value: /etc/task-operator/retry.toml }
+            - { name: METRICS_ADDRESS, value: "0.0.0.0:9464" }
+          volumeMounts:
+            - { name: policy, mountPath: /etc/task-operator, readOnly: true } # with a subPath, it would never be updated
+          ports:
+            - { name: health, containerPort: 8080 }
+            - { name: metrics, containerPort: 9464 }
+          # A replica that stands by is ready too, or a rollout would never finish.
+          startupProbe: { httpGet: &health { path: /healthz, port: health }, periodSeconds: 2, failureThreshold: 90 }
+          readinessProbe: { httpGet: *health, timeoutSeconds: 5 }
+          livenessProbe: { httpGet: *health, timeoutSeconds: 5, failureThreshold: 6 }
+          terminationMessagePolicy: FallbackToLogsOnError # so `kubectl describe pod` says why it did not start
           resources:
             requests: { cpu: 100m, memory: 256Mi }
           securityContext:

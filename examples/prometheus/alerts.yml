@@ -43,13 +43,13 @@ groups:
           description: The controller's log names them, and the error.
 
       - alert: HoldoffKeysHeldBack
-        expr: max by (job, holdoff_policy) (holdoff_keys{holdoff_phase="held"}) > 0
+        expr: max by (job, holdoff_policy, holdoff_held_by) (holdoff_keys{holdoff_phase="held"}) > 0
         for: 30m
         labels:
           severity: warning
         annotations:
-          summary: A gate of policy {{ $labels.holdoff_policy }} has held launches back for 30 minutes.
-          description: The metric holdoff_gate_refusals_total names the gate.
+          summary: Launches under policy {{ $labels.holdoff_policy }} have been held by {{ $labels.holdoff_held_by }} for 30 minutes.
+          description: Run `holdoff status STORE` to see which keys. If it is a pause, `holdoff resume STORE` ends it.
 
       - alert: HoldoffNodeLost
         expr: max by (job, holdoff_place) (holdoff_keys_stuck{error_type="pod:NodeLost"}) > 0

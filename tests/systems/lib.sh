@@ -69,8 +69,8 @@ debian_files() (
   echo "$*" >"$dir/installed"
 )
 
-# needs_promtool: puts it on the PATH. conda-forge's package of Prometheus lacks it.
+# needs_promtool: puts it and Prometheus on the PATH. conda-forge's package lacks promtool.
 needs_promtool() {
-  command -v promtool >/dev/null || debian_files promtool prometheus
+  type promtool prometheus &>/dev/null || debian_files promtool prometheus
   export PATH="$PWD/.systems/promtool/usr/bin:$PATH"
 }

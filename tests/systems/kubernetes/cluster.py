@@ -153,6 +153,13 @@ class Cluster:
             return bool(self.request("GET", path, token=token))
         return False
 
+    def allows(self, path, token, method="GET"):
+        try:
+            self.request(method, path, token=token)
+        except Refused as refusal:
+            return refusal.status != 403
+        return True
+
     def watch(self, path, version):
         """The events of one second. A watch that is started again from the last version misses none."""
         url = f"{self.url}{path}?watch=1&timeoutSeconds=1&resourceVersion={version}"

@@ -36,7 +36,7 @@ class Operators:
         self.leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace.name}/leases"
         log.touch()
 
-    def start(self, backoff="10ms", arguments=None, **variables):
+    def start(self, backoff="10ms", arguments=None, cwd=EXAMPLE, **variables):
         env = {
             **self.namespace.cluster.env,
             "KUBECONFIG": str(self.namespace.kubeconfig),
@@ -47,7 +47,7 @@ class Operators:
         arguments = arguments or ["run", "--standalone", "--namespace", self.namespace.name, "task_operator.py"]
         with self.log.open("a") as log:
             command = [sys.executable, "-B", "-m", "kopf", *arguments]
-            process = subprocess.Popen(command, env=env, cwd=EXAMPLE, stdout=log, stderr=log)
+            process = subprocess.Popen(command, env=env, cwd=cwd, stdout=log, stderr=log)
         self.running.append(process)
         self.started += 1
         return process

@@ -5,27 +5,10 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
 from holdoff.adapters.kubernetes import key_of
 from tests.systems.kubernetes.cluster import EXAMPLE, Namespace, define, until
-
-
-def shipped(file, kind):
-    return next(each for each in yaml.safe_load_all((EXAMPLE / file).read_text()) if each["kind"] == kind)
-
-
-def start_the_deployment(cluster, operators):
-    """Its command, with its variables and its service account."""
-    cluster.kubectl("apply", "--warnings-as-errors", "-f", EXAMPLE / "deployment.yaml")
-    pod = shipped("deployment.yaml", "Deployment")["spec"]["template"]["spec"]
-    account = f"/api/v1/namespaces/holdoff-system/serviceaccounts/{pod['serviceAccountName']}"
-    token = cluster.request("POST", f"{account}/token", {"spec": {}})["status"]["token"]
-    until(lambda: cluster.serves("/api/v1/pods", token), "the role is in force")
-    [container] = pod["containers"]
-    variables = {each["name"]: each["value"] for each in container["env"]}
-    kubeconfig = str(cluster.write_kubeconfig("deployment", token))
-    return operators.start(arguments=container["command"][1:], KUBECONFIG=kubeconfig, **variables)
+from tests.systems.kubernetes.deployment import Deployment
 
 
 def free_pods(namespace, *arguments):
@@ -63,7 +46,7 @@ def test_the_deployment_lets_a_namespace_of_tasks_finish_terminating(cluster, na
     for name in ("one", "two"):
         doomed.add_task(name, "unscheduled")
     doomed.add_gang("gang", "unscheduled", "unscheduled")
-    start_the_deployment(cluster, operators)
+    Deployment(operators).start()
     until(lambda: held(doomed) == ["gang", "gang", "one", "two"], "all are launched")
     cluster.request("DELETE", doomed.core)
     until(lambda: not cluster.serves(doomed.core), "the namespace has gone")

@@ -118,6 +118,12 @@ def test_a_silent_node_is_an_alarm_until_it_answers_and_a_full_cluster_is_none(c
     assert_firing(tmp_path, scraped(rig, goes_silent), {9: [], 11: [], 12: ["NodeLost"], 21: []})
 
 
+def test_a_pause_that_is_forgotten(clock, tmp_path):
+    rig = Rig(clock, policy())
+    clock.run(rig.store.pause())
+    assert_firing(tmp_path, scraped(rig, lambda minute: None), {25: [], 35: ["KeysHeldBack"]})
+
+
 def test_an_abort_is_no_alarm(clock, tmp_path):
     rig = Rig(clock, policy())
     series = scraped(rig, lambda minute: minute == 5 and clock.run(rig.reconciler.abort("job")))
