@@ -15,10 +15,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # The weekly run tries the newest release of every outside system instead.
+        # The weekly run tries the newest release of every outside system instead, and the slow tests on other Pythons.
         target: >-
           ${{ fromJSON(github.event_name == 'schedule'
-          && '["test-latest"]'
+          && '["test-latest", "test-versions FULL=1"]'
           || '["lint", "docs", "test", "bench", "test-systems", "test-versions"]') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 90

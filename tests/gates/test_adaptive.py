@@ -15,7 +15,9 @@ KINDS = holdoff.Classify(throttled="http:429", transient=["timeout:*", "http:500
 
 
 def policy(gate, retries=1000, **options):
-    return holdoff.Policy(KINDS, holdoff.TotalLimit(retries), holdoff.Backoff(0.1, max=5), gate, **options)
+    return holdoff.Policy(
+        KINDS, holdoff.TotalLimit(retries), holdoff.Backoff(0.1, max=5), gate, budget=False, **options
+    )
 
 
 def run(gate, timeout=None, seed=0, **settings):

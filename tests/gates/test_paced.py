@@ -95,6 +95,25 @@ async def test_calls_that_each_fail_at_first_all_succeed(clock, count, failures,
 
 
 @virtual
+async def test_it_lets_go_for_good_after_an_outage_though_latency_varies_widely(clock):
+    draw, waited = random.Random(0), []
+
+    @holdoff.retry(policy(ERRORS, wait=0.02, retries=20))
+    async def get():
+        if clock.now() < 3 or draw.random() < 0.4:
+            raise ConnectionError
+        await asyncio.sleep(took := 0.01 if draw.random() < 0.3 else draw.uniform(0.2, 1))
+        return took
+
+    async def call(at):
+        await asyncio.sleep(at)
+        waited.append((at, -await get() + clock.now() - at))
+
+    await asyncio.gather(*(call(number / 10) for number in range(900)))
+    assert sum(wait > 2 for at, wait in waited if at > 60) <= 6
+
+
+@virtual
 async def test_a_few_calls_are_never_refused(clock):
     service = Service(clock, until(clock, 1000, TimeoutError), failing=1)
     assert await service.called(8) == 8
