@@ -62,6 +62,8 @@ def test_with_one_bad_node_of_three_one_retry_is_enough_and_the_node_is_named(
     arguments = ["--kubeconfig", str(namespace.kubeconfig), "-n", namespace.name]
     assert main(["history", TASKS, names[0], *arguments]) == 0
     assert f" on {bad}" in capsys.readouterr().out
+    main(["status", TASKS, "--by", "place", *arguments])
+    assert capsys.readouterr().out.splitlines()[1].split()[:2] == [bad, "9"]
 
 
 def test_a_pod_that_has_failed_on_every_node_avoids_the_latest(namespace, node, others, replica):
@@ -82,7 +84,7 @@ def test_an_exit_is_the_gangs_own_once_the_other_nodes_have_answered(namespace, 
 
 
 def test_a_silent_node_fires_its_alert_and_costs_a_gang_none_of_its_own_retries(
-    cluster, namespace, node, others, replica, tmp_path
+    cluster, namespace, node, others, replica, tmp_path, capsys
 ):
     one, key, (crashing, cut_off) = gang_on(namespace, replica, *others)
     lone = key_of(namespace.add_task("lone", nodeSelector={"name": (silent := others[1])}))
@@ -98,6 +100,8 @@ def test_a_silent_node_fires_its_alert_and_costs_a_gang_none_of_its_own_retries(
     for name in ("gang", "lone"):
         assert (namespace.status(name)["reason"], namespace.status(name)["place"]) == ("NodeLost", silent)
     assert [value for name, value in scrape().items() if silent in name] == [2]
+    main(["status", TASKS, "--by", "place", "--kubeconfig", str(namespace.kubeconfig), "-n", namespace.name])
+    assert capsys.readouterr().out.splitlines()[1].split()[:2] == [silent, "2"]
     series = [{"series": name, "values": f"{value}x5"} for name, value in scrape().items()]
     assert_firing(tmp_path, series, {1: [], 3: ["NodeLost"]})
 
