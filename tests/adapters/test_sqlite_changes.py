@@ -67,3 +67,18 @@ def test_nothing_is_remembered_of_keys_that_the_store_itself_deleted(tmp_path):
         assert await anext(changes) == "brief"
 
     following(tmp_path / "jobs.db", check)
+
+
+def test_a_pause_that_only_a_load_saw_has_its_end_reported(tmp_path, monkeypatch):
+    async def check(store, other, changes):
+        follower, reported = store._followers[0], []
+        follower.report = reported.append
+        await other.pause()
+        assert (await store.load("job")).paused_until
+        reported.clear()
+        await other.resume()
+        await store._database.run(follower.look)
+        assert reported == [None]
+
+    monkeypatch.setattr(sqlite, "_LOOK_EVERY", 3600)
+    following(tmp_path / "jobs.db", check)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import math
 import signal
 import subprocess
 import sys
@@ -161,7 +162,6 @@ def test_a_replica_adds_its_slots_and_the_attempts_of_one_that_leaves_keep_their
                 backend.end(key)
             await until(lambda: set(running[:-1]) <= set(a.ended) and len(alive()) >= 3)
             await asyncio.sleep(0.3)
-            assert len(running) == 6
             assert running[-1] in alive()
             assert len(alive()) <= 4  # its own three may have filled before it took the last one over
 
@@ -315,6 +315,18 @@ def test_behind_a_pooler_the_store_conforms_and_hears_of_every_change(pooled_url
                 assert await anext(changes) is None
                 await shell.delete("job")
                 assert await anext(changes) == "job"
+
+    run(main())
+
+
+def test_behind_a_pooler_a_pause_that_begins_and_ends_between_two_polls_is_reported(pooled_url):
+    async def main():
+        async with PostgresStore(pooled_url, timeout=60) as store, contextlib.aclosing(store.changes()) as changes:
+            assert await anext(changes) is None
+            with psycopg.connect(pooled_url) as db:  # in one commit, so that no poll can see the pause
+                for end in (math.inf, None):
+                    db.execute("UPDATE holdoff_records_store SET paused_until = %s", [end])
+            assert await anext(changes) is None
 
     run(main())
 

@@ -66,7 +66,8 @@ class Follower:
         while not closed.wait(pause):
             began = time.monotonic()
             changed = self._compare(db, known)
-            store = self._rows(db, "SELECT max(token), max(paused_until) FROM {store}")
+            # The row's last writer, and not its value: a load may have seen a pause that has ended since the last poll.
+            store = self._rows(db, "SELECT token, xmin::text FROM {store}")
             for key in changed if last_store is not None else []:
                 report(key)
             if store != last_store:

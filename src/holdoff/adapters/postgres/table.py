@@ -70,6 +70,7 @@ BEGIN
 END $$;
 """
 _SCHEMAS = (_RECORDS, _STORE_AND_LEASES)  # what each version adds
+_NO_STORE_YET = "(SELECT NULL::text token, NULL::float8 paused_until, NULL::xid xmin) s"  # stands in under schema 1
 
 
 class Table:
@@ -85,7 +86,7 @@ class Table:
 
     def statement(self, text: str) -> str:
         """`text`, with the names of the tables filled in."""
-        store = f'"{self.name}_store"' if self._token else "(SELECT NULL::text token, NULL::float8 paused_until) s"
+        store = f'"{self.name}_store"' if self._token else _NO_STORE_YET
         return text.format(records=f'"{self.name}"', store=store, leases=f'"{self.name}_leases"')
 
     def prepare(self, db: Connection, is_new: bool) -> None:

@@ -137,7 +137,7 @@ class SqliteStore:
     async def _load_all(self, keys: list[str]) -> list[Stored | None]:
         def read(db: sqlite3.Connection) -> tuple[list[Any], float | None]:
             query = f"SELECT key, data, version FROM records WHERE key IN ({','.join('?' * len(keys))})"
-            return db.execute(query, keys).fetchall(), self._database.paused_until(db)
+            return db.execute(query, keys).fetchall(), self._read_pause(db)
 
         rows, until = await self._database.run(read)
         found = {key: (data, version) for key, data, version in rows}
@@ -161,10 +161,16 @@ class SqliteStore:
     async def _set_pause(self, until: float | None) -> None:
         def update(db: sqlite3.Connection) -> None:
             db.execute("UPDATE store SET paused_until = ?", [until])
-            for follower in list(self._followers):
-                follower.look_at_pause(db)
+            self._read_pause(db)
 
         await self._write(update)
+
+    def _read_pause(self, db: sqlite3.Connection) -> float | None:
+        """Followers are told too: a pause that holds a key back may be over by their next look."""
+        until = self._database.paused_until(db)
+        for follower in list(self._followers):
+            follower.note_pause(until)
+        return until
 
     async def _read(self, query: str, *parameters: object) -> list[Any]:
         return await self._database.run(lambda db: db.execute(query, parameters).fetchall())
@@ -200,7 +206,7 @@ class _Follower:
     def look(self, db: sqlite3.Connection) -> None:
         if (now := (db, scalar(db, "PRAGMA data_version"))) == self._seen:
             return
-        self.look_at_pause(db)
+        self.note_pause(self._database.paused_until(db))
         # The data counts too, since a person who mends a record may leave its version as it was.
         rows: dict[str, int | None] = {
             row[0]: hash(row) for row in db.execute("SELECT key, data, version FROM records") if isinstance(row[0], str)
@@ -209,7 +215,7 @@ class _Follower:
             self.report(key)
         self._rows, self._seen = rows, now
 
-    def look_at_pause(self, db: sqlite3.Connection) -> None:
-        if (until := self._database.paused_until(db)) != self._paused_until:
+    def note_pause(self, until: float | None) -> None:
+        if until != self._paused_until:
             self._paused_until = until
             self.report(None)
