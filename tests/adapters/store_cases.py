@@ -77,6 +77,21 @@ class StoreCases:
 
         using([another()], check)
 
+    @pytest.mark.parametrize("steps", range(1, 5))
+    def test_it_still_answers_after_a_shutdown_has_cancelled_every_task(self, another, steps):
+        async def check(store):
+            await store.add("job")
+            before = asyncio.all_tasks()
+            loading = asyncio.create_task(store.load("job"))
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            for task in (tasks := {loading} | asyncio.all_tasks() - before):
+                task.cancel()
+            assert await store.load("job")
+            await asyncio.wait(tasks)
+
+        using([another()], check)
+
     @pytest.mark.parametrize("version", [1, 2])
     def test_a_stored_sample_is_read_as_it_is_and_upgraded_by_the_first_write(self, another, put_sample, version):
         async def check(shell, other_shell):

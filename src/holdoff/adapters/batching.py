@@ -37,20 +37,31 @@ class Batches(Generic[T, R]):
         return answer
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
+        def ended(sender: asyncio.Task[None]) -> None:
+            self._senders.discard(sender)
+            if self._unsent.get(loop) is not unsent:
+                return
+            # A shutdown has cancelled it, perhaps before its first step. What is cleaning up still needs the store.
+            if all(answer.done() for _, answer in unsent):
+                del self._unsent[loop]
+            else:
+                self._start(loop)
+
+        unsent = self._unsent[loop]
         self._senders.add(sender := loop.create_task(self._send_all(loop)))
-        sender.add_done_callback(self._senders.discard)
+        sender.add_done_callback(ended)
 
     async def _send_all(self, loop: asyncio.AbstractEventLoop) -> None:
-        unsent, taken = self._unsent[loop], []
-        try:
-            while unsent:
-                taken = [unsent.popleft() for _ in range(min(len(unsent), _LARGEST))]
+        unsent = self._unsent[loop]
+        while unsent:
+            taken = [unsent.popleft() for _ in range(min(len(unsent), _LARGEST))]
+            try:
                 await self._answer(taken)
-                await asyncio.sleep(0)  # those who were answered may join the next batch
-        finally:
-            del self._unsent[loop]
-            for _, answer in (*taken, *unsent):
-                answer.cancel()  # it has no effect unless this task was cancelled first
+            finally:
+                for _, answer in taken:
+                    answer.cancel()  # it has no effect unless this task was cancelled first
+            await asyncio.sleep(0)  # those who were answered may join the next batch
+        del self._unsent[loop]
 
     async def _answer(self, asked: list[tuple[T, asyncio.Future[R]]]) -> None:
         if not (asked := [(item, answer) for item, answer in asked if not answer.done()]):
