@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 from aiolimiter import AsyncLimiter
 
+import holdoff
 from holdoff import CircuitBreaker, ConcurrencyLimit, Deadline, GrpcBudget, Reconciler, RetryBudget, State, TokenBucket
 from holdoff.gates.protocol import Gate, Permit, Wait
 from holdoff.testing import MemoryLauncher, MemoryStore
@@ -235,3 +236,48 @@ def test_a_key_is_claimed_only_once_it_has_passed_the_gates_and_pays_once(clock)
     store, launcher = MemoryStore(), MemoryLauncher()
     launcher.local_to = "here"
     clock.run(main())
+
+
+def test_a_key_that_is_added_again_passes_the_gates_again(clock):
+    rig = Rig(clock, policy(TokenBucket("1/h")))
+    rig.reconcile()
+    clock.run(rig.store.delete("job"))
+    clock.run(rig.store.add("job"))
+    assert (rig.reconcile().held_by, rig.alive()) == ("limiter", [])
+
+
+def test_a_key_that_another_machine_wins_holds_no_slot_here(clock):
+    async def lose_the_claim(key, data, *, version):
+        del here.store.save
+        await there.reconciler.reconcile(key)
+        return False
+
+    here, there = Rig(clock, policy(ConcurrencyLimit(1)), keys=["job", "next"]), Rig(clock, policy())
+    there.store, here.launcher.local_to, there.launcher.local_to = here.store, "here", "there"
+    for rig in (here, there):
+        rig.restart()
+    here.store.save = lose_the_claim
+    with pytest.raises(RuntimeError, match="belongs to there"):
+        here.reconcile()
+    assert here.reconcile("next").phase == "pending"
+
+
+@pytest.mark.parametrize("edit", ["", "concurrency = { limit = 9, per_group = true }"])
+def test_keys_that_wait_for_slots_follow_a_reload(clock, tmp_path, edit):
+    async def main():
+        await store.add(*keys(5))
+        reconciler = Reconciler(config.live("p"), store=store, launcher=launcher)
+        running = asyncio.create_task(reconciler.run(keys(5)))
+        await asyncio.sleep(5)
+        assert len(launcher.launched) == 1
+        file.write_text(text + edit)
+        config.reload()
+        await asyncio.sleep(5)
+        running.cancel()
+        await asyncio.wait([running])
+
+    file, text = tmp_path / "retry.toml", '[policy.p]\ntotal = 1\nclassify.user = ["*"]\n'
+    file.write_text(text + "concurrency = 1")
+    config, store, launcher = holdoff.load(file), MemoryStore(), MemoryLauncher()
+    clock.run(main())
+    assert len(launcher.launched) == 5

@@ -249,6 +249,7 @@ class Reconciler:
         if claims.is_elsewhere(state, self._place):
             if aligned := await self._aligned(policy, key, state):
                 return aligned
+            self._gates.release(key)  # it may have passed them, and then lost the claim
             raise claims.refusal(key, state, self._place)
         if (reason := records.abort_request(state)) is not None:
             return await self._called_off(policy, key, state, reason)
@@ -283,8 +284,10 @@ class Reconciler:
         if found.key.id == records.incarnation(state):
             return None if is_elsewhere else await self._caught_up(policy, key, state, found)
         if not self._incarnations.is_foreign(found):
-            is_gone = await self._incarnations.clear_away(found)
-            return state if is_gone else Reconciled(state.decision, self._poll, "stopping")
+            if not await self._incarnations.clear_away(found):
+                return Reconciled(state.decision, self._poll, "stopping")
+            self._gates.release(key)  # new work passes the gates for itself
+            return state
         if is_elsewhere or _is_ending(state):
             return None
         raise self._incarnations.refusal(found)
@@ -508,7 +511,7 @@ class Reconciler:
     async def _save(
         self, policy: Policy, key: str, stored: Stored, before: State, after: State
     ) -> tuple[Stored, State] | None:
-        """The record as it now is, or None if it must be loaded. It always is before a launch, for the pause."""
+        """The saved record, or None to have it loaded. A launch always follows a load, which tells of a pause."""
         if not await self._store.save(key, data := after.to_json(), version=stored.version):
             return None
         # Only the replica whose write won reports it, so each decision is reported at most once.
