@@ -121,6 +121,18 @@ def test_a_key_that_another_replica_lost_is_swept_within_the_hour(clock):
     assert rig.alive() == []
 
 
+def test_what_is_left_of_a_key_that_was_pruned_is_swept_too(clock):
+    rig = Rig(clock, policy())
+    rig.run()
+
+    async def prune():
+        await asyncio.sleep(5)
+        await rig.store.delete("job")
+
+    run_for(rig, 3700, meanwhile=prune)
+    assert clock.run(rig.launcher.list_attempts()) == []
+
+
 def test_a_backup_from_before_a_revival_is_revived(clock):
     rig = Rig(clock, policy(retries=0))
     rig.reconcile()

@@ -42,7 +42,7 @@ class Sweeper:
                 await self._survey()
             except Exception as error:
                 self._note(error)
-            strays = [found for found in self.found if found.has_attempt and found.key not in unfinished]
+            strays = [found for found in self.found if found.key not in unfinished]
         self.has_swept.set()
 
     async def _survey(self) -> None:
