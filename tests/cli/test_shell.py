@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import sqlite3
 
 import pytest
@@ -181,6 +182,13 @@ def test_prune_keeps_a_record_of_unknown_age_unless_any_age_will_do(desk):
     desk.write("old", (SAMPLES / "state-v1-given-up.json").read_text())
     assert desk.rows("prune", "--older-than", "1s") == ["removed 0 keys; kept 1 of unknown age"]
     assert desk.rows("prune", "--older-than", "0") == ["old: removed", "removed 1 key"]
+
+
+def test_resume_upgrades_a_store_that_has_no_pause(capsys):
+    shutil.copy(SAMPLES / "store-v1.sqlite", "old.db")
+    assert (main(["resume", "old.db"]), capsys.readouterr().out) == (0, "there was no pause\n")
+    with contextlib.closing(sqlite3.connect("old.db")) as db:
+        assert db.execute("PRAGMA user_version").fetchall() == [(2,)]
 
 
 def test_a_version_1_record_is_shown_and_gains_a_history(desk):

@@ -24,8 +24,7 @@ def run(args: argparse.Namespace) -> int:
 
 async def _resume(view: View, args: argparse.Namespace) -> int:
     was_paused = False
-    for scope, until in sorted((await view.pauses()).items()):
-        await view.resume(scope)
+    async for scope, until in view.resume():
         if until > clock.current.utc():
             was_paused = True
             print(json.dumps({**scope_fields(scope), "resumed": True}) if args.json else in_scope(scope, "resumed"))

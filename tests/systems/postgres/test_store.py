@@ -10,7 +10,7 @@ import traceback
 import psycopg
 import pytest
 
-from holdoff import Backoff, Classify, Failure, Policy, Reconciler, StateError, TotalLimit
+from holdoff import Backoff, Classify, Failure, Policy, Reconciler, StateError, TotalLimit, cli
 from holdoff.adapters.postgres import PostgresStore
 from holdoff.testing import check_store
 from tests.adapters.store_cases import StoreCases
@@ -117,14 +117,14 @@ def test_a_table_that_is_made_anew_is_another_store(store, url, sql):
     run(new.close())
 
 
-def test_only_the_owner_upgrades_a_table_and_its_other_roles_go_on(store, url, sql):
+def test_only_the_owner_upgrades_a_table_and_its_other_roles_go_on(url, sql):
     sql((SAMPLES / "store-v1.postgres.sql").read_text())
     ((schema,),) = sql("SELECT current_schema()")
     sql(f"CREATE ROLE app LOGIN; GRANT USAGE ON SCHEMA {schema} TO app; GRANT ALL ON holdoff_records TO app")
     app = PostgresStore(url.replace("test@", "app@"))
     with pytest.raises(PermissionError, match="schema version 1, and this role may not upgrade it"):
         run(app.load("new"))
-    run(store.resume())
+    assert cli.main(["resume", url]) == 0
     run(app.pause(until=5))
     assert run(app.load("new")).paused_until == 5
     run(app.close())

@@ -99,8 +99,10 @@ class Resources(View):
     async def pause(self, scope: str, until: float) -> None:
         await self._pauses.begin(scope, until)
 
-    async def resume(self, scope: str) -> None:
-        await self._pauses.end(scope)
+    async def resume(self) -> AsyncIterator[tuple[str, float]]:
+        for scope, until in sorted((await self.pauses()).items()):
+            await self._pauses.end(scope)
+            yield scope, until
 
     async def delete_unchanged(self, versions: Mapping[str, str]) -> list[str]:
         deleted = []

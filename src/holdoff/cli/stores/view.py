@@ -63,8 +63,12 @@ class View:
     async def pause(self, scope: str, until: float) -> None:
         await self._whole.pause(until=until)
 
-    async def resume(self, scope: str) -> None:
-        await self._whole.resume()
+    async def resume(self) -> AsyncIterator[tuple[str, float]]:
+        """End every pause, and yield each one's scope and end."""
+        pauses = await self.pauses()
+        await self._whole.resume()  # even with no pause, since this is how a store's owner upgrades it
+        for pause in pauses.items():
+            yield pause
 
     async def delete_unchanged(self, versions: Mapping[str, str]) -> list[str]:
         """Remove the keys whose records still have these versions, and return them."""
