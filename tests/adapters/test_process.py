@@ -303,7 +303,15 @@ def test_the_stored_sample_is_read(child):
         job.launch(1)
 
 
-@pytest.mark.parametrize("damage", ["", "[]", "{}", {"version": 2}, {"returncode": "9"}])
+def test_the_stored_samples_of_version_2_are_read(child):
+    shutil.copytree(SAMPLES / "process-attempts-v2", "attempts")
+    failed, hung, helped = (child("exit 0", key) for key in ("failed", "hung", "helped"))
+    assert "out of memory" in failed.observe().failure.message
+    assert hung.observe().failure == Failure("timeout:progress", "no sign of life for 30s")
+    assert (helped.observe().phase, helped.launcher._folder("helped").is_over(1)) == ("succeeded", False)
+
+
+@pytest.mark.parametrize("damage", ["", "[]", "{}", {"version": 3}, {"returncode": "9"}])
 def test_a_damaged_record_is_an_error_and_can_still_be_discarded(child, damage):
     job = child(WAIT).launch()
     alive = pids()[0]

@@ -45,6 +45,7 @@ _RECORD_FIELDS: dict[str, Any] = {
     "finished_at": int | float,
     "silent_for": int | float,
     "output": str,
+    "has_helpers": bool,
 }
 
 
@@ -328,9 +329,9 @@ class KeyFolder:
         path = self.record(attempt)
         try:
             record: dict[str, Any] = json.loads(path.read_bytes())
-            if record["version"] != process_keeper.RECORD_VERSION:
+            if record["version"] not in range(1, process_keeper.RECORD_VERSION + 1):
                 raise ValueError(f"it has version {values.shown(record['version'])}; upgrade holdoff to read it")
-            record = {"silent_for": None, "output": None} | record
+            record = dict.fromkeys(["silent_for", "output", "has_helpers"]) | record
             for name, kind in _RECORD_FIELDS.items():
                 if not (record[name] is None or isinstance(record[name], kind)):
                     raise ValueError(f"{name} is {values.shown(record[name])}")

@@ -24,7 +24,7 @@ from typing import IO, Any
 
 __all__: list[str] = []
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2  # it added `silent_for`, `output` and `has_helpers`, each written only where it applies
 STOP = 0
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)  # go to the whole group, as from a terminal
 
