@@ -99,14 +99,15 @@ class _Changer:
         try:
             is_changed = await records.update(view.store, key, change)
         except StateError as error:
-            return self._pass_over_damaged(view, key, error)
+            self._pass_over_damaged(view, key, error)
+            return
         if applies and not (is_changed or is_dry_run):
             was, applies = "deleted", False  # between the load and the save
         if applies:
             said = f"would be {verb}" if is_dry_run else self._change.outcome
         else:
             said, self._status = f"not {verb}, as its phase is {was}", FINDING
-        return self._say(view, key, said, {verb: applies, "was": was})
+        self._say(view, key, said, {verb: applies, "was": was})
 
     def _pass_over_damaged(self, view: View, key: str, error: StateError) -> None:
         verb, problem, self._status = self._change.verb, str(error).removeprefix(f"key {key!r}: "), FINDING

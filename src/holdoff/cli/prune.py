@@ -67,11 +67,8 @@ async def _remove(view: View, args: argparse.Namespace, batch: list[status.Liste
     gone = set(versions if args.dry_run or not batch else await view.delete_unchanged(versions))
     for key, record, *_ in batch:
         if key in gone and args.json:
-            print(
-                json.dumps(
-                    {"key": key, "removed": True, "was": phase_of(record)} | ({"dry_run": True} if args.dry_run else {})
-                )
-            )
+            fields = {"key": key, "removed": True, "was": phase_of(record)}
+            print(json.dumps(fields | ({"dry_run": True} if args.dry_run else {})))
         elif key in gone:
             print(f"{view.short(key)}: {'would be removed' if args.dry_run else 'removed'}")
     return len(gone)

@@ -165,13 +165,8 @@ async def admit_or_rest(
     last_gate, rested = admission.gate, admission.request.rests
     admission.request.rests = rested or rest > 0
     wait = await gates._pass(admission, rest)
-    if (
-        wait
-        and rested
-        and last_gate is not None
-        and last_gate.role == "concurrency"
-        and admission.gate is not last_gate
-    ):
+    awaited_slot = rested and last_gate is not None and last_gate.role == "concurrency"
+    if wait and awaited_slot and admission.gate is not last_gate:
         gates.release(key)  # if it was woken for a slot that it cannot use yet, that is for the next key
         return await admit_or_rest(gates, key, attempt, group, cost, policy, rest)
     return wait

@@ -103,12 +103,9 @@ class Operator:
 
         async with asyncio.TaskGroup() as group:
             for (cache, path, keys_of), event in zip(watched, listed, strict=True):
-                on_change, on_listing = functools.partial(wake, keys_of), functools.partial(wake_all, event)
-                if (
-                    cache is pauses.cache
-                ):  # a held key is polled, and a role that may not list must not wake all for ever
-                    on_listing = functools.partial(event.set)
-                group.create_task(cache.follow(path, self._namespace, on_change, on_listing))
+                # A listing of pauses wakes no key: held keys are polled, and a role that may not list tries for ever.
+                on_listing = event.set if cache is pauses.cache else functools.partial(wake_all, event)
+                group.create_task(cache.follow(path, self._namespace, functools.partial(wake, keys_of), on_listing))
             await reconciler.run(keys(), workers=workers)
 
     def _keys_beside(self, other: Json) -> list[str]:

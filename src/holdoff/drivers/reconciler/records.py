@@ -49,11 +49,7 @@ async def update(store: Store, key: str, change: Callable[[State], State]) -> bo
             return False
         if await store.save(key, after.to_json(), version=stored.version):
             return True
-    raise too_many_conflicts(key)
-
-
-def too_many_conflicts(key: str) -> RuntimeError:
-    return RuntimeError(f"key {key!r}: the store refused {ROUNDS} writes in a row as conflicts")
+    raise RuntimeError(f"key {key!r}: the store refused {ROUNDS} writes in a row as conflicts")
 
 
 def aborted(state: State, now: float, reason: str = "", kept: int | None = None) -> State:

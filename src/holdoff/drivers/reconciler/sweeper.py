@@ -30,7 +30,7 @@ class Sweeper:
             self._note(error)
 
     async def run(self, given: Container[str], unfinished: Container[str]) -> None:
-        """For ever. A key that is reconciled clears its own strays, so those that are given are passed over."""
+        """Sweep now and each hour. Keys that are `given` or `unfinished` are left to their own reconciles."""
         strays = [found for found in self.found if found.key not in given]
         while self._incarnations.can_sweep:
             while strays := [found for found in strays if not await self._is_cleared(found)]:
