@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,8 @@ from hypothesis import strategies as st
 
 import holdoff
 from holdoff import Backoff, Classify, ConcurrencyLimit, Deadline, PacedBudget, Policy, TotalLimit
+from holdoff.core.policy import count_failure
+from holdoff.gates import last
 from holdoff.testing import VirtualClock
 from tests.support import policy, virtual
 
@@ -155,6 +158,20 @@ async def test_within_ends_the_wait(clock):
     with holdoff.within(1):
         await (service := Service(clock, until(clock, 1000))).called(100)
     assert (clock.now(), Counter(holdoff.why(each).rule for each in service.errors.values())["within"]) == (1, 99)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limits", [(), (Deadline("1d"),)], ids=["endless", "deadline"])
+def test_a_retry_costs_no_more_after_a_long_outage(monkeypatch, limits):
+    def steps_in(outage):
+        monkeypatch.setattr(last, "count_failure", count := mock.Mock(wraps=count_failure))
+        service = Service(clock := VirtualClock(), until(clock, outage, TimeoutError))
+        assert (
+            clock.run(service.called(20, Policy(ERRORS, Backoff(2, max=2, jitter="none"), *limits, endless=True))) == 0
+        )
+        return count.call_count
+
+    assert steps_in(600) < 2.5 * steps_in(300)
 
 
 @virtual

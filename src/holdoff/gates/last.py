@@ -1,10 +1,12 @@
 """What a retry's request tells a gate of the failure before it."""
 
+from holdoff.core.backoff import Backoff
 from holdoff.core.failure import Failure
 from holdoff.core.mutable_state import MutableState
-from holdoff.core.policy import Policy, count_failure
+from holdoff.core.policy import Policy, count_failure, plan_of
 
 LEAST_BACKOFF = 0.05  # seconds that each retry counts for in `backoffs_end`, so that looking ahead comes to an end
+_FAR_BEHIND = 10.0  # seconds of backoffs, beyond which it skips, or each retry would replay a whole outage
 
 
 class LastFailure:
@@ -26,6 +28,8 @@ class LastFailure:
 
         It looks no further than it must: a time after `now` says only that the backoffs last at least until then.
         """
+        if self._due < now - _FAR_BEHIND and self._ends_only_by_time():
+            self._due = now - _FAR_BEHIND
         while self._due <= now and (state := self._state) is not None:
             if not self._ahead:
                 self._ahead, self._state = True, (state := state.copy())
@@ -34,3 +38,8 @@ class LastFailure:
             else:
                 self._state = None
         return self._due
+
+    def _ends_only_by_time(self) -> bool:
+        """Whether only time can end the retries, so that some may be skipped."""
+        planned = None if self._state is None else plan_of(self._policy).by_kind.get(self._state.kind)
+        return planned is not None and all(type(rule) is Backoff or rule.cutoff() for _, rule in planned.voters)
