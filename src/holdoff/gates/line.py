@@ -33,7 +33,7 @@ def _route_of(request: Request) -> Hashable:
     return (*gates, request.outer) if len(gates) > 1 else ()
 
 
-class Turn(Wait):
+class WaitForTurn(Wait):
     """A wait in a line that keeps the request's place while it is away. So it need hold nothing else meanwhile.
 
     Unless younger ones keep taking the tokens while it is away. Once `overtaken`, it has its tokens kept for it.

@@ -244,7 +244,7 @@ class Gate(GateBase):
     """
 
     role: ClassVar[str] = _NameOfClass()  # type: ignore[assignment]
-    #: It may answer with a `Refusal`. A call then asks it before a backoff too, and does not wait only to be refused.
+    #: It may refuse without a wait. A call then asks it before a backoff too, and does not wait only to be refused.
     refuses: ClassVar[bool] = False
 
     if TYPE_CHECKING:

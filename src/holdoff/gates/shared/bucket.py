@@ -15,7 +15,7 @@ from holdoff.core import values
 from holdoff.gates.adapting import optional_rate
 from holdoff.gates.bucket import TokenBucket, pause
 from holdoff.gates.limiter import BURST_DOC, RATE_DOC, Bucket, burst_size
-from holdoff.gates.line import INSTANT, Line, Turn, is_retry
+from holdoff.gates.line import INSTANT, Line, WaitForTurn, is_retry
 from holdoff.gates.protocol import Answer, Outcome, Permit, Request, Wait, retune, settings_of
 from holdoff.gates.shared import scripts
 from holdoff.gates.shared.gate import PENDING, Question, SharedGate, server_key, tell_server
@@ -133,7 +133,7 @@ class SharedTokenBucket(SharedGate, Bucket):
         reservations.in_debt_until = max(reservations.in_debt_until, reservation.due)
         if early > 1e-6 and request.queues:
             if self._group is not None:  # a paused group must not sit on the slots of all
-                return Turn(early, is_retry(request), overtaken=0)
+                return WaitForTurn(early, is_retry(request), overtaken=0)
             return Wait(early, in_line=True, scope=is_retry(request))
         if self._may_be_paused(reservation):
             reservation.check = reservation.check or Question(self, request, 0, scripts.PAUSE)
