@@ -147,6 +147,19 @@ def test_a_machine_that_joins_takes_its_part_of_the_backlog(store, url, quick_le
     run(main())
 
 
+def test_a_machine_keeps_to_its_limit_while_the_shards_of_its_attempts_move(store, url, quick_leases):
+    async def main():
+        await store.add(*KEYS)
+        async with Replica(url, here := Backend(), ConcurrencyLimit(20), place="here") as a:
+            await until(lambda: len(here.launched) == 20)
+            async with Replica(url, there := Backend(), ConcurrencyLimit(1), place="there"):
+                await until(lambda: there.launched)
+            await until(lambda: len(a.reconciler._loops[0]._ownership.taken_up) == leases.SHARDS)
+            assert len(here.launched) == 20
+
+    run(main())
+
+
 def test_a_replica_adds_its_slots_and_the_attempts_of_one_that_leaves_keep_theirs(store, url, quick_leases):
     def alive():
         return [key for key in KEYS if backend.alive(key)]

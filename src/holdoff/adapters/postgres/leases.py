@@ -105,7 +105,7 @@ class Lease:
         self._listed = next(frozenset(shards) for replica, _, shards in rows if replica == self._replica)
         self._good_until, self._error, before = began + _LASTS, None, (self.held, self.holders, self.places)
         self.held, self.places = self._listed & self._wanted, frozenset(place for _, place, _ in rows)
-        self.holders = {shard: place for _, place, shards in rows for shard in shards}
+        self.holders = {shard: place for replica, place, shards in rows if replica != self._replica for shard in shards}
         if time.monotonic() >= was_good_until or before != (self.held, self.holders, self.places):
             self.changed.set()
         return _RENEW_EVERY if self._listed == self._wanted else _WHILE_MOVING

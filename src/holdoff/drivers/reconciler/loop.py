@@ -222,15 +222,15 @@ class ReconcileLoop:
         except Exception as error:
             self._controller.note_error(key, error)
             raise
-        is_held = ownership.holds(key)
-        if not ownership.spans_places and (is_held or self._takes_any_key):
+        is_held, is_in_hand = ownership.holds(key), key in self.unfinished
+        may_run_here = is_in_hand and self._place is not None
+        if not ownership.spans_places and (is_held or (self._takes_any_key and not may_run_here)):
             return is_held
         if (stored := await self._store.load(key)) is None:
             return True  # each place has its own part to clean up
         if (state := state_of(key, stored)).decision.final and not self._takes_any_key:
             return True  # each run that was given the key waits for its end
-        claimed_by = claims.holder(state) if ownership.spans_places else None
-        if (is_ours := ownership.owns(key, claimed_by, key in self.unfinished)) and not is_held:
+        if (is_ours := ownership.owns(key, claims.holder(state), is_in_hand)) and not is_held:
             self._given.add(key)
         return is_ours
 

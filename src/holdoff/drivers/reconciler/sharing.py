@@ -24,7 +24,7 @@ class Share(Protocol):
 
     @property
     def holders(self) -> Mapping[int, str | None]:
-        """For each shard that any replica holds, the place of that replica's launcher."""
+        """For each shard that another replica holds, the place of that replica's launcher."""
 
     @property
     def places(self) -> Collection[str | None]:
@@ -68,8 +68,8 @@ class Ownership:
         if claimed_by != self._place:
             return False
         if (shard := self.share.shard_of(key)) not in self.share.holders:
-            return is_in_hand
-        return self.holds(key) or self.share.holders[shard] != self._place
+            return is_in_hand or self.holds(key)  # while its shard moves, a live attempt must keep its slot
+        return self.share.holders[shard] != self._place
 
     def pass_over(self, key: str) -> None:
         """Remember a key for a while. If it was deleted and its holder is dead, no listing will show it."""
