@@ -5,6 +5,7 @@ import contextlib
 import random
 import signal
 import string
+import subprocess
 import traceback
 
 import psycopg
@@ -221,3 +222,29 @@ def test_no_password_is_in_a_traceback():
             run(store.load("job"))
     assert "hunter2" not in "".join(traceback.format_exception(raised.value))
     assert raised.value.__context__ is None
+
+
+def test_a_restored_dump_is_reported_though_its_rows_fire_no_trigger(server, store, url, sql, monkeypatch):
+    monkeypatch.setattr("holdoff.adapters.postgres.changes._ECHO_EVERY", 0.5)
+    run(store.add("job"))
+    ((schema,),) = sql("SELECT current_schema()")
+    dump = subprocess.check_output(["pg_dump", "--clean", f"--schema={schema}", server.url()])
+
+    async def main():
+        await store.delete("job")
+        async with contextlib.aclosing(store.changes()) as changes:
+            assert await anext(changes) is None
+            restore = ["psql", "-Xq", "--single-transaction", "--file=-", server.url()]
+            subprocess.run(restore, input=dump, check=True, capture_output=True)
+            assert await anext(changes) in (None, "job")  # the key, if a slow echo has made it turn to polling
+            assert await store.load("job") is not None
+
+    run(main())
+
+
+@pytest.mark.parametrize("loss", ["DROP TABLE", "TRUNCATE"])
+def test_records_that_are_restored_alone_are_refused(store, url, sql, loss):
+    run(store.add("job"))
+    sql(f"{loss} holdoff_records_store")
+    with pytest.raises(FileNotFoundError, match=r"holdoff_records_store is missing or empty\. It must be restored"):
+        run(PostgresStore(url).load("job"))

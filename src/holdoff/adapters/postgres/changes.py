@@ -18,6 +18,8 @@ _ECHO_EVERY = 10.0
 _LOOK_EVERY = 0.5
 _BUCKET = "hashtext(key) & 1023"
 _DIGEST = "hashtextextended(key || version, 0)"
+# A restore makes the triggers anew, and only after the rows, which are therefore never reported.
+_TRIGGERS = "SELECT oid FROM pg_trigger WHERE tgrelid = to_regclass('{records}') ORDER BY oid"
 
 
 class Follower:
@@ -47,6 +49,7 @@ class Follower:
         """
         echo = f"holdoff_{uuid.uuid4().hex}"
         listener.execute(f'LISTEN "{self._table.name}"; LISTEN {echo}')
+        triggers = self._rows(db, _TRIGGERS)
         for is_first in itertools.chain([True], itertools.repeat(False)):
             db.execute(f"NOTIFY {echo}")
             is_heard = False
@@ -58,6 +61,9 @@ class Follower:
                     report(notice.payload[1:] if notice.payload else None)
             if not is_heard:
                 return
+            if (found := self._rows(db, _TRIGGERS)) != triggers:
+                triggers = found
+                report(None)
 
     def _poll(self, db: Connection, report: Report, closed: threading.Event) -> None:
         known: dict[int, dict[str, int]] = {}

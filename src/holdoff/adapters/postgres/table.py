@@ -103,8 +103,7 @@ class Table:
             self._upgrade(db, version)
             version, place = self._find(db)
         self._may_create = False  # a table that vanishes must not come back empty: every key would look deleted
-        query = f'SELECT max(token) FROM "{self.name}_store"'
-        token = db.execute(query).fetchall()[0][0] if version == len(_SCHEMAS) else None
+        token = self._read_token(db) if version == len(_SCHEMAS) else None
         self.check_token(token)
         if token is not None:
             self._token, self.identity = token, f"{place}#{token}"
@@ -113,6 +112,14 @@ class Table:
         if self._token not in (None, token):  # all of our keys would look deleted
             problem = f"another store has taken the place of {self.name}. Put it back, or restart to use the new one"
             raise FileNotFoundError(errno.ENOENT, problem, self._server)
+
+    def _read_token(self, db: Connection) -> str:
+        store = f"{self.name}_store"
+        is_there = db.execute("SELECT FROM pg_class WHERE relname = %s AND pg_table_is_visible(oid)", [store]).rowcount
+        if not (row := is_there and db.execute(f'SELECT token FROM "{store}"').fetchone()):
+            problem = f"the table {store} is missing or empty. It must be restored together with {self.name}"
+            raise FileNotFoundError(errno.ENOENT, problem, self._server)
+        return str(row[0])
 
     def _upgrade(self, db: Connection, found: int) -> None:
         try:
