@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import sqlite3
 from pathlib import Path
 
 import pytest
@@ -234,3 +235,66 @@ def test_a_damaged_owner_is_an_error_and_stops_nothing(machine, damage):
     with pytest.raises(StateError, match="does not say whose attempts these are"):
         machine.look()
     assert is_alive(pid)
+
+
+def start_as_the_last_release(machine):
+    """A record with no incarnation, and a live attempt with no owner. Returns its process's id."""
+    write_older_record(machine, "state-v2.json", started=5)
+    asyncio.run(machine.launcher.launch("job", 5))
+    return int(wait_until(lambda: lines_of("runs"))[0].split()[1])
+
+
+def write_older_record(machine, sample, path="jobs.db", **changes):
+    async def write(store, _):
+        await store.add("job")
+        record = json.dumps(json.loads((SAMPLES / sample).read_text()) | changes)
+        assert await store.save("job", record, version=(await store.load("job")).version)
+
+    machine.control(write, path)
+
+
+@pytest.mark.parametrize("sample", ["state-v1.json", "state-v1-given-up.json", "state-v2.json"])
+def test_an_older_record_in_the_wrong_store_neither_stops_nor_takes_an_attempt(machine, sample):
+    pid = start_as_the_last_release(machine)
+    machine.look()
+    write_older_record(machine, sample, "wrong.db", counted=7, started=7)
+    with pytest.raises(StateError, match=r"key 'job' is left alone: .* from the store .*jobs\.db"):
+        machine.look(path="wrong.db")
+    os.rename("jobs.db", "moved.db")
+    assert machine.look(path="moved.db").phase in ("pending", "running")
+    assert (is_alive(pid), machine.attempts()) == (True, [5])
+
+
+def test_an_older_attempt_whose_key_went_before_the_first_look_is_named(machine, caplog):
+    pid = start_as_the_last_release(machine)
+    machine.run()
+    assert "no record" not in caplog.text
+    machine.delete()
+    machine.run()
+    assert "attempts with no record, which are left alone since they name no store: ['job']" in caplog.text
+    machine.add()
+    with pytest.raises(StateError, match=r"from an earlier holdoff, .* deleted and added again"):
+        machine.look()
+    assert is_alive(pid)
+
+
+def copy_as_sqlite_does(source, target):
+    with contextlib.closing(sqlite3.connect(source)) as old, contextlib.closing(sqlite3.connect(target)) as new:
+        old.backup(new)
+
+
+@pytest.mark.parametrize("wrong", ["wrong.db", "older.db"])
+def test_another_store_that_is_restored_into_the_open_file_stops_nothing(machine, wrong):
+    pid = machine.start()
+    machine.add("other", "wrong.db")
+    shutil.copy(SAMPLES / "store-v1.sqlite", "older.db")
+
+    async def restore(store, reconciler):
+        copy_as_sqlite_does("jobs.db", "backup.db")
+        copy_as_sqlite_does(wrong, "jobs.db")
+        with pytest.raises(FileNotFoundError, match="another store has taken its place"):
+            await reconciler.reconcile("job")
+        copy_as_sqlite_does("backup.db", "jobs.db")
+        return await reconciler.reconcile("job")
+
+    assert (machine.control(restore).phase, is_alive(pid)) == ("pending", True)

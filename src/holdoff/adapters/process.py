@@ -117,9 +117,9 @@ class ProcessLauncher:
         if key is not None:
             return [found] if (found := self._folder(key).listed(key)) else []
         listed = []
-        for owner in self._directory.glob("*/owner"):
+        for path in {file.parent for name in ("owner", "[0-9]*.json") for file in self._directory.glob(f"*/{name}")}:
             with contextlib.suppress(StateError):  # reconciling its key reports that
-                listed.append(KeyFolder(owner.parent).listed())
+                listed.append((folder := KeyFolder(path)).listed() or folder.listed(folder.recorded_key()))
         return [found for found in listed if found]
 
     def _folder(self, key: str) -> "KeyFolder":
@@ -282,6 +282,11 @@ class KeyFolder:
         except (ValueError, KeyError, TypeError) as error:
             raise StateError(f"{path} does not say whose attempts these are: {error}") from None
         return Incarnation(key, *names)
+
+    def recorded_key(self) -> str | None:
+        """The key that an attempt's record names, for a folder with no owner."""
+        keys = (self._readable(n).get("key") for n in self.files().values())
+        return next((key for key in keys if isinstance(key, str)), None)
 
     def may_be_cleared_for(self, key: str) -> bool:
         """Of what is another store's, only a fence may go."""

@@ -74,6 +74,14 @@ class Database:
         until: float | None = scalar(db, "SELECT max(paused_until) FROM store") if self._is_current else None
         return until
 
+    def checked_token(self, db: sqlite3.Connection) -> str | None:
+        """Refuse any store but the one that was first opened. A restore can put another in the same file."""
+        token: str | None = scalar(db, "SELECT max(token) FROM store") if _schema_of(db) == len(_SCHEMAS) else None
+        if self._token not in (None, token):  # all of our keys would look deleted
+            problem = "another store has taken its place. Put it back, or restart to use the new one"
+            raise FileNotFoundError(errno.ENOENT, problem, str(self._path))
+        return token
+
     def _in_thread(self, work: Callable[[sqlite3.Connection], T]) -> T:
         try:
             if self._connection is not None and _inode_of(self._path) != self._inode:
@@ -121,14 +129,10 @@ class Database:
             raise self._unusable(f"is damaged ({' '.join(str(verdict).split())})")
 
     def _identify(self, db: sqlite3.Connection) -> None:
-        """Bring the schema up to date if it may be, and refuse any store but the one that was first opened."""
+        """Bring the schema up to date if it may be, and note which store this is."""
         if self.will_write and self._token is None and _schema_of(db) < len(_SCHEMAS):
             _upgrade(db)
-        token = scalar(db, "SELECT max(token) FROM store") if _schema_of(db) == len(_SCHEMAS) else None
-        if self._token not in (None, token):  # all of our keys would look deleted
-            problem = "another store has taken its place. Put it back, or restart to use the new one"
-            raise FileNotFoundError(errno.ENOENT, problem, str(self._path))
-        if token is not None:
+        if (token := self.checked_token(db)) is not None:
             self._token, self._is_current, self.identity = token, True, f"{os.path.realpath(self._path)}#{token}"
 
     def _disconnect(self) -> None:

@@ -137,7 +137,9 @@ class SqliteStore:
     async def _load_all(self, keys: list[str]) -> list[Stored | None]:
         def read(db: sqlite3.Connection) -> tuple[list[Any], float | None]:
             query = f"SELECT key, data, version FROM records WHERE key IN ({','.join('?' * len(keys))})"
-            return db.execute(query, keys).fetchall(), self._read_pause(db)
+            rows = db.execute(query, keys).fetchall()
+            self._database.checked_token(db)
+            return rows, self._read_pause(db)
 
         rows, until = await self._database.run(read)
         found = {key: (data, version) for key, data, version in rows}

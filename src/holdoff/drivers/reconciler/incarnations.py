@@ -53,11 +53,26 @@ class Incarnations:
         return found.key.store != self._identity and found.has_attempt
 
     def refusal(self, found: KeyAttempts) -> StateError:
-        owner = "another store" if found.key.store is None else f"the store {printable(found.key.store)}"
+        if found.key.store is not None:
+            owner = f"the store {printable(found.key.store)}"
+        elif found.key.id is None:
+            owner = "an earlier holdoff, which noted no store. The key may have been deleted and added again since"
+        else:
+            owner = "another store"
         return StateError(
             f"key {str(found.key)!r} is left alone: the launcher has its attempt {found.last} from {owner}."
             f" Check that this is the right store. {_CURE}"
         )
+
+    async def check_owner(self, key: str, state: State) -> None:
+        """Records from before there were incarnations all look alike, so only the store's token tells whose work is."""
+        if self._identity is None or records.incarnation(state) is not None:
+            return
+        found = await self.attempts_of(key)
+        if found is None or not found.has_attempt or found.key.id is not None or found.key.store is None:
+            return
+        if _token_in(found.key.store) != _token_in(self._identity):
+            raise self.refusal(found)
 
     async def clear_away(self, found: KeyAttempts) -> bool:
         """Discard listed attempts unless a record claims them. False while they are stopping."""
@@ -92,12 +107,21 @@ class Incarnations:
             if _place_in(store) == _place_in(identity):
                 raise StateError(
                     f"the store {printable(_place_in(store))} has been replaced, and the launcher still has attempts"
-                    f" from the old one, for {values.shown(sorted(keys))}. Put the old store back. {_CURE}"
+                    f" from the old one, for {values.shown(sorted(keys))}. Put the old store back, or a backup that"
+                    f" was made of it since its schema was upgraded. {_CURE}"
                 )
             said = "the launcher has attempts from the store %s, which are left alone: %s"
             telemetry.logger.warning(said, printable(store), values.shown(sorted(keys)))
+        unsigned = [str(found.key) for found in listed if found.has_attempt and found.key.store is None]
+        if orphans := [key for key in unsigned if await self._store.load(key) is None]:
+            said = "the launcher has attempts with no record, which are left alone since they name no store: %s. %s"
+            telemetry.logger.warning(said, values.shown(sorted(orphans)), _CURE)
         return [found for found in listed if found.key.store == identity]
 
 
 def _place_in(identity: str) -> str:
     return identity.rpartition("#")[0] or identity
+
+
+def _token_in(identity: str) -> str:
+    return identity.rpartition("#")[2]

@@ -204,6 +204,7 @@ class Reconciler:
                 (stored, state), saved = saved, None
             elif (loaded := await self._incarnations.load(key)) is not None:
                 stored, state = loaded, state_of(key, loaded)
+                await self._incarnations.check_owner(key, state)
             else:
                 return None, State(), await self._cleaned_up(key, NOTHING, await self._incarnations.clear_deleted(key))
             if state.decision.final:
