@@ -230,6 +230,7 @@ class ShellCases:
             "b: due now",
             "ended: not retried, as its phase is gave_up",
         ]
+        assert desk.rows("retry", "b", status=1)[0].startswith("b: not retried, as it is due already")
         assert [desk.look(name).phase for name in "abc"] == ["pending", "pending", "waiting"]
         desk.play("a", OOM)
         assert (desk.stored("a").state.decision.attempts, desk.stored("a").state.decision.delay) == (2, 120)

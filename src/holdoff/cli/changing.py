@@ -23,6 +23,7 @@ class Change(NamedTuple):
     apply: Callable[[State, float], State]  # given the time. It returns the same state if it does not apply.
     suits: Callable[[State, float], bool]  # whether --code may choose the key
     suited: str  # that in words, as in "no key has given up on exit:1"
+    needless: tuple[tuple[str, str], ...] = ()  # phases that would not explain a refusal, each with what does
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
@@ -106,7 +107,8 @@ class _Changer:
         if applies:
             said = f"would be {verb}" if is_dry_run else self._change.outcome
         else:
-            said, self._status = f"not {verb}, as its phase is {was}", FINDING
+            why = dict(self._change.needless).get(was, f"its phase is {was}")
+            said, self._status = f"not {verb}, as {why}", FINDING
         self._say(view, key, said, {verb: applies, "was": was})
 
     def _pass_over_damaged(self, view: View, key: str, error: StateError) -> None:

@@ -24,4 +24,5 @@ def run(args: argparse.Namespace) -> int:
     def waits(state: State, now: float) -> bool:
         return records.hurried(state, now) is not state
 
-    return changing.run(args, changing.Change("retried", "due now", records.hurried, waits, "is waiting after"))
+    due = (("waiting", "it is due already; `holdoff status` says what it waits for"),)
+    return changing.run(args, changing.Change("retried", "due now", records.hurried, waits, "is waiting after", due))
