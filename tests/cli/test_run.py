@@ -441,3 +441,19 @@ def test_a_program_that_cannot_be_executed_is_125(capfd):
     Path("program").chmod(0o755)
     assert main(["run", "p", "--", "./program"]) == 125
     assert "Exec format error" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("script", ["echo row", "exec yes"])
+def test_output_that_cannot_be_written_is_a_failure_that_says_why(start, script):
+    with open("/dev/full", "wb") as full:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": full, "stderr": subprocess.PIPE}
+        supervisor = start("--retries 0 --hang-after 1h", script, **streams)
+    assert b"signal:PIPE (its output could not be written: No space left on device)" in supervisor.communicate()[1]
+    assert supervisor.returncode == 128 + signal.SIGPIPE
+
+
+@pytest.mark.parametrize("closed", [">&-", ">&- 2>&-", "<&- >&- 2>&-"])
+def test_closed_streams_do_not_change_the_outcome(start, closed):
+    script = COUNT + r"printf '\011'; printf '\011' >&2; sleep 0.1"  # as a request to the keeper, that is SIGKILL
+    supervisor = start("--retries 0 --hang-after 1h", script, before=["sh", "-c", f'exec "$@" {closed}', "sh"])
+    assert (supervisor.wait(), len(runs())) == (0, 1)

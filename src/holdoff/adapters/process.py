@@ -46,6 +46,7 @@ _RECORD_FIELDS: dict[str, Any] = {
     "silent_for": int | float,
     "output": str,
     "has_helpers": bool,
+    "write_error": str,
 }
 
 
@@ -336,7 +337,7 @@ class KeyFolder:
             record: dict[str, Any] = json.loads(path.read_bytes())
             if record["version"] not in range(1, process_keeper.RECORD_VERSION + 1):
                 raise ValueError(f"it has version {values.shown(record['version'])}; upgrade holdoff to read it")
-            record = dict.fromkeys(["silent_for", "output", "has_helpers"]) | record
+            record = dict.fromkeys(["silent_for", "output", "has_helpers", "write_error"]) | record
             for name, kind in _RECORD_FIELDS.items():
                 if not (record[name] is None or isinstance(record[name], kind)):
                     raise ValueError(f"{name} is {values.shown(record[name])}")
@@ -397,6 +398,8 @@ def _failure_in(record: dict[str, Any]) -> Failure | None:
         return _KEEPER_GONE
     if record["silent_for"] is not None:
         return Failure("timeout:progress", f"no sign of life for {values.spell(record['silent_for'])}")
+    if record["write_error"] is not None:
+        return Failure("signal:PIPE", f"its output could not be written: {record['write_error']}")
     return with_output(read_exit(record["returncode"]), record["output"])
 
 

@@ -49,6 +49,7 @@ class Keeper:
         self.copiers: list[threading.Thread] = []
         self.tails: dict[int, bytes] = {}  # the end of what was copied to each descriptor
         self.writing_since: dict[int, float] = {}  # for each descriptor that a copier is writing to
+        self.write_error: str | None = None  # why standard output was lost, though someone wanted it
         self.requests = os.open(spec["requests"], os.O_RDWR | os.O_NONBLOCK)
         # Signals arrive as bytes on the same pipe as requests do.
         signal.set_wakeup_fd(self.requests, warn_on_full_buffer=False)
@@ -114,6 +115,8 @@ class Keeper:
             self.serve(0.01)
         self.serve(0)
         self.record["progress_at"] = self.progress(finished_at)
+        if self.write_error is not None and returncode in (0, -signal.SIGPIPE):  # it may have ended too soon to be told
+            self.record |= {"returncode": -signal.SIGPIPE, "write_error": self.write_error}
         if returncode > 0 and self.tails:
             self.record["output"] = b"\n".join(self.tails.copy().values()).decode(errors="replace")
         while True:
@@ -214,6 +217,10 @@ class Keeper:
                 select.select([], [target], [])  # someone else may have made it non-blocking
                 with contextlib.suppress(BlockingIOError):
                     chunk = chunk[os.write(target, chunk) :]
+        except OSError as error:
+            if target == 1 and not isinstance(error, BrokenPipeError):
+                self.write_error = error.strerror
+            raise
         finally:
             self.alive_at = min(self.now(), self.alive_at + self.now() - began)
             del self.writing_since[target]
@@ -320,6 +327,9 @@ def main(spec_fd: int, reply_fd: int, lock_fd: int) -> None:
         with contextlib.suppress(BrokenPipeError), open(reply_fd, "w", encoding="ascii") as file:
             print(json.dumps(error and [error.errno, error.strerror, error.filename]), file=file)
 
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a file of ours would stand in for a closed stream
+        os.set_inheritable(spare, True)
+    os.close(spare)
     with open(spec_fd, "rb") as file:
         spec = json.load(file)
     with contextlib.ExitStack() as stack:
