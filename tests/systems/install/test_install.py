@@ -162,7 +162,8 @@ def test_a_gate_from_another_package_works_once_it_is_installed(source, built, t
     assert "unknown gate type 'maintenance_window'" in run(*explain, cwd=tmp_path, status=2)
 
     run(*install, example, cwd=tmp_path)
-    assert [gate["name"] for gate in json.loads(run(*explain, cwd=tmp_path))["gates"]] == ["maintenance_window.cluster"]
+    gates = json.loads(run(*explain, cwd=tmp_path))["gates"]
+    assert [gate["name"] for gate in gates] == ["maintenance_window.cluster", "budget"]
     assert "gate.maintenance_window" in json.loads(run(programs / "holdoff", "schema", cwd=tmp_path))["definitions"]
     code = """if True:
         import holdoff.testing, sys
