@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 DEMO = Path(__file__).parents[1] / "examples" / "demo.py"
 VARIABLE, VALUE = "HOLDOFF_POLICY__JOB__TOTAL__RETRIES", "6"
-KILLED = "job:Stopped, caused by signal:KILL (killed by signal 9)"
+KILLED = f"job:Stopped on {socket.gethostname()}, caused by signal:KILL (killed by signal 9)"
 
 
 def run_demo(variables):

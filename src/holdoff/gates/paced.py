@@ -22,17 +22,17 @@ _ROUNDING = 1e-6  # seconds
 
 
 class _Pass(Permit):
-    __slots__ = ("_budget", "_is_paid")
+    __slots__ = ("_budget", "is_paid", "leads")
     lasting = True
 
-    def __init__(self, budget: "PacedBudget", is_paid: bool) -> None:
-        self._budget, self._is_paid = budget, is_paid
+    def __init__(self, budget: "PacedBudget", is_paid: bool, leads: bool) -> None:
+        self._budget, self.is_paid, self.leads = budget, is_paid, leads
 
     def release(self, request: Request, outcome: Outcome | None, now: float) -> None:
-        self._budget._hear(request, outcome, self._is_paid, now)
+        self._budget._hear(request, outcome, self, now)
 
     def progress(self, request: Request, now: float) -> None:
-        self._budget._hear(request, _PROGRESS, self._is_paid, now)
+        self._budget._hear(request, _PROGRESS, self, now)
 
 
 @attrs.define(eq=False, field_transformer=values.settings)
@@ -158,16 +158,19 @@ class PacedBudget(Gate):
 
     def _pass(self, request: Request, now: float, is_paid: bool = False) -> Permit:
         self._running[request], self._health.started_at = None, now
-        self._furthest = max(self._furthest, request.attempt)
-        return _Pass(self, is_paid)
+        if leads := request.attempt > self._furthest:
+            self._furthest = request.attempt
+        return _Pass(self, is_paid, leads)
 
-    def _hear(self, request: Request, outcome: Outcome | None, is_paid: bool, now: float) -> None:
+    def _hear(self, request: Request, outcome: Outcome | None, permit: _Pass, now: float) -> None:
         if request not in self._running:  # its progress has been heard of
             return
         del self._running[request]
         health, took = self._health, now - request.started_at
         if outcome is None:
-            self._spent -= is_paid
+            self._spent -= permit.is_paid
+            if permit.leads:
+                self._furthest = min(self._furthest, request.attempt - 1)
         elif outcome.healthy:
             self._spent, self._furthest = self._spent - health.earnings(request.attempt, took, now), 1
             health.succeeded(took, bool(self._line), now)
