@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from holdoff.drivers.default_budget import budgets
 from holdoff.testing import VirtualClock
 from tests.support import FREE_THREADED, LOOP
 
@@ -41,6 +42,11 @@ def no_settings_from_outside(monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_CONFIG_FILE", os.devnull)
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+
+
+@pytest.fixture(autouse=True)
+def no_budget_from_an_earlier_test():
+    budgets.forget()
 
 
 @pytest.fixture(autouse=True)

@@ -59,6 +59,8 @@ class PacedBudget(Gate):
 
     def admit(self, request: Request, now: float) -> Answer:
         self._first_asked_at = min(self._first_asked_at, now)
+        if self.is_idle(now):
+            self._spent, self._furthest = 0.0, 1
         if request.is_copy and self._line:
             return _HOLDING
         if request.attempt == 1 and self._line:
@@ -85,7 +87,8 @@ class PacedBudget(Gate):
         self._serve(now)
 
     def is_idle(self, now: float) -> bool:
-        return not (self._line or self._served) and now - self._health.failed_at >= MEMORY
+        is_refilled = (not self._spent and self._furthest == 1) or now - self._health.started_at >= MEMORY
+        return is_refilled and not (self._line or self._served) and now - self._health.failed_at >= MEMORY
 
     def _goes_free(self, request: Request, now: float) -> bool:
         last, health = request.last, self._health
@@ -106,8 +109,6 @@ class PacedBudget(Gate):
 
     def _join(self, request: Request, now: float) -> None:
         last, health = request.last, self._health
-        if self.is_idle(now) and now - health.started_at >= MEMORY:
-            self._spent, self._furthest = 0.0, 1
         self._line[request] = now
         if len(self._line) > self.burst:
             health.crowded_at = now

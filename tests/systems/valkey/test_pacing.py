@@ -71,7 +71,7 @@ def test_a_first_wait_for_a_token_ends_at_the_deadline(gate, style):
 
 def test_a_backlog_of_retries_does_not_starve_first_attempts(gate):
     under = holdoff.Policy(
-        holdoff.Classify(transient=[ConnectionError]), holdoff.Backoff(0), gate(rate=200), endless=True
+        holdoff.Classify(transient=[ConnectionError]), holdoff.Backoff(0), gate(rate=200), endless=True, budget=False
     )
     started = []
 
