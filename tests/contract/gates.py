@@ -234,7 +234,8 @@ class PacedBudget(Gate):
         return '{ type = "paced" }'
 
     async def assert_free(self):
-        assert not any([self.it._line, self.it._served, self.it._running]), "it has not heard that the work ended"
+        gate = self.it
+        await self.rig.until(lambda: not (gate._line or gate._served or gate._running), "it hears that the work ended")
 
 
 class Breaker(Gate):
@@ -360,7 +361,7 @@ class AdaptiveRate(Gate):
         if self.shut_at is None:
             assert self.it.limit == float("inf"), "the work set a limit, and was never throttled"
         else:
-            assert not self.it._search.bucket._tokens.line, "a place in the line is held"
+            await self.rig.until(lambda: not self.it._search.bucket._tokens.line, "no place in the line is held")
 
 
 @attrs.define
