@@ -86,8 +86,9 @@ def test_a_threshold_that_the_program_sets_meanwhile_is_kept(thresholds, own):
 def test_the_garbage_of_real_work_is_still_collected():
     def litter(name, share):
         alive = weakref.ref(type("RefersToItself", (), {}))
-        for _ in range(20_000_000):  # a free-threaded build puts collecting off until its memory has grown
-            (cycle := []).append(cycle)
+        for _ in range(40):  # a free-threaded build puts collecting off until its memory has grown
+            for _ in range(500_000):
+                (cycle := []).append(cycle)
             if alive() is None:
                 break
         assert alive() is None
