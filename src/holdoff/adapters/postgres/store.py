@@ -14,8 +14,8 @@ from holdoff.adapters.postgres.changes import Follower
 from holdoff.adapters.postgres.connections import Connections
 from holdoff.adapters.postgres.leases import Lease
 from holdoff.adapters.postgres.table import Table
-from holdoff.core import record, values
-from holdoff.drivers.reconciler.ports import Stored, Version, key_text
+from holdoff.core import values
+from holdoff.drivers.reconciler.ports import Stored, Version, key_text, pause_end
 from holdoff.drivers.reconciler.sharing import Share
 
 _PAGE = 1000
@@ -110,7 +110,7 @@ class PostgresStore:
 
     async def pause(self, *, until: float = math.inf) -> None:
         """Have every reconciler launch nothing until this time, in UTC seconds, or until `resume`."""
-        await self._set_pause(until if until == math.inf else values.named("until", record.time)(until))
+        await self._set_pause(pause_end(until))
 
     async def resume(self) -> None:
         """End a pause."""

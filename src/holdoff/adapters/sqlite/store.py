@@ -14,8 +14,8 @@ from typing import Any, Self, TypeVar
 from holdoff.adapters import reporting
 from holdoff.adapters.batching import Batches
 from holdoff.adapters.sqlite.database import RANDOM_TEXT, Database, scalar, transaction
-from holdoff.core import record, values
-from holdoff.drivers.reconciler.ports import Stored, Version, key_text
+from holdoff.core import values
+from holdoff.drivers.reconciler.ports import Stored, Version, key_text, pause_end
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ class SqliteStore:
 
     async def pause(self, *, until: float = math.inf) -> None:
         """Have every reconciler launch nothing until this time, in UTC seconds, or until `resume`."""
-        await self._set_pause(until if until == math.inf else values.named("until", record.time)(until))
+        await self._set_pause(pause_end(until))
 
     async def resume(self) -> None:
         """End a pause."""

@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 
 import attrs
 
-from holdoff.core import values
+from holdoff.core import record, values
 from holdoff.core.decision import Decision
 from holdoff.core.failure import Failure
 from holdoff.core.state import State
@@ -49,6 +49,11 @@ def only_our_own_cancels() -> Iterator[None]:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
         raise RuntimeError("something that it awaited was cancelled") from error
+
+
+def pause_end(until: float) -> float:
+    """What a store's `pause` was given: a time in UTC seconds, or infinity for a pause until `resume`."""
+    return until if until == math.inf else values.named("until", record.time)(until)
 
 
 class Version(str):
