@@ -23,8 +23,12 @@ def read_botocore_answer(error: Any) -> Failure | None:
 
 
 def read_boto3_upload_error(error: BaseException) -> Failure | None:
-    """Read the client's error that boto3's `upload_file` hides behind its own."""
-    return read_botocore_answer(error.__context__) if hasattr(error.__context__, "operation_name") else None
+    return None if (hidden := behind_upload_error(error)) is None else read_botocore_answer(hidden)
+
+
+def behind_upload_error(error: BaseException) -> BaseException | None:
+    """The client's error that boto3's `upload_file` hides behind its own."""
+    return error.__context__ if hasattr(error.__context__, "operation_name") else None
 
 
 def read_botocore_fault(error: Any) -> Failure | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from holdoff.core.failure import Failure, as_read
 from holdoff.core.outcome import own_give_up
+from holdoff.readers.aws import behind_upload_error
 
 
 def read_botocore_answer(error: Any) -> Failure | None:
@@ -15,7 +16,7 @@ def read_botocore_answer(error: Any) -> Failure | None:
 
 def read_boto3_upload_error(error: BaseException) -> Failure | None:
     """`upload_file` hides the client's error, and with it any give-up of a policy that is installed in the client."""
-    if (hidden := error.__context__) is None or not hasattr(hidden, "operation_name"):
+    if (hidden := behind_upload_error(error)) is None:
         return None
     if gave_up := own_give_up(hidden):
         return _gave_up(gave_up.policy, f"by rule {gave_up.rule}")
